@@ -1,0 +1,3 @@
+extends: spaces/gemm.yaml
+dtype: bf16
+layout: rrr

@@ -1,0 +1,3 @@
+extends: spaces/gemm.yaml
+dtype: fp16
+layout: rcr

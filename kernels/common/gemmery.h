@@ -1,0 +1,93 @@
+/* Gemmery's C ABI. One kernel's library and a whole release export the same functions. */
+#ifndef GEMMERY_H
+#define GEMMERY_H
+
+#include <stdint.h>
+
+#define GEMMERY_ABI_VERSION 1
+#define GEMMERY_MAX_RANK 4
+#define GEMMERY_MAX_OPTIONS 256
+#define GEMMERY_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum gemmery_status {
+  GEMMERY_OK = 0,
+  GEMMERY_UNSUPPORTED = 1, /* a sound call that this kernel or library declines */
+  GEMMERY_INVALID = 2,     /* a call that no kernel could take */
+  GEMMERY_DEVICE_ERROR = 3 /* the device is absent, unsuitable or has failed */
+} gemmery_status;
+
+typedef enum gemmery_dtype { GEMMERY_FP16 = 1, GEMMERY_BF16 = 2, GEMMERY_FP32 = 3 } gemmery_dtype;
+
+typedef struct gemmery_tensor {
+  void* data;
+  int32_t dtype; /* a gemmery_dtype */
+  int32_t rank;
+  int64_t extent[GEMMERY_MAX_RANK];
+  int64_t stride[GEMMERY_MAX_RANK]; /* in elements */
+} gemmery_tensor;
+
+/* "gemm": C = alpha A B + beta C, with the operands A, B, C. C is not read when beta is 0. */
+typedef struct gemmery_gemm_args {
+  uint32_t size; /* sizeof(gemmery_gemm_args) */
+  float alpha;
+  float beta;
+} gemmery_gemm_args;
+
+/* Zero it, then fill it in. A struct that starts with its size may gain fields at its end. */
+typedef struct gemmery_call {
+  uint32_t size; /* sizeof(gemmery_call) */
+  int32_t operand_count;
+  const gemmery_tensor* operands;
+  const char* operation; /* NULL: "gemm" */
+  const void* args;      /* the operation's struct; NULL: its defaults */
+  const char* kernel;    /* a kernel's name; NULL: the library chooses */
+  const char* options;   /* run-time options, as in "split_k=4 pdl=1"; may be NULL */
+  void* stream;
+  void* workspace; /* the caller's; its contents are undefined on entry and on return */
+  uint64_t workspace_bytes;
+} gemmery_call;
+
+typedef struct gemmery_choice {
+  uint32_t size;      /* the caller sets sizeof(gemmery_choice) */
+  float cost;         /* the kernel's own estimate of its time, in units of its own */
+  const char* kernel; /* lives as long as the library */
+  uint64_t workspace_bytes;
+  char options[GEMMERY_MAX_OPTIONS];
+} gemmery_choice;
+
+GEMMERY_API int32_t gemmery_abi_version(void);
+GEMMERY_API int32_t gemmery_kernel_count(void);
+/* Both give NULL for an index out of range. The traits are a JSON object. */
+GEMMERY_API const char* gemmery_kernel_name(int32_t index);
+GEMMERY_API const char* gemmery_kernel_traits(int32_t index);
+
+/* The support check and the workspace query: what gemmery_run would do with this call.
+   It looks at the operands' addresses, never at their contents. */
+GEMMERY_API gemmery_status gemmery_plan(const gemmery_call* call, gemmery_choice* choice);
+
+/* Launches on the current device. It allocates nothing and never synchronises. */
+GEMMERY_API gemmery_status gemmery_run(const gemmery_call* call);
+
+/* For operands in host memory: allocates, copies, runs and waits. It ignores the call's stream
+   and workspace. */
+GEMMERY_API gemmery_status gemmery_run_host(const gemmery_call* call);
+
+/* Why this thread's last call failed, as "rule: explanation". */
+GEMMERY_API const char* gemmery_last_error(void);
+
+static inline gemmery_tensor gemmery_matrix(const void* data, gemmery_dtype dtype, int64_t rows,
+                                            int64_t columns, int64_t row_stride,
+                                            int64_t column_stride) {
+  gemmery_tensor matrix = {
+      (void*)data, dtype, 2, {rows, columns, 0, 0}, {row_stride, column_stride, 0, 0}};
+  return matrix;
+}
+
+#ifdef __cplusplus
+}
+#endif
+#endif

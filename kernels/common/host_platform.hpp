@@ -1,0 +1,39 @@
+// The exports' view of the CPU.
+#pragma once
+
+#include <stdlib.h>
+
+#include "common/kernel.hpp"
+
+namespace gemmery {
+
+// GEMMERY_CPU_LEVEL is the x86-64 level that the kernels were built for. A release compiles this
+// check for the baseline, so that it runs on any processor.
+inline Status check_platform() {
+#if GEMMERY_CPU_LEVEL >= 3
+  bool able = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+              __builtin_cpu_supports("bmi2");
+  if (GEMMERY_CPU_LEVEL >= 4)
+    able = able && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vl");
+  if (!able)
+    return fail(GEMMERY_DEVICE_ERROR, "isa: this library needs an x86-64-v%d processor",
+                GEMMERY_CPU_LEVEL);
+#endif
+  return GEMMERY_OK;
+}
+
+inline Status run_on_host_operands(const Kernel& kernel, Call call) {
+  Plan plan;
+  GEMMERY_TRY(kernel.plan(call, plan));
+  call.workspace_bytes = plan.workspace_bytes;
+  call.workspace = malloc(plan.workspace_bytes);
+  if (plan.workspace_bytes && !call.workspace)
+    return fail(GEMMERY_DEVICE_ERROR, "memory: no room for a workspace of %lu bytes",
+                plan.workspace_bytes);
+  const Status status = kernel.run(call);
+  free(call.workspace);
+  return status;
+}
+
+}  // namespace gemmery

@@ -1,0 +1,100 @@
+// Shares a GEMM's tiles out among the workers of a persistent grid.
+#pragma once
+
+#include "common/kernel.hpp"
+
+namespace gemmery {
+
+// A range of one tile's K steps.
+struct Work {
+  int tile, row, column;
+  int split;
+  int first_step, end_step;
+};
+
+// First come the units: each of the first `unit_tiles` tiles, cut into `splits` ranges of K.
+// The other tiles are streamed: their steps are laid end to end and cut evenly among
+// `stream_workers`, so that the last wave has no idle workers.
+struct TileSchedule {
+  int rows, columns, steps;
+  int band;  // tile rows that are walked together, so that a wave's operands stay in L2
+  int workers;
+  int unit_tiles, splits;
+  int stream_workers, stream_share, stream_longer;  // the first `longer` take one step more
+
+  GEMMERY_HOST_DEVICE int units() const { return unit_tiles * splits; }
+
+  GEMMERY_HOST_DEVICE int stream_start(int worker) const {
+    return worker * stream_share + smaller(worker, stream_longer);
+  }
+
+  GEMMERY_HOST_DEVICE void place(int tile, int& row, int& column) const {
+    const unsigned band_tiles = band * columns, index = tile / band_tiles;
+    const unsigned within = tile - index * band_tiles;
+    const unsigned height = smaller<int>(band, rows - index * band);
+    column = within / height;
+    row = index * band + within - column * height;
+    if (index % 2) column = columns - 1 - column;  // turn back over what is still cached
+  }
+
+  // Cuts every tile into `split_count` units.
+  void split(int split_count, int available) {
+    unit_tiles = rows * columns;
+    splits = split_count;
+    workers = smaller(available, units());
+    stream_workers = stream_share = stream_longer = 0;
+  }
+
+  // Streams the tiles of the last, partial wave, with about `sharers` workers to each at most.
+  void stream(int sharers, int available) {
+    split(1, available);
+    const int left_over = rows * columns % available;
+    if (left_over == 0) return;
+    unit_tiles -= left_over;
+    stream_workers = smaller(available, left_over * smaller(sharers, steps));
+    stream_share = left_over * steps / stream_workers;
+    stream_longer = left_over * steps % stream_workers;
+    workers = larger(workers, stream_workers);
+  }
+};
+
+// One worker's walk through a schedule.
+class WorkQueue {
+ public:
+  GEMMERY_HOST_DEVICE WorkQueue(const TileSchedule& schedule, int worker)
+      : schedule_(schedule), worker_(worker), unit_(worker) {
+    stream_end_ = worker < schedule.stream_workers ? schedule.stream_start(worker + 1) : 0;
+  }
+
+  GEMMERY_HOST_DEVICE bool next(Work& work) {
+    const TileSchedule& s = schedule_;
+    if (unit_ < s.units()) {
+      work = {unit_, 0, 0, 0, 0, s.steps};
+      if (s.splits > 1) {
+        const int share = unsigned(s.steps) / s.splits, longer = s.steps - share * s.splits;
+        work.split = unsigned(unit_) / s.unit_tiles;
+        work.tile = unit_ - work.split * s.unit_tiles;
+        work.first_step = work.split * share + smaller(work.split, longer);
+        work.end_step = work.first_step + share + (work.split < longer);
+      }
+      unit_ += s.workers;
+    } else if (stream_end_ > s.stream_start(worker_)) {
+      // Backwards: a worker hands over its share of a later tile before it waits for the shares
+      // of an earlier one, and it waits only for lower-numbered workers, which started first.
+      const int tile = unsigned(stream_end_ - 1) / s.steps, origin = tile * s.steps;
+      const int start = larger(s.stream_start(worker_), origin);
+      work = {s.unit_tiles + tile, 0, 0, 0, start - origin, stream_end_ - origin};
+      stream_end_ = start;
+    } else {
+      return false;
+    }
+    s.place(work.tile, work.row, work.column);
+    return true;
+  }
+
+ private:
+  const TileSchedule& schedule_;
+  int worker_, unit_, stream_end_;
+};
+
+}  // namespace gemmery

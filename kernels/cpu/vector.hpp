@@ -1,0 +1,105 @@
+// SIMD through the compiler's vector types, so that one source serves AVX-512, AVX2, SSE and NEON.
+#pragma once
+
+#include <string.h>
+
+#include <utility>
+
+#include "common/gemm.hpp"
+
+namespace gemmery::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+// Reads `count` elements, if the vector holds that many, and zeroes the rest.
+template <class Vector>
+inline Vector load(const uint16_t* from, int64_t count) {
+  if (__builtin_expect(count >= int64_t(sizeof(Vector) / 2), true)) {
+    Vector whole;
+    memcpy(&whole, from, sizeof whole);
+    return whole;
+  }
+  Vector part = {};
+  if (count > 0) memcpy(&part, from, count * 2);
+  return part;
+}
+
+// The 16-bit values are in the low half of each word.
+inline Floats widen(Bf16, Words bits) { return Floats(bits << 16); }
+
+inline Floats widen(Fp16, Words bits) {
+  const Words magnitude = (bits & 0x7fff) << 13, exponent = bits & 0x7c00;
+  const Words normal = magnitude + (112u << 23);
+  const Words subnormal = Words(Floats(magnitude + (113u << 23)) - 0x1p-14f);
+  const Words value = exponent == 0        ? subnormal
+                      : exponent == 0x7c00 ? normal + (112u << 23)
+                                           : normal;
+  return Floats(value | (bits & 0x8000) << 16);
+}
+
+// Both round to nearest, ties to even.
+inline Words narrow(Bf16, Floats value) {
+  const Words bits = Words(value);
+  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
+}
+
+inline Words narrow(Fp16, Floats value) {
+  const Words magnitude = Words(value) & 0x7fffffff;
+  const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // The last place of 0.5 is fp16's smallest step, so the addition does the rounding.
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - (126u << 23);
+  const Words beyond = 0x7c00 | (Words(value != value) & 0x200);
+  const Words bits = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond;
+  return bits | (Words(value) >> 16 & 0x8000);
+}
+
+template <class Element>
+inline Floats load_floats(const uint16_t* from, int64_t count) {
+  return widen(Element{}, __builtin_convertvector(load<Halves>(from, count), Words));
+}
+
+template <class Element>
+inline void store_floats(uint16_t* to, int64_t count, Floats value) {
+  const Halves halves = __builtin_convertvector(narrow(Element{}, value), Halves);
+  if (count >= kLanes)
+    memcpy(to, &halves, sizeof halves);
+  else
+    memcpy(to, &halves, count * 2);
+}
+
+template <int kFirst, size_t... kLane>
+inline Words interleave(Words a, Words b, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Words{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+// A perfect shuffle of the rows, once for each bit of an index, is a transposition.
+inline void transpose(Words (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_index_sequence<kLanes>();
+#pragma GCC unroll 4
+  for (int bit = 1; bit < kLanes; bit *= 2) {
+    Words shuffled[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      shuffled[2 * i] = interleave<0>(rows[i], rows[i + kLanes / 2], lanes);
+      shuffled[2 * i + 1] = interleave<kLanes / 2>(rows[i], rows[i + kLanes / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = shuffled[i];
+  }
+}
+
+}  // namespace gemmery::cpu

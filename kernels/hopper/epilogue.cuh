@@ -1,0 +1,212 @@
+// Moves one warp's accumulators to C: stmatrix into the warp's own staging buffers, then TMA.
+//
+// All the blocks finish a tile at about the same time, and L2 cannot take that burst. So a warp
+// only rounds its results and holds them in spare registers, and stores a chunk after each of the
+// next tile's first steps, while the tensor cores are busy again.
+#pragma once
+
+#include "common/cuda/convert.cuh"
+#include "hopper/layout.cuh"
+
+namespace gemmery::hopper {
+
+template <class L>
+class Epilogue {
+  using Element = typename L::Element;
+  static constexpr int kChunksAcross = ceil_div(L::kColumns, L::kChunkColumns);
+  static constexpr int kChunks = L::kRowBlocks * kChunksAcross;
+  static constexpr int kFirstHeld = kChunks - L::kHeldChunks;
+  static constexpr int kSquares = L::kChunkColumns / 16;  // of 16x16: one stmatrix each
+  using Rounded = uint32_t[kSquares][4];
+
+ public:
+  __device__ Epilogue(const CUtensorMap& map, const Arguments& arguments, SharedMemory<L> shared,
+                      int warp)
+      : map_(map),
+        arguments_(arguments),
+        staging_(shared.staging(warp)),
+        loaded_(shared.chunk_loaded(warp)) {}
+
+  // (row, column) is the warp's first accumulator. Nothing may be held.
+  __device__ __forceinline__ void accept(typename L::Accumulators& sums, int row, int column) {
+    row_ = row;
+    column_ = column;
+    if (arguments_.alpha != 1) scale(sums);
+    if (arguments_.beta != 0) add_old_output(sums);
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk < kFirstHeld) {
+        Rounded rounded;
+        round(sums, chunk, rounded);
+        stage(rounded, claim_buffer());
+        send(chunk);
+      } else {
+        round(sums, chunk, held_[chunk - kFirstHeld]);
+      }
+    }
+    next_held_ = 0;
+  }
+
+  __device__ bool holding() const { return next_held_ != L::kHeldChunks; }
+
+  __device__ __forceinline__ void store_held_chunk() {
+    const uint32_t buffer = claim_buffer();
+#pragma unroll
+    for (int i = 0; i < L::kHeldChunks; ++i)  // registers take only constant indices
+      if (i == next_held_) stage(held_[i], buffer);
+    send(kFirstHeld + next_held_++);
+  }
+
+  // Shows the compiler that the held registers are free, which it cannot tell from the counter.
+  __device__ __forceinline__ void forget_held() {
+#pragma unroll
+    for (Rounded& chunk : held_)
+#pragma unroll
+      for (int i = 0; i < 4 * kSquares; ++i) chunk[i / 4][i % 4] = 0;
+  }
+
+  __device__ void wait_for_stores() const {
+    ptx::tma_store_wait_read<0>();
+    __syncwarp();
+  }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+
+  // Where the width is no multiple of a chunk, the last chunk overlaps the one before it and
+  // stores some values twice, so that one tensor map serves.
+  __device__ static constexpr int first_column(unsigned chunk) {
+    return smaller<int>(chunk % kChunksAcross * L::kChunkColumns, L::kColumns - L::kChunkColumns);
+  }
+
+  // The chunk's first element in C, as (along a line, line).
+  __device__ int2 origin(unsigned chunk) const {
+    const int row = row_ + chunk / kChunksAcross * 64, column = column_ + first_column(chunk);
+    return L::kSwap ? int2{row, column} : int2{column, row};
+  }
+
+  __device__ static uint32_t offset_of(int line, int x) {
+    const uint32_t offset = (line * L::kChunkLength + x) * 2;
+    return L::kChunkLength == kLine ? offset ^ line % 8 * 16 : offset;
+  }
+
+  // The line of eight elements that this lane addresses for stmatrix and ldmatrix.
+  __device__ static uint32_t square_offset(int square) {
+    const int row = lane() & 8, column = square * 16 + lane() / 16 * 8;
+    return L::kSwap ? offset_of(column + lane() % 8, row) : offset_of(row + lane() % 8, column);
+  }
+
+  __device__ __forceinline__ void scale(typename L::Accumulators& sums) const {
+#pragma unroll
+    for (auto& block : sums)
+#pragma unroll
+      for (float& sum : block) sum *= arguments_.alpha;
+  }
+
+  __device__ __forceinline__ static void round(const typename L::Accumulators& sums, int chunk,
+                                               Rounded& to) {
+    const float* from = sums[chunk / kChunksAcross] + first_column(chunk) / 2;
+#pragma unroll
+    for (int i = 0; i < 4 * kSquares; ++i)
+      to[i / 4][i % 4] = cuda::pack(Element{}, from[2 * i], from[2 * i + 1]);
+  }
+
+  __device__ uint32_t claim_buffer() {
+    buffer_ = (buffer_ + 1) % L::kStagingBuffers;
+    ptx::tma_store_wait_read<L::kStagingBuffers - 1>();
+    __syncwarp();
+    return staging_ + buffer_ * L::kChunkBytes;
+  }
+
+  __device__ __forceinline__ static void stage(const Rounded& from, uint32_t buffer) {
+#pragma unroll
+    for (int i = 0; i < kSquares; ++i)
+      ptx::store_matrices<L::kSwap>(buffer + square_offset(i), from[i][0], from[i][1], from[i][2],
+                                    from[i][3]);
+  }
+
+  __device__ __forceinline__ void send(int chunk) const {
+    const uint32_t buffer = staging_ + buffer_ * L::kChunkBytes;
+    const int2 at = origin(chunk);
+    ptx::fence_shared_for_tma();
+    __syncwarp();
+    if (!arguments_.c_by_tma) {
+      for_each_element<4>(at, [&](uint16_t* c, uint32_t offset, bool inside) {
+        const uint16_t value = ptx::load_shared(buffer + offset);
+        if (inside) *c = value;
+      });
+    } else if (ptx::elect_one()) {
+      ptx::tma_store(&map_, at.x, at.y, buffer, arguments_.policies[2]);
+      ptx::tma_store_commit();
+    }
+    __syncwarp();
+  }
+
+  // For a C that TMA cannot address: the lanes walk the chunk's lines side by side.
+  template <int kUnroll, class Visit>
+  __device__ __forceinline__ void for_each_element(int2 at, Visit visit) const {
+    constexpr int kLanesAcross = L::kChunkLength % 32 ? 16 : 32;
+    const Matrix& c = arguments_.c;
+    const int lines = smaller(L::kChunkLines, int(c.lines) - at.y);
+    const int x = lane() % kLanesAcross, room = int(c.length) - at.x - x;
+    uint16_t* element = c.data + (at.y + lane() / kLanesAcross) * c.pitch + at.x + x;
+#pragma unroll kUnroll
+    for (int first = 0; first < L::kChunkLines; first += 32 / kLanesAcross) {
+      const int line = first + lane() / kLanesAcross;
+#pragma unroll
+      for (int along = 0; along < L::kChunkLength; along += kLanesAcross)
+        visit(element + along, offset_of(line, x + along), line < lines && along < room);
+      element += 32 / kLanesAcross * c.pitch;
+    }
+  }
+
+  __device__ __forceinline__ void fetch(int chunk) {
+    const int2 at = origin(chunk);
+    ptx::fence_shared_for_tma();
+    wait_for_stores();
+    if (arguments_.c_by_tma) {
+      if (ptx::elect_one()) {
+        ptx::barrier_arrive_expecting<L::kChunkBytes>(loaded_);
+        ptx::tma_load(staging_, &map_, at.x, at.y, loaded_, arguments_.policies[2]);
+      }
+      ptx::barrier_wait(loaded_, fetches_++ % 2);
+    } else {
+      for_each_element<1>(at, [&](uint16_t* c, uint32_t offset, bool inside) {
+        ptx::store_shared(staging_ + offset, inside ? *c : 0);
+      });
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void add_old_output(typename L::Accumulators& sums) {
+#pragma unroll 1
+    for (int fetched = 0; fetched < kChunks; ++fetched) {
+      fetch(fetched);
+      Rounded old;
+#pragma unroll
+      for (int i = 0; i < kSquares; ++i)
+        ptx::load_matrices<L::kSwap>(staging_ + square_offset(i), old[i]);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (chunk != fetched) continue;
+        const int start = first_column(chunk) / 2;
+        const int overlapped = chunk % kChunksAcross * L::kChunkColumns / 2 - start;
+#pragma unroll
+        for (int i = 0; i < 8 * kSquares; ++i)
+          if (i >= overlapped)
+            sums[chunk / kChunksAcross][start + i] +=
+                arguments_.beta * cuda::widen(Element{}, old[i / 8][i / 2 % 4] >> i % 2 * 16);
+      }
+    }
+  }
+
+  const CUtensorMap& map_;
+  const Arguments& arguments_;
+  uint32_t staging_, loaded_;
+  uint32_t buffer_ = 0, fetches_ = 0;
+  int row_ = 0, column_ = 0;
+  unsigned next_held_ = L::kHeldChunks;
+  Rounded held_[larger(L::kHeldChunks, 1)];
+};
+
+}  // namespace gemmery::hopper

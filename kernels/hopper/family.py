@@ -1,0 +1,239 @@
+"""The hopper family: TMA, wgmma and warp specialisation. layout.cuh explains rows and columns."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from gemmery.codegen.instructions import Wgmma
+from gemmery.families import Family, Options, Parameter, Point
+from gemmery.operations.gemm import GEMM
+
+SHARED_BYTES = 227 * 1024
+SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks: the system keeps 1 KB a block
+MOST_STAGES = 32
+MOST_ACCUMULATORS = 192
+WORKING_REGISTERS = 48  # a consumer's addresses, counters and temporaries
+
+
+@dataclass(frozen=True)
+class Block:
+    """What one thread block needs, for a point of the sweep."""
+
+    dtype: str
+    layout: str
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    swap: bool
+    consumers: int
+    ping_pong: bool
+    cluster_m: int
+    cluster_n: int
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        return self.tile_n if self.swap else self.tile_m
+
+    @property
+    def columns(self) -> int:
+        return self.tile_m if self.swap else self.tile_n
+
+    @property
+    def cluster_rows(self) -> int:
+        return self.cluster_n if self.swap else self.cluster_m
+
+    @property
+    def cluster_columns(self) -> int:
+        return self.cluster_m if self.swap else self.cluster_n
+
+    @property
+    def row_blocks(self) -> int:
+        return self.rows // (64 if self.ping_pong else 64 * self.consumers)
+
+    @property
+    def accumulators(self) -> int:
+        return self.row_blocks * self.columns // 2
+
+    @property
+    def consumer_registers(self) -> int:
+        """What setmaxnreg gives a consumer, or 0 where an even share of the registers is enough."""
+        return 232 if self.consumers == 2 and self.accumulators > 64 else 0
+
+    @property
+    def producer_registers(self) -> int:
+        return 40
+
+    @property
+    def threads(self) -> int:
+        """The producer is one warp, but setmaxnreg works on whole warpgroups."""
+        return 128 * self.consumers + (128 if self.consumer_registers else 32)
+
+    @property
+    def resident_blocks(self) -> int:
+        """With two, the next launch can start beside this one."""
+        few_registers = self.accumulators * self.consumers <= 64
+        return 2 if few_registers and self.shared_bytes <= SHARED_BYTES_OF_TWO else 1
+
+    @property
+    def chunk_columns(self) -> int:
+        return min(self.columns, 64)
+
+    @property
+    def chunks(self) -> int:
+        return self.row_blocks * -(-self.columns // self.chunk_columns)
+
+    @property
+    def held_chunks(self) -> int:
+        """The chunks of output that wait in spare registers while the next tile starts."""
+        if self.ping_pong or self.accumulators <= 32:
+            return 0
+        spare = max(232 - WORKING_REGISTERS - self.accumulators, 0)
+        return min(self.chunks, (spare + 8) // (self.chunk_columns // 4))
+
+    @property
+    def staging_buffers(self) -> int:
+        """A second buffer for each warp, where the stages leave room for it."""
+        one, two = self.bytes_with(1), self.bytes_with(2)
+        limit = SHARED_BYTES_OF_TWO if one <= SHARED_BYTES_OF_TWO else SHARED_BYTES
+        return 2 if two <= limit else 1
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.bytes_with(self.staging_buffers)
+
+    def bytes_with(self, staging_buffers: int) -> int:
+        warps = 4 * self.consumers
+        stages = self.stages * (self.tile_m + self.tile_n) * self.tile_k * 2
+        staging = warps * staging_buffers * 16 * self.chunk_columns * 2
+        return stages + staging + 8 * (2 * self.stages + warps + 2)
+
+
+def block_for(point: Point) -> Block:
+    """Turns `stages: full` and `stages: half` into as many as fit."""
+    budget = {"full": SHARED_BYTES, "half": SHARED_BYTES_OF_TWO}.get(point["stages"])
+    if budget is None:
+        return Block(**point)
+    none = Block(**{**point, "stages": 0})
+    each = replace(none, stages=1).bytes_with(1) - none.bytes_with(1)
+    return replace(none, stages=min((budget - none.bytes_with(1)) // each, MOST_STAGES))
+
+
+def wgmma_shape(
+    tile_m: int, tile_n: int, swap: bool, consumers: int, ping_pong: bool
+) -> str | None:
+    sides = [("tile_m", tile_m), ("tile_n", tile_n)]
+    (row_name, rows), (column_name, columns) = reversed(sides) if swap else sides
+    row_unit = 64 if ping_pong else 64 * consumers
+    column_unit = 16 if columns < 64 else 8
+    if rows % row_unit or rows > 256:
+        return f"{row_name}={rows} is not a multiple of {row_unit} up to 256"
+    if columns % column_unit or columns > 256:
+        return f"{column_name}={columns} is not a multiple of {column_unit} up to 256"
+    return None
+
+
+def tile_depth(tile_k: int) -> str | None:
+    return f"tile_k={tile_k} is not a multiple of 64" if tile_k % 64 else None
+
+
+def transposed_operand(layout: str, tile_m: int, tile_n: int) -> str | None:
+    if layout[0] == "c" and tile_m % 64:
+        return f"a column-major A needs tile_m to be a multiple of 64, not {tile_m}"
+    if layout[1] == "r" and tile_n % 64:
+        return f"a row-major B needs tile_n to be a multiple of 64, not {tile_n}"
+    return None
+
+
+def two_teams(consumers: int, ping_pong: bool) -> str | None:
+    return "ping_pong needs two consumers" if ping_pong and consumers != 2 else None
+
+
+def multicast(tile_m: int, tile_n: int, cluster_m: int, cluster_n: int) -> str | None:
+    if cluster_m * cluster_n not in (1, 2, 4, 8):
+        return f"a cluster of {cluster_m}x{cluster_n} does not have 1, 2, 4 or 8 blocks"
+    if tile_m % (8 * cluster_n) or tile_n % (8 * cluster_m):
+        return (
+            f"a {cluster_m}x{cluster_n} cluster cannot load a {tile_m}x{tile_n} tile "
+            "in slices of 8 lines"
+        )
+    return None
+
+
+def registers(tile_m: int, tile_n: int, consumers: int, ping_pong: bool) -> str | None:
+    accumulators = tile_m * tile_n // (128 if ping_pong else 128 * consumers)
+    if accumulators > MOST_ACCUMULATORS:
+        return f"a thread would hold {accumulators} accumulators; the most is {MOST_ACCUMULATORS}"
+    return None
+
+
+def stage_count(stages: int | str) -> str | None:
+    if isinstance(stages, int) and not 2 <= stages <= MOST_STAGES:
+        return f"stages={stages} is not from 2 to {MOST_STAGES}"
+    return None
+
+
+def shared_memory(**point: Any) -> str | None:
+    block = block_for(point)
+    if block.stages < 2:
+        return f"stages={point['stages']} leaves room for fewer than 2 stages"
+    if (needed := block.bytes_with(1)) > SHARED_BYTES:
+        return f"{block.stages} stages need {needed} bytes, and a block has {SHARED_BYTES}"
+    return None
+
+
+def spell(point: Point) -> str:
+    name = "hopper_{tile_m}x{tile_n}x{tile_k}_s{stages}_c{cluster_m}x{cluster_n}_w{consumers}"
+    return name.format(**point) + "_pingpong" * point["ping_pong"] + "_swap" * point["swap"]
+
+
+def template_values(point: Point) -> dict[str, object]:
+    block = Block(**point)
+    return {"block": block, "wgmma": Wgmma(block.columns, block.dtype)}
+
+
+def essential_options(options: Options) -> Options:
+    """Without a split there is nothing to reduce."""
+    return {k: v for k, v in options.items() if k != "reduction" or options["split_k"] != 1}
+
+
+FAMILY = Family(
+    operation=GEMM,
+    archs=("sm_90a",),
+    parameters=(
+        Parameter("tile_m"),
+        Parameter("tile_n"),
+        Parameter("tile_k", default=64),
+        Parameter("swap", default=False, choices=(False, True)),
+        Parameter("consumers", default=2, choices=(1, 2)),
+        Parameter("ping_pong", default=False, choices=(False, True)),
+        Parameter("cluster_m", default=1),
+        Parameter("cluster_n", default=1),
+        Parameter("stages", default="full", words=("full", "half")),
+    ),
+    options=(
+        Parameter("split_k", default=1, most=256),
+        Parameter("reduction", default="two_stage", choices=("two_stage", "atomic", "stream_k")),
+        Parameter("order", default=16, most=1024),
+        Parameter("pdl", default=False, choices=(False, True)),
+        Parameter("prefetch", default=96, choices=tuple(range(1024))),
+        Parameter("trigger", default=0, choices=(0, 1)),
+        Parameter("evict", default=0, choices=tuple(range(8))),
+        Parameter("promotion", default=2, choices=(0, 1, 2, 3)),
+    ),
+    rules=(
+        wgmma_shape,
+        tile_depth,
+        transposed_operand,
+        two_teams,
+        multicast,
+        registers,
+        stage_count,
+        shared_memory,
+    ),
+    spell=spell,
+    resolve=lambda point: asdict(block_for(point)),
+    template_values=template_values,
+    dynamic_shared_bytes=lambda point: Block(**point).shared_bytes,
+    essential_options=essential_options,
+    repeatable=lambda options: options.get("reduction") != "atomic",
+)

@@ -1,0 +1,204 @@
+// The host side: checks a call, plans its schedule and workspace, and launches it.
+#pragma once
+
+#include <time.h>
+
+#include "common/cuda/launch.cuh"
+#include "common/options.hpp"
+#include "hopper/cost.cuh"
+#include "hopper/kernel.cuh"
+#include "hopper/repack.cuh"
+#include "hopper/tensor_map.cuh"
+
+namespace gemmery::hopper {
+
+// Unlike any earlier token and, but for one chance in 2^63, anything else in a workspace.
+inline uint64_t fresh_token() {
+  static uint64_t launches;
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  uint64_t bits = (uint64_t(now.tv_sec) << 30 | now.tv_nsec) * 0x9e3779b97f4a7c15 +
+                  __atomic_add_fetch(&launches, 1, __ATOMIC_RELAXED);
+  bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
+  return (bits ^ bits >> 32) | 1;
+}
+
+template <class Config>
+class HopperGemm {
+  using L = Layout<Config>;
+  static constexpr int64_t kTileBytes =
+      int64_t(L::kClusterSize) * L::kRows * L::kColumns * sizeof(float);
+  static constexpr int64_t kMostPartialBytes = 256 << 20;
+
+ public:
+  static Status plan(const Call& call, Plan& plan) {
+    HopperGemm job;
+    GEMMERY_TRY(job.prepare(call));
+    plan.workspace_bytes = job.workspace_.bytes();
+    if (job.multiplies()) plan.cost = estimate_microseconds<L>(job.gemm_, job.schedule_);
+    return GEMMERY_OK;
+  }
+
+  static Status run(const Call& call) {
+    HopperGemm job;
+    GEMMERY_TRY(job.prepare(call));
+    return job.gemm_.empty() ? GEMMERY_OK : job.launch(call);
+  }
+
+ private:
+  struct Input {
+    Matrix given, readable;  // the latter is a copy in the workspace if `repacked`
+    bool repacked;
+    uint64_t offset;
+  };
+
+  bool multiplies() const { return !gemm_.empty() && gemm_.k > 0; }
+
+  static cuda::Launch launch_shape() {
+    cuda::Launch shape;
+    shape.threads = L::kThreads;
+    shape.shared_bytes = L::kSharedBytes;
+    shape.cluster = L::kClusterSize;
+    return shape;
+  }
+
+  Status prepare(const Call& call) {
+    static const char* const reductions[] = {"two_stage", "atomic", "stream_k"};
+    const Option options[] = {{"split_k", &split_k_, 1, 256},
+                              {"reduction", &reduction_, kTwoStage, kStreamK, reductions},
+                              {"order", &order_, 1, 1024},
+                              {"prefetch", &prefetch_, 0, 1024},
+                              {"trigger", &trigger_, 0, 1},
+                              {"evict", &evict_, 0, 7},
+                              {"promotion", &promotion_, 0, 3},
+                              {"pdl", &pdl_, 0, 1}};
+    GEMMERY_TRY(read_gemm<Config>(call, gemm_));
+    GEMMERY_TRY(read_options(call.options, options, sizeof options / sizeof *options));
+    if (gemm_.empty()) return GEMMERY_OK;
+
+    static cuda::PerDevice resident_clusters;
+    int available;
+    GEMMERY_TRY(resident_clusters.get(available, [](int device, int& clusters) {
+      return cuda::prepare_persistent(gemm_kernel<L>, launch_shape(), device, clusters);
+    }));
+    GEMMERY_TRY(plan_schedule(available));
+    if (multiplies()) {
+      left_ = plan_input(L::kSwap ? gemm_.b : gemm_.a);
+      right_ = plan_input(L::kSwap ? gemm_.a : gemm_.b);
+    }
+    return GEMMERY_OK;
+  }
+
+  Status plan_schedule(int available) {
+    TileSchedule& s = schedule_;
+    s.rows = ceil_div(L::kSwap ? gemm_.n : gemm_.m, L::kRows * L::kClusterRows);
+    s.columns = ceil_div(L::kSwap ? gemm_.m : gemm_.n, L::kColumns * L::kClusterColumns);
+    s.steps = ceil_div(gemm_.k, L::kDepth);
+    s.band = smaller<int>(s.rows, ceil_div(order_, L::kClusterRows));
+    const int64_t tiles = int64_t(s.rows) * s.columns;
+    if (tiles > INT32_MAX / 1024 || int64_t(s.steps) * available > INT32_MAX)
+      return fail(GEMMERY_UNSUPPORTED, "tiles: %ld tiles of %d steps are too many", tiles, s.steps);
+
+    s.split(1, available);
+    if (split_k_ == 1 || !multiplies()) return GEMMERY_OK;
+    if (split_k_ > s.steps)
+      return fail(GEMMERY_UNSUPPORTED, "split_k: K has only %d steps of %d", s.steps, L::kDepth);
+    if (reduction_ == kStreamK) {
+      s.stream(split_k_, available);
+      partial_bytes_ = s.stream_workers * kTileBytes;
+      flags_offset_ =
+          workspace_.add(s.stream_workers * L::kClusterSize * L::kTeamWarps * sizeof(uint64_t));
+    } else {
+      s.split(split_k_, available);
+      partial_bytes_ = tiles * layers() * kTileBytes;
+      if (partial_bytes_ > kMostPartialBytes)
+        return fail(GEMMERY_UNSUPPORTED,
+                    "split_k: the partial sums would take %ld MiB, and the most is %ld",
+                    partial_bytes_ >> 20, kMostPartialBytes >> 20);
+    }
+    partials_offset_ = workspace_.add(partial_bytes_);
+    return GEMMERY_OK;
+  }
+
+  int layers() const { return reduction_ == kAtomic ? 1 : schedule_.splits; }
+
+  Input plan_input(const Matrix& matrix) {
+    Input input = {matrix, matrix, !tma_can_address(matrix), 0};
+    if (input.repacked) {
+      input.readable.pitch = round_up(matrix.length, matrix.length < kLine ? 8 : kLine);
+      input.offset = workspace_.add(matrix.lines * input.readable.pitch * sizeof(uint16_t));
+    }
+    return input;
+  }
+
+  Status make_readable(Input& input, char* workspace, void* stream) const {
+    if (!input.repacked) return GEMMERY_OK;
+    input.readable.data = reinterpret_cast<uint16_t*>(workspace + input.offset);
+    const unsigned blocks = ceil_div(input.given.lines * input.readable.pitch / 8, kRepackThreads);
+    return cuda::launch(repack<L>, {blocks, kRepackThreads, stream, pdl_ != 0}, input.given,
+                        input.readable, input.given.span());
+  }
+
+  Status launch_reduction(const Arguments& arguments, int layer_count, void* stream) const {
+    const unsigned blocks = schedule_.unit_tiles * kTileBytes / sizeof(float4) / kReduceThreads;
+    return cuda::launch(reduce_partials<L>, {blocks, kReduceThreads, stream, pdl_ != 0}, arguments,
+                        layer_count);
+  }
+
+  Status launch(const Call& call) {
+    char* workspace = nullptr;
+    GEMMERY_TRY(workspace_.locate(call, workspace));
+    Arguments arguments = {};
+    arguments.schedule = schedule_;
+    arguments.c = gemm_.c;
+    arguments.alpha = gemm_.alpha;
+    arguments.beta = gemm_.beta;
+    if (!multiplies()) return launch_reduction(arguments, 0, call.stream);
+
+    // A store that ends inside a 16-byte unit is left to ordinary instructions.
+    arguments.c_by_tma = tma_can_address(gemm_.c) && gemm_.n % 8 == 0;
+    arguments.prefetch_steps = pdl_ ? ceil_div(prefetch_ * 1024, L::kStageBytes) : 0;
+    arguments.trigger = trigger_;
+    for (int i = 0; i < 3; ++i)
+      arguments.policies[i] = evict_ >> i & 1 ? 0x12F0000000000000 : 0x1000000000000000;
+    arguments.reduction = Reduction(reduction_);
+    arguments.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
+    arguments.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
+    if (schedule_.stream_workers) arguments.token = fresh_token();
+
+    GEMMERY_TRY(make_readable(left_, workspace, call.stream));
+    GEMMERY_TRY(make_readable(right_, workspace, call.stream));
+    TensorMaps maps = {};
+    TensorMapEncoder encoder;
+    GEMMERY_TRY(encoder.open());
+    GEMMERY_TRY(encoder.encode(maps.left, left_.readable, L::Left::kSliceLines, kLine, promotion_));
+    GEMMERY_TRY(
+        encoder.encode(maps.right, right_.readable, L::Right::kSliceLines, kLine, promotion_));
+    if (arguments.c_by_tma)
+      GEMMERY_TRY(encoder.encode(maps.c, gemm_.c, L::kChunkLines, L::kChunkLength, 0));
+
+    const bool split = schedule_.splits > 1;
+    cuda::Launch how = launch_shape();
+    how.blocks = schedule_.workers * L::kClusterSize;
+    how.stream = call.stream;
+    how.overlap_previous = pdl_;
+    if (split && reduction_ == kAtomic) {
+      GEMMERY_TRY_CUDA(cudaMemsetAsync(arguments.partials, 0, partial_bytes_,
+                                       static_cast<cudaStream_t>(call.stream)));
+      how.overlap_previous = false;  // only a kernel can be overlapped
+    }
+    GEMMERY_TRY(cuda::launch(gemm_kernel<L>, how, maps, arguments));
+    return split ? launch_reduction(arguments, layers(), call.stream) : GEMMERY_OK;
+  }
+
+  int split_k_ = 1, reduction_ = kTwoStage, order_ = 16, pdl_ = 0;
+  int prefetch_ = 96, trigger_ = 0, evict_ = 0, promotion_ = 2;
+  Gemm gemm_;
+  TileSchedule schedule_;
+  Input left_, right_;
+  WorkspaceLayout workspace_;
+  int64_t partial_bytes_ = 0;
+  uint64_t partials_offset_ = 0, flags_offset_ = 0;
+};
+
+}  // namespace gemmery::hopper

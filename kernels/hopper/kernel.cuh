@@ -1,0 +1,119 @@
+// The persistent, warp-specialised kernel: consumer warpgroups first, then the producer's warp.
+#pragma once
+
+#include "hopper/epilogue.cuh"
+#include "hopper/mainloop.cuh"
+#include "hopper/partials.cuh"
+
+namespace gemmery::hopper {
+
+struct TensorMaps {
+  CUtensorMap left, right, c;
+};
+
+template <class L>
+__device__ __forceinline__ void init_barriers(SharedMemory<L> shared) {
+  static_assert(L::kStages <= 32, "a lane initialises a stage");
+  const int lane = threadIdx.x % 32;
+  if (lane < L::kStages) {
+    ptx::barrier_init<1>(shared.full(lane));
+    ptx::barrier_init<L::kTeamWarps * L::kClusterSize>(shared.empty(lane));
+  }
+  if (lane < L::kConsumerWarps) ptx::barrier_init<1>(shared.chunk_loaded(lane));
+  if (lane < 2) ptx::barrier_init<4>(shared.turn(lane));
+  ptx::fence_barrier_init();
+}
+
+template <class L>
+__device__ __forceinline__ void produce(const TensorMaps& maps, const Arguments& arguments,
+                                        SharedMemory<L> shared) {
+  const BlockPlace<L> place(blockIdx.x);
+  Loader<L> loader(maps.left, maps.right, shared, place, arguments.policies);
+  WorkQueue queue(arguments.schedule, place.worker);
+  bool first = true;
+  for (Work work; queue.next(work); first = false) {
+    if (first) {
+      loader.prefetch(work, arguments.prefetch_steps);
+      ptx::wait_for_previous_grid();
+      if (arguments.trigger) ptx::launch_next_grid();
+    }
+    loader.load(work);
+  }
+  // Now rather than at the start, so that the next kernel's prefetch fills the gap that memory
+  // would otherwise have between the two.
+  ptx::launch_next_grid();
+  if constexpr (L::kClusterSize > 1) loader.outwait_cluster();
+}
+
+template <class L>
+__device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments& arguments,
+                                        SharedMemory<L> shared, int warp) {
+  const BlockPlace<L> place(blockIdx.x);
+  const int team = warp / L::kTeamWarps, team_warp = warp % L::kTeamWarps;
+  Multiplier<L> multiplier(shared, team_warp);
+  Epilogue<L> epilogue(maps.c, arguments, shared, warp);
+  const Partials<L> partials(arguments, place, team_warp);
+  WorkQueue queue(arguments.schedule, place.worker);
+  typename L::Accumulators sums;
+  ptx::wait_for_previous_grid();
+  for (unsigned turn = 0;; ++turn) {
+    Work work;
+    const bool working = queue.next(work);
+    if (working) {
+      const int steps = work.end_step - work.first_step;
+      if constexpr (L::kPingPong) {  // the teams take turns, so one stores while the other
+                                     // multiplies
+        if (turn % 2 != team) {
+          multiplier.skip(steps);
+          continue;
+        }
+        if (turn > 0) ptx::barrier_wait(shared.turn(team), (turn - 1) / 2 % 2);
+      }
+      multiplier.start(sums, steps, [&] {
+        if (epilogue.holding()) epilogue.store_held_chunk();
+      });
+      if (L::kPingPong && threadIdx.x % 32 == 0) ptx::barrier_arrive(shared.turn(team ^ 1));
+      multiplier.finish(sums);
+    }
+#pragma unroll 1
+    while (epilogue.holding()) epilogue.store_held_chunk();
+    if (!working) break;
+    if (partials.settle(sums, work))
+      epilogue.accept(sums, place.first_row(work.row) + L::first_row(team_warp, 0),
+                      place.first_column(work.column));
+    else
+      epilogue.forget_held();
+  }
+  epilogue.wait_for_stores();
+}
+
+template <class L>
+__global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
+    gemm_kernel(const __grid_constant__ TensorMaps maps,
+                const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  const SharedMemory<L> shared{uint32_t(__cvta_generic_to_shared(shared_bytes))};
+  // The shuffle tells the compiler that a warp agrees on it, so descriptors use uniform registers.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  if (warp == 0) init_barriers(shared);
+  if (warp == L::kConsumerWarps && ptx::elect_one()) {
+    ptx::prefetch_tensor_map(&maps.left);
+    ptx::prefetch_tensor_map(&maps.right);
+    if (arguments.c_by_tma) ptx::prefetch_tensor_map(&maps.c);
+  }
+  __syncthreads();
+  if constexpr (L::kClusterSize > 1) {
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+  }
+
+  if (warp >= L::kConsumerWarps) {
+    if constexpr (L::kConsumerRegisters > 0) ptx::shrink_registers<L::kProducerRegisters>();
+    if (warp == L::kConsumerWarps && ptx::elect_one()) produce(maps, arguments, shared);
+  } else {
+    if constexpr (L::kConsumerRegisters > 0) ptx::grow_registers<L::kConsumerRegisters>();
+    consume(maps, arguments, shared, warp);
+  }
+}
+
+}  // namespace gemmery::hopper

@@ -1,0 +1,135 @@
+// Where everything lies in a block, and what the host passes to it.
+//
+// wgmma multiplies a "left" operand, in blocks of 64 rows, by a "right" one of any width in steps
+// of 8. Left is A and right is B; a swapped kernel computes C transposed, so that a small or
+// awkward M gets the flexible side. Rows and columns here are those of the accumulator.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/gemm.hpp"
+#include "common/tile_schedule.hpp"
+#include "hopper/ptx.cuh"
+
+namespace gemmery::hopper {
+
+constexpr int kLine = 64;  // elements in the 128-byte line that the swizzle permutes
+constexpr int kLineBytes = 128;
+
+enum Reduction { kTwoStage, kAtomic, kStreamK };
+
+struct Arguments {
+  TileSchedule schedule;
+  Matrix c;
+  float alpha, beta;
+  bool c_by_tma;
+  int prefetch_steps, trigger;
+  uint64_t policies[3];
+  Reduction reduction;
+  float4* partials;
+  uint64_t* flags;
+  uint64_t token;  // what a raised flag holds in this launch
+};
+
+// One operand's part of a stage: a slab for each 64 of K. A K-major slab has a line for each row
+// or column. The other order has panels of 64 rows or columns, with a line for each K.
+// The kSharers blocks that need the same slab each load a slice of its lines for all.
+template <int kExtent, bool kIsKMajor, int kSharerCount>
+struct OperandTile {
+  static constexpr bool kKMajor = kIsKMajor;
+  static constexpr int kSharers = kSharerCount;
+  static constexpr int kSlabBytes = kExtent * kLineBytes;
+  static constexpr int kPanels = kKMajor ? 1 : kExtent / kLine;
+  static constexpr int kPanelBytes = kLine * kLineBytes;
+  static constexpr int kSliceLines = (kKMajor ? kExtent : kLine) / kSharers;
+
+  // Calls visit(offset in the slab, x, y) for each TMA box of one sharer's slice.
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_box(int origin, int k, int sharer, Visit visit) {
+    const int line = sharer * kSliceLines;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel)
+      visit(panel * kPanelBytes + line * kLineBytes, kKMajor ? k : origin + panel * kLine,
+            (kKMajor ? origin : k) + line);
+  }
+
+  // The wgmma descriptor for depth k of the slabs at `address`. It holds, all in units of 16 bytes,
+  // the address, the distance between panels and that between groups of eight lines; and the
+  // swizzle.
+  __device__ __forceinline__ static uint64_t descriptor(uint32_t address, int k) {
+    constexpr uint32_t kPanelField = (kKMajor ? 1 : kPanelBytes / 16) << 16;
+    constexpr uint64_t kUpperHalf = uint64_t(8 * kLineBytes / 16) << 32 | uint64_t(1) << 62;
+    const uint32_t offset = k / kLine * kSlabBytes + k % kLine * (kKMajor ? 2 : kLineBytes);
+    return kUpperHalf | (address + (offset / 16 + kPanelField));
+  }
+};
+
+template <class Config>
+struct Layout : Config {
+  using C = Config;
+  static constexpr int kClusterSize = C::kClusterRows * C::kClusterColumns;
+  using Left = OperandTile<C::kRows, C::kSwap ? !C::kRowMajorB : C::kRowMajorA, C::kClusterColumns>;
+  using Right =
+      OperandTile<C::kColumns, C::kSwap ? C::kRowMajorA : !C::kRowMajorB, C::kClusterRows>;
+
+  // A team is the consumer warps that share a tile: all of them, or in ping-pong each warpgroup.
+  static constexpr int kConsumerWarps = 4 * C::kConsumers;
+  static constexpr int kTeamWarps = C::kPingPong ? 4 : kConsumerWarps;
+  static constexpr int kRowBlocks = C::kRows / (16 * kTeamWarps);
+  static constexpr int kColumnGroups = C::kColumns / 8;
+  using Accumulators = float[kRowBlocks][4 * kColumnGroups];
+
+  // A warp moves its accumulators to C in chunks of 16 rows.
+  static constexpr int kChunkColumns = smaller(C::kColumns, kLine);
+  static constexpr int kChunkBytes = 16 * kChunkColumns * 2;
+  static constexpr int kChunkLines = C::kSwap ? kChunkColumns : 16;
+  static constexpr int kChunkLength = C::kSwap ? 16 : kChunkColumns;
+
+  static constexpr int kSlabs = C::kDepth / kLine;
+  static constexpr int kRightOffset = kSlabs * Left::kSlabBytes;
+  static constexpr int kStageBytes = kRightOffset + kSlabs * Right::kSlabBytes;
+  static constexpr int kStagingOffset = C::kStages * kStageBytes;
+  static constexpr int kBarrierOffset =
+      kStagingOffset + kConsumerWarps * C::kStagingBuffers * kChunkBytes;
+  static_assert(kBarrierOffset + 8 * (2 * C::kStages + kConsumerWarps + 2) == C::kSharedBytes,
+                "family.py and this layout disagree about shared memory");
+
+  // The first accumulator row of a warp of the team, in one of its blocks.
+  GEMMERY_HOST_DEVICE static constexpr int first_row(int warp, int block) {
+    return (warp / 4 * kRowBlocks + block) * 64 + warp % 4 * 16;
+  }
+};
+
+template <class L>
+struct SharedMemory {
+  uint32_t base;
+
+  __device__ uint32_t stage(int index) const { return base + index * L::kStageBytes; }
+  __device__ uint32_t staging(int warp) const {
+    return base + L::kStagingOffset + warp * L::kStagingBuffers * L::kChunkBytes;
+  }
+  __device__ uint32_t full(int stage) const { return barrier(stage); }
+  __device__ uint32_t empty(int stage) const { return barrier(L::kStages + stage); }
+  __device__ uint32_t turn(int team) const { return barrier(2 * L::kStages + team); }
+  __device__ uint32_t chunk_loaded(int warp) const { return barrier(2 * L::kStages + 2 + warp); }
+  __device__ uint32_t barrier(int index) const { return base + L::kBarrierOffset + 8 * index; }
+};
+
+// A block's place in its cluster. The cluster is the schedule's worker.
+template <class L>
+struct BlockPlace {
+  int worker, rank;
+
+  GEMMERY_HOST_DEVICE explicit BlockPlace(unsigned block)
+      : worker(block / L::kClusterSize), rank(block % L::kClusterSize) {}
+  GEMMERY_HOST_DEVICE int row() const { return rank % L::kClusterRows; }
+  GEMMERY_HOST_DEVICE int column() const { return rank / L::kClusterRows; }
+  GEMMERY_HOST_DEVICE int first_row(int tile_row) const {
+    return (tile_row * L::kClusterRows + row()) * L::kRows;
+  }
+  GEMMERY_HOST_DEVICE int first_column(int tile_column) const {
+    return (tile_column * L::kClusterColumns + column()) * L::kColumns;
+  }
+};
+
+}  // namespace gemmery::hopper

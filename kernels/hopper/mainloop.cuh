@@ -1,0 +1,168 @@
+// The ring of stages: one thread fills it through TMA, and the consumers empty it through wgmma.
+#pragma once
+
+#include "hopper/layout.cuh"
+
+namespace gemmery::hopper {
+
+template <int kStages>
+struct RingPosition {
+  int stage = 0;
+  uint32_t lap = 0;  // its parity
+
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, lap ^= 1;
+  }
+
+  __device__ void skip(unsigned steps) {
+    lap ^= (stage + steps) / kStages % 2;
+    stage = (stage + steps) % kStages;
+  }
+};
+
+template <class L>
+class Loader {
+ public:
+  __device__ Loader(const CUtensorMap& left, const CUtensorMap& right, SharedMemory<L> shared,
+                    BlockPlace<L> place, const uint64_t* policies)
+      : left_(left),
+        right_(right),
+        shared_(shared),
+        place_(place),
+        left_policy_(policies[0]),
+        right_policy_(policies[1]) {}
+
+  // Safe while the previous kernel still writes the operands: every write passes through L2.
+  __device__ void prefetch(const Work& work, int steps) const {
+    const int end = smaller(work.end_step, work.first_step + steps) * L::kDepth;
+#pragma unroll 1
+    for (int k = work.first_step * L::kDepth; k < end; k += kLine) {
+      L::Left::for_each_box(place_.first_row(work.row), k, place_.column(),
+                            [&](int, int x, int y) { ptx::tma_prefetch(&left_, x, y); });
+      L::Right::for_each_box(place_.first_column(work.column), k, place_.row(),
+                             [&](int, int x, int y) { ptx::tma_prefetch(&right_, x, y); });
+    }
+  }
+
+  __device__ void load(const Work& work) {
+    uint16_t same_row = 0;
+    for (int column = 0; column < L::kClusterColumns; ++column)
+      same_row |= 1 << (column * L::kClusterRows + place_.row());
+    const uint16_t same_column = ((1 << L::kClusterRows) - 1)
+                                 << (place_.column() * L::kClusterRows);
+    const int row = place_.first_row(work.row), column = place_.first_column(work.column);
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step, ring_.advance()) {
+      wait_until_empty();
+      ptx::barrier_arrive_expecting<L::kStageBytes>(shared_.full(ring_.stage));
+      load_operand<typename L::Left>(left_, 0, row, step, place_.column(), same_row, left_policy_);
+      load_operand<typename L::Right>(right_, L::kRightOffset, column, step, place_.row(),
+                                      same_column, right_policy_);
+    }
+  }
+
+  // A block must outlive the other blocks' last arrivals on its barriers.
+  __device__ void outwait_cluster() {
+#pragma unroll 1
+    for (int i = 0; i < L::kStages; ++i, ring_.advance()) wait_until_empty();
+  }
+
+ private:
+  __device__ void wait_until_empty() const {
+    ptx::barrier_wait(shared_.empty(ring_.stage), ring_.lap ^ 1);
+  }
+
+  template <class Tile>
+  __device__ void load_operand(const CUtensorMap& map, int offset, int origin, int step, int sharer,
+                               uint16_t sharers, uint64_t policy) const {
+    const uint32_t full = shared_.full(ring_.stage);
+#pragma unroll
+    for (int slab = 0; slab < L::kSlabs; ++slab) {
+      const uint32_t to = shared_.stage(ring_.stage) + offset + slab * Tile::kSlabBytes;
+      Tile::for_each_box(origin, step * L::kDepth + slab * kLine, sharer,
+                         [&](int box, int x, int y) {
+                           if constexpr (Tile::kSharers > 1)
+                             ptx::tma_multicast(to + box, &map, x, y, full, sharers, policy);
+                           else
+                             ptx::tma_load(to + box, &map, x, y, full, policy);
+                         });
+    }
+  }
+
+  const CUtensorMap &left_, &right_;
+  SharedMemory<L> shared_;
+  BlockPlace<L> place_;
+  uint64_t left_policy_, right_policy_;
+  RingPosition<L::kStages> ring_;
+};
+
+template <class L>
+class Multiplier {
+ public:
+  __device__ Multiplier(SharedMemory<L> shared, int team_warp)
+      : shared_(shared), left_offset_(L::first_row(team_warp / 4 * 4, 0) * kLineBytes) {}
+
+  // Issues every step. `meanwhile` runs after each, while the tensor cores are busy.
+  template <class Meanwhile>
+  __device__ __forceinline__ void start(typename L::Accumulators& sums, int steps,
+                                        Meanwhile meanwhile) {
+    // Were the loop able to run no step, ptxas would see the accumulators copied and serialise.
+    int step = 0;
+#pragma unroll 1
+    do {
+      ptx::barrier_wait(shared_.full(ring_.stage), ring_.lap);
+      issue(sums, step > 0);
+      if (step > 0) {
+        ptx::wgmma_wait<1>();
+        release_previous_stage();
+      }
+      ring_.advance();
+      meanwhile();
+    } while (++step < steps);
+  }
+
+  __device__ __forceinline__ void finish(typename L::Accumulators& sums) {
+    ptx::wgmma_wait<0>();
+    release_previous_stage();
+#pragma unroll
+    for (auto& block : sums)
+#pragma unroll
+      for (float& sum : block) ptx::pin(sum);
+  }
+
+  __device__ void skip(int steps) { ring_.skip(steps); }
+
+ private:
+  // A tile's first wgmma overwrites the accumulators, which saves zeroing them.
+  __device__ __forceinline__ void issue(typename L::Accumulators& sums, bool accumulate) const {
+    // In a descriptor's units, and without the bits that name the block in its cluster.
+    const uint32_t stage = (shared_.base & 0x3ffff) / 16 + ring_.stage * (L::kStageBytes / 16);
+    const uint32_t left = stage + left_offset_ / 16, right = stage + L::kRightOffset / 16;
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int k = 0; k < L::kDepth; k += 16)
+#pragma unroll
+      for (int block = 0; block < L::kRowBlocks; ++block)
+        L::template multiply<!L::Left::kKMajor, !L::Right::kKMajor>(
+            sums[block], L::Left::descriptor(left + block * (64 * kLineBytes / 16), k),
+            L::Right::descriptor(right, k), accumulate || k > 0);
+    ptx::wgmma_commit();
+  }
+
+  // Every block of the cluster writes into this stage, so each is told.
+  __device__ __forceinline__ void release_previous_stage() const {
+    const uint32_t empty = shared_.empty((ring_.stage ? ring_.stage : L::kStages) - 1);
+    const int lane = threadIdx.x % 32;
+    if (lane >= L::kClusterSize) return;
+    if constexpr (L::kClusterSize > 1)
+      ptx::barrier_arrive_in_block(empty, lane);
+    else
+      ptx::barrier_arrive(empty);
+  }
+
+  SharedMemory<L> shared_;
+  uint32_t left_offset_;
+  RingPosition<L::kStages> ring_;
+};
+
+}  // namespace gemmery::hopper

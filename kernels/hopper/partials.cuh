@@ -1,0 +1,130 @@
+// Partial sums, for tiles whose K is shared among workers. They stay in fp32, in the order that
+// the registers hold them, so that every access is a coalesced 16 bytes.
+#pragma once
+
+#include "common/cuda/convert.cuh"
+#include "hopper/layout.cuh"
+
+namespace gemmery::hopper {
+
+template <class L>
+class Partials {
+ public:
+  static constexpr int kThreads = 32 * L::kTeamWarps;
+  static constexpr int kQuads = L::kRowBlocks * L::kColumnGroups;  // float4s in a thread
+  static constexpr int kBlockQuads = kThreads * kQuads;
+
+  __device__ Partials(const Arguments& arguments, BlockPlace<L> place, int team_warp)
+      : arguments_(arguments), place_(place), warp_(team_warp) {}
+
+  // Gives up this worker's share of a tile, or completes it with the others' shares.
+  // True if the sums are now the whole tile's.
+  __device__ __forceinline__ bool settle(typename L::Accumulators& sums, const Work& work) const {
+    const TileSchedule& schedule = arguments_.schedule;
+    if (work.first_step == 0 && work.end_step == schedule.steps) return true;
+    if (arguments_.reduction == kAtomic) {
+      float4* const to = slot(work.tile);
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i) ptx::add_atomically(to + i * kThreads, quad(sums, i));
+      return false;
+    }
+    const bool streamed = arguments_.reduction == kStreamK;
+    if (streamed && work.end_step == schedule.steps) {
+      const int tile_start = (work.tile - schedule.unit_tiles) * schedule.steps;
+#pragma unroll 1
+      for (int other = place_.worker - 1;
+           other >= 0 && schedule.stream_start(other + 1) > tile_start; --other)
+        collect(sums, other);
+      return true;
+    }
+    float4* const to =
+        slot(streamed ? place_.worker : work.split * schedule.unit_tiles + work.tile);
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) __stcg(to + i * kThreads, quad(sums, i));
+    __syncwarp();
+    if (streamed && threadIdx.x % 32 == 0)
+      ptx::store_release(flag(place_.worker), arguments_.token);
+    __syncwarp();  // or ptxas takes the whole tile loop for divergent, and shuns uniform registers
+    return false;
+  }
+
+ private:
+  __device__ __forceinline__ static float* at(typename L::Accumulators& sums, int i) {
+    return sums[i / L::kColumnGroups] + i % L::kColumnGroups * 4;
+  }
+
+  __device__ __forceinline__ static float4 quad(typename L::Accumulators& sums, int i) {
+    return {at(sums, i)[0], at(sums, i)[1], at(sums, i)[2], at(sums, i)[3]};
+  }
+
+  __device__ float4* slot(int index) const {
+    return arguments_.partials + int64_t(index * L::kClusterSize + place_.rank) * kBlockQuads +
+           warp_ * 32 + threadIdx.x % 32;
+  }
+
+  __device__ uint64_t* flag(int worker) const {
+    return arguments_.flags + (worker * L::kClusterSize + place_.rank) * L::kTeamWarps + warp_;
+  }
+
+  // The workspace is never cleared. A flag counts as raised when it holds this launch's random
+  // 64-bit token, and is lowered again for the next replay of a graph, which has the same token.
+  __device__ __forceinline__ void collect(typename L::Accumulators& sums, int other) const {
+    while (!__all_sync(~0u, ptx::load_acquire(flag(other)) == arguments_.token)) {
+    }
+    if (threadIdx.x % 32 == 0) *flag(other) = 0;
+    __syncwarp();
+    const float4* const from = slot(other);
+#pragma unroll
+    for (int i = 0; i < kQuads; ++i) {
+      const float4 share = __ldcg(from + i * kThreads);
+      float* const sum = at(sums, i);
+      sum[0] += share.x, sum[1] += share.y, sum[2] += share.z, sum[3] += share.w;
+    }
+  }
+
+  const Arguments& arguments_;
+  BlockPlace<L> place_;
+  int warp_;
+};
+
+constexpr int kReduceThreads = 128;
+
+// Split-K's second stage: adds `layers` partial sums in a fixed order and rounds once.
+// With no layers it computes C = beta C.
+template <class L>
+__global__ void __launch_bounds__(kReduceThreads)
+    reduce_partials(const __grid_constant__ Arguments arguments, int layers) {
+  using P = Partials<L>;
+  using Element = typename L::Element;
+  constexpr int kBlocksPerTile = P::kBlockQuads / kReduceThreads;
+  ptx::launch_next_grid();
+  const BlockPlace<L> place(blockIdx.x / kBlocksPerTile);
+  const int index = blockIdx.x % kBlocksPerTile * kReduceThreads + threadIdx.x;
+  const int quad = index / P::kThreads, thread = index % P::kThreads;
+  int row, column;
+  arguments.schedule.place(place.worker, row, column);
+  row = place.first_row(row) + L::first_row(thread / 32, quad / L::kColumnGroups) + thread % 32 / 4;
+  column = place.first_column(column) + quad % L::kColumnGroups * 8 + thread % 4 * 2;
+
+  ptx::wait_for_previous_grid();
+  const float4* from = arguments.partials + int64_t(blockIdx.x) * kReduceThreads + threadIdx.x;
+  float sums[4] = {};
+#pragma unroll 8
+  for (int layer = 0; layer < layers; ++layer, from += int64_t(gridDim.x) * kReduceThreads) {
+    const float4 share = __ldcg(from);
+    sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
+  }
+  const Matrix& c = arguments.c;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int r = row + i / 2 * 8, s = column + i % 2;
+    const int line = L::kSwap ? s : r, x = L::kSwap ? r : s;
+    if (line >= c.lines || x >= c.length) continue;
+    uint16_t& element = c.data[line * c.pitch + x];
+    float value = arguments.alpha * sums[i];
+    if (arguments.beta != 0) value += arguments.beta * cuda::widen(Element{}, element);
+    element = cuda::pack(Element{}, value, 0);
+  }
+}
+
+}  // namespace gemmery::hopper

@@ -1,0 +1,26 @@
+"""Gemmery: a build-system-driven kernel pipeline. Only the names below are public."""
+
+from gemmery.locations import toolpath
+from gemmery.runtime import (
+    Choice,
+    DeviceError,
+    GemmeryError,
+    Library,
+    LoadError,
+    OperandError,
+    UnsupportedError,
+    load,
+)
+
+__version__ = "0.1.0"
+__all__ = [
+    "Choice",
+    "DeviceError",
+    "GemmeryError",
+    "Library",
+    "LoadError",
+    "OperandError",
+    "UnsupportedError",
+    "load",
+    "toolpath",
+]

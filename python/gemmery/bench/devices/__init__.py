@@ -1,0 +1,1 @@
+"""Memory, comparison and timing on each kind of device."""

@@ -1,0 +1,201 @@
+"""An NVIDIA GPU, through the driver API and the verifier's library."""
+
+import ctypes
+import functools
+import struct
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import byref, c_float, c_int64, c_uint64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from gemmery.bench.devices.device import Comparison, Device, DeviceInfo, Sampler
+from gemmery.operations.operation import Launch, Tolerance, numpy_type
+from gemmery.runtime import DeviceError
+from gemmery.runtime.abi import DTYPE_CODES, View
+
+# Dense 16-bit FLOP a clock in one multiprocessor, at most, by major compute capability.
+_TENSOR_FLOPS = {8: 2048, 9: 4096, 12: 2048}
+_NEWER_TENSOR_FLOPS = 16384
+_COMPARISON = struct.Struct("<QQQff")
+_NVML_SM_CLOCK = 1
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    error, *values = result
+    if error != cu.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"cuda: {error.name}")
+    return values[0] if len(values) == 1 else values
+
+
+@functools.cache
+def _nvml() -> ctypes.CDLL:
+    nvml = ctypes.CDLL("libnvidia-ml.so.1")  # part of the driver
+    nvml.nvmlInit_v2()
+    return nvml
+
+
+def describe_gpu(ordinal: int) -> DeviceInfo:
+    checked(cu.cuInit(0))
+    count = checked(cu.cuDeviceGetCount())
+    if ordinal >= count:
+        raise DeviceError(f"there is no GPU {ordinal}; {count} are visible")
+    device = checked(cu.cuDeviceGet(ordinal))
+
+    def attribute(name: str) -> int:
+        which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(cu.cuDeviceGetAttribute(which, device)))
+
+    driver = ctypes.create_string_buffer(80)
+    _nvml().nvmlSystemGetDriverVersion(driver, len(driver))
+    major = attribute("COMPUTE_CAPABILITY_MAJOR")
+    cycles = attribute("MULTIPROCESSOR_COUNT") * attribute("CLOCK_RATE") * 1e3
+    return DeviceInfo(
+        kind="nvidia",
+        model=checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode(),
+        driver=driver.value.decode(),
+        lock_key=f"GPU-{uuid.UUID(bytes=bytes(checked(cu.cuDeviceGetUuid(device)).bytes))}",
+        cache_bytes=attribute("L2_CACHE_SIZE"),
+        peak_flops=cycles * _TENSOR_FLOPS.get(major, _NEWER_TENSOR_FLOPS),
+        peak_bytes=attribute("MEMORY_CLOCK_RATE")
+        * 1e3
+        * 2
+        * attribute("GLOBAL_MEMORY_BUS_WIDTH")
+        / 8,
+        ordinal=ordinal,
+        capability=10 * major + attribute("COMPUTE_CAPABILITY_MINOR"),
+    )
+
+
+class CudaDevice(Device):
+    def __init__(self, info: DeviceInfo, verifier: Path) -> None:
+        super().__init__(info)
+        checked(cu.cuInit(0))
+        # The primary context is the one that each library's CUDA runtime adopts.
+        context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(info.ordinal))))
+        checked(cu.cuCtxSetCurrent(context))
+        self._stream = checked(cu.cuStreamCreate(0))
+        self.stream = int(self._stream)
+        self._events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
+        self._verifier = ctypes.CDLL(str(verifier))
+        self._result = self.allocate(_COMPARISON.size)
+        self._nvml_handle = c_void_p()
+        _nvml().nvmlDeviceGetHandleByUUID(info.lock_key.encode(), byref(self._nvml_handle))
+
+    def _wait(self) -> None:
+        checked(cu.cuStreamSynchronize(self._stream))
+
+    def _verify(self, function: str, *arguments: object) -> None:
+        if error := self._verifier[f"verifier_{function}"](c_void_p(self.stream), *arguments):
+            raise DeviceError(f"cuda: error {error} in the verifier's {function}")
+
+    def _reduce(self, function: str, *arguments: object) -> bytes:
+        self.fill(self._result, 0, _COMPARISON.size)
+        self._verify(function, *arguments, c_void_p(self._result))
+        return self.download(self._result, _COMPARISON.size // 4, "fp32").tobytes()
+
+    def free_bytes(self) -> int:
+        return int(checked(cu.cuMemGetInfo())[0])
+
+    def allocate(self, size: int) -> int:
+        return int(checked(cu.cuMemAlloc(size)))
+
+    def free(self, address: int) -> None:
+        self._wait()
+        checked(cu.cuMemFree(address))
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        checked(cu.cuMemsetD8Async(address, byte, size, self._stream))
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        checked(cu.cuMemcpyDtoDAsync(to, source, size, self._stream))
+
+    def upload(self, to: int, array: NDArray[Any]) -> None:
+        checked(cu.cuMemcpyHtoDAsync(to, array.ctypes.data, array.nbytes, self._stream))
+        self._wait()
+
+    def download(self, address: int, count: int, dtype: str) -> NDArray[Any]:
+        array = np.empty(count, numpy_type(dtype))
+        checked(cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self._stream))
+        self._wait()
+        return array
+
+    def randomize(self, address: int, count: int, dtype: str, integers: bool, seed: int) -> None:
+        self._verify(
+            "randomize",
+            c_void_p(address),
+            DTYPE_CODES[dtype],
+            c_int64(count),
+            int(integers),
+            c_uint64(seed),
+        )
+
+    def multiply_plainly(self, a: View, b: View, to: int) -> None:
+        operands = [
+            part for v in (a, b) for part in (c_void_p(v.address), *map(c_int64, v.strides))
+        ]
+        sizes = map(c_int64, (a.shape[0], b.shape[1], a.shape[1]))
+        self._verify("multiply", *operands, c_void_p(to), DTYPE_CODES[a.dtype], *sizes)
+
+    def compare(
+        self, output: int, dtype: str, reference: int, count: int, tolerance: Tolerance | None
+    ) -> Comparison:
+        bounds = (tolerance.relative, tolerance.absolute) if tolerance else (0, 0)
+        result = self._reduce(
+            "compare", c_void_p(output), DTYPE_CODES[dtype], c_void_p(reference), c_int64(count),
+            int(tolerance is None), *map(c_float, bounds),
+        )  # fmt: skip
+        mismatches, non_zero, first_inverted, error, magnitude = _COMPARISON.unpack(result)
+        return Comparison(mismatches, ~first_inverted % 2**64, non_zero, error / (magnitude or 1))
+
+    def checksum(self, address: int, size: int) -> int:
+        return int.from_bytes(self._reduce("checksum", c_void_p(address), c_int64(size // 8)))
+
+    def _elapsed(self) -> float:
+        self._wait()
+        return float(checked(cu.cuEventElapsedTime(*self._events))) / 1e3
+
+    def time_once(self, launch: Launch) -> float:
+        checked(cu.cuEventRecord(self._events[0], self._stream))
+        launch(0)
+        checked(cu.cuEventRecord(self._events[1], self._stream))
+        return self._elapsed()
+
+    @contextmanager
+    def sampler(self, launch: Launch, sets: int, launches: int) -> Iterator[Sampler]:
+        launches = -(-launches // sets) * sets  # every replay goes through every set
+        # The events are nodes of the graph, so the time that it takes to start is left out.
+        as_node = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL.value
+        with ExitStack() as cleanup:
+            checked(
+                cu.cuStreamBeginCapture(
+                    self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+                )
+            )
+            try:
+                checked(cu.cuEventRecordWithFlags(self._events[0], self._stream, as_node))
+                for index in range(launches):
+                    launch(index % sets)
+                checked(cu.cuEventRecordWithFlags(self._events[1], self._stream, as_node))
+            finally:
+                graph = checked(cu.cuStreamEndCapture(self._stream))
+                cleanup.callback(cu.cuGraphDestroy, graph)
+            executable = checked(cu.cuGraphInstantiate(graph, 0))
+            cleanup.callback(cu.cuGraphExecDestroy, executable)
+            checked(cu.cuGraphUpload(executable, self._stream))
+
+            def sample() -> float:
+                checked(cu.cuGraphLaunch(executable, self._stream))
+                return self._elapsed() / launches
+
+            yield sample
+
+    def clock_mhz(self) -> int | None:
+        clock = ctypes.c_uint()
+        failed = _nvml().nvmlDeviceGetClockInfo(self._nvml_handle, _NVML_SM_CLOCK, byref(clock))
+        return None if failed else clock.value

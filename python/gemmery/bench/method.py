@@ -1,0 +1,77 @@
+"""How results are verified and timed, and what one result holds."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+# Raise it with any change that makes stored measurements unlike new ones.
+METHOD_VERSION = 1
+CACHE_ROTATIONS = 3  # operand sets span this many last-level caches
+MOST_SETS = 256  # a smaller problem gets a cache flush before each sample instead
+INITS = ("random", "integers", "identity")
+
+
+@dataclass(frozen=True)
+class Method:
+    """Times are in seconds."""
+
+    screen_replay: float
+    screen_budget: float
+    finalists: int
+    final_replay: float
+    final_pause: float  # a power-limited chip runs faster after a rest, so all get the same one
+    final_rounds: int
+
+
+METHODS = {
+    "cpu": Method(0.01, 0.05, finalists=3, final_replay=0.02, final_pause=0.01, final_rounds=9),
+    "nvidia": Method(
+        0.0003, 0.001, finalists=6, final_replay=0.003, final_pause=0.006, final_rounds=9
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    init: str = "random"
+    seed: int = 0
+
+
+class Status(StrEnum):
+    OK = "ok"
+    UNSUPPORTED = "unsupported"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    BUILD_FAILED = "build_failed"
+
+
+FAILURES = (Status.WRONG, Status.CRASHED, Status.TIMEOUT, Status.BUILD_FAILED)
+
+
+@dataclass(frozen=True, order=True)
+class Candidate:
+    """A library and its run-time options."""
+
+    library: Path
+    options: str = ""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    status: str
+    detail: str = ""
+    latency_ms: float | None = None
+    samples: int | None = None
+    spread: float | None = None  # the interquartile range over the median
+    clock_mhz: int | None = None
+    non_zero: int | None = None
+    max_rel: float | None = None
+    cost: float | None = None  # the kernel's own estimate, for dispatch
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it would come out the same again, and so is worth keeping."""
+        if self.status == Status.UNSUPPORTED:
+            return not self.detail.startswith("memory:")
+        return self.status in (Status.OK, Status.WRONG)

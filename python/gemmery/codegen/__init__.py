@@ -1,0 +1,1 @@
+"""Generates each kernel's header, and follows its includes."""

@@ -1,0 +1,34 @@
+"""Wrappers for instructions whose operand lists depend on their shape."""
+
+from dataclasses import dataclass
+
+from gemmery.codegen.rendering import environment
+
+_PTX_TYPES = {"fp16": "f16", "bf16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """A warpgroup's 64 x n x 16 product, from shared memory into fp32 registers."""
+
+    n: int
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"wgmmaM64N{self.n}K16{_PTX_TYPES[self.dtype].upper()}"
+
+    @property
+    def mnemonic(self) -> str:
+        operand = _PTX_TYPES[self.dtype]
+        return f"wgmma.mma_async.sync.aligned.m64n{self.n}k16.f32.{operand}.{operand}"
+
+    @property
+    def accumulators(self) -> int:
+        return 64 * self.n // 128
+
+    @property
+    def definition(self) -> str:
+        return (
+            environment().get_template("wgmma.cuh.j2").render(wgmma=self, count=self.accumulators)
+        )

@@ -1,0 +1,17 @@
+"""Where the kernels, the sweeps and the SCons tool are: in the wheel, or in the checkout."""
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parents[1]
+
+
+def search_path(workspace: Path, folder: str) -> list[Path]:
+    """A workspace's own `kernels` or `configs` come before the shipped ones."""
+    candidates = dict.fromkeys([workspace.resolve() / folder, DATA / folder])
+    return [path for path in candidates if path.is_dir()]
+
+
+def toolpath() -> list[str]:
+    """The `toolpath` under which an SConstruct finds the `pipeline` tool."""
+    return [str(DATA / "site_scons" / "site_tools")]

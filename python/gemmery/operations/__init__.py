@@ -1,0 +1,1 @@
+"""What each operation computes: its operands, reference, tolerance and FLOP count."""

@@ -1,0 +1,81 @@
+"""What the build says while it runs: a bar on a terminal, plain lines elsewhere, all on stderr."""
+
+import sys
+import threading
+import time
+from collections import Counter
+
+from rich import progress as bars
+from rich.console import Console
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+class Progress:
+    def __init__(self, verbose: bool = False) -> None:
+        self.counts: Counter[str] = Counter()
+        self._verbose = verbose
+        self._console = Console(
+            stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
+        self._lock = threading.RLock()
+        self._said: set[str] = set()
+        self._bar: bars.Progress | None = None
+        self._stage = ""
+        self._done = self._total = 0
+        self._began = self._last_line = 0.0
+
+    def note(self, message: str) -> None:
+        self._console.print(message)
+
+    def note_once(self, message: str, key: str | None = None) -> None:
+        with self._lock:
+            if (key or message) not in self._said:
+                self._said.add(key or message)
+                self.note(message)
+
+    def command(self, line: str) -> None:
+        if self._verbose:
+            self.note(line)
+
+    def count(self, what: str, how_many: int = 1) -> None:
+        with self._lock:
+            self.counts[what] += how_many
+
+    def advance(self, stage: str, done: int, total: int) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if stage != self._stage:
+                self.finish()
+                self._stage, self._began, self._last_line, self._done = stage, now, now, done
+                self._start(total)
+            if self._bar is not None:
+                self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+            elif now - self._last_line >= _SECONDS_BETWEEN_LINES and done > self._done:
+                left = (now - self._began) / (done - self._done) * (total - done)
+                self.note(f"{stage}: {done} of {total}, about {left:.0f} s left")
+                self._last_line = now
+
+    def finish(self) -> None:
+        with self._lock:
+            if self._bar is not None:
+                self._bar.stop()
+            self._bar, self._stage = None, ""
+
+    def _start(self, total: int) -> None:
+        if not sys.stderr.isatty():
+            self.note(f"{self._stage}...")
+            return
+        self._bar = bars.Progress(
+            bars.TextColumn(self._stage),
+            bars.BarColumn(),
+            bars.MofNCompleteColumn(),
+            bars.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,  # it shares the cpu with what is being timed
+        )
+        self._bar.add_task(self._stage, total=total)
+        self._bar.start()

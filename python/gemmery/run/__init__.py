@@ -1,0 +1,1 @@
+"""One `scons` run, without SCons: its settings, its selection and its steps."""

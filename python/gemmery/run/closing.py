@@ -1,0 +1,32 @@
+"""The last step of every run: what happened, and whether it counts as a success."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from gemmery.bench.results import BEST_COLUMNS, read_rows
+from gemmery.errors import BuildError
+from gemmery.report.terminal import print_failures, print_winners
+from gemmery.run.steps import Steps
+
+
+def close(steps: Steps, measured: bool, outputs: Sequence[Path]) -> None:
+    steps.progress.finish()
+    failed = {library.stem for library in steps.compile_errors}
+    if measured:
+        files = steps.selection.result_files
+        run = files.read_run()
+        print_winners(read_rows(files.best, BEST_COLUMNS), run)
+        print_failures(run)
+        failed |= {failure["kernel"] for failure in run["failures"]}
+    for path in outputs:
+        print(f"See {os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path}")
+    counts = steps.progress.counts
+    print(
+        f"{len(steps.selection.expansion.kernels)} kernels: {counts['compiled']} compiled, "
+        f"{counts['cached']} cached, {counts['measured']} measured, "
+        f"{counts['final rounds']} final rounds, {len(failed)} failed.",
+        flush=True,
+    )
+    if failed:
+        raise BuildError(f"{len(failed)} of the kernels failed")

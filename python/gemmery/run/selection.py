@@ -1,0 +1,111 @@
+"""What a command line selects: an arch, kernels, problems, and where their files go."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmery.archs import Arch, arch_named, best_arch_for
+from gemmery.bench.campaign import Task
+from gemmery.bench.devices.discovery import visible_gpu
+from gemmery.bench.results import ResultFiles
+from gemmery.errors import InputError
+from gemmery.families import Families
+from gemmery.files import digest
+from gemmery.locations import search_path
+from gemmery.operations.operation import Case
+from gemmery.progress import Progress
+from gemmery.run.settings import Settings
+from gemmery.runtime import DeviceError
+from gemmery.sweep.expansion import Expansion, Kernel, expand
+from gemmery.sweep.problems import MOST_PROBLEMS, Problem
+from gemmery.sweep.sweeps import Sweep, find_sweep, read_sweep
+
+
+@dataclass(frozen=True)
+class Selection:
+    arch: Arch
+    name: str
+    sweeps: list[Sweep]
+    expansion: Expansion
+    arch_folder: Path
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """By name, so that the order of a sweep file changes no output."""
+        return [self.expansion.kernels[name] for name in sorted(self.expansion.kernels)]
+
+    @property
+    def folder(self) -> Path:
+        return self.arch_folder / self.name
+
+    @property
+    def result_files(self) -> ResultFiles:
+        return ResultFiles(self.folder)
+
+    @property
+    def verifier(self) -> Path:
+        return self.arch_folder / "verifier.so"
+
+    @property
+    def journal(self) -> Path:
+        return self.arch_folder / "journal.sqlite"
+
+    def kernel_file(self, kernel: Kernel, suffix: str) -> Path:
+        return self.arch_folder / "kernels" / (kernel.name + suffix)
+
+    def tasks(self) -> list[Task]:
+        selected = {
+            (k.family.operation.name, k.dtype, k.layout) for k in self.expansion.kernels.values()
+        }
+        indices: dict[Problem, int] = {}
+        tasks: dict[tuple[object, ...], Task] = {}
+        for sweep in self.sweeps:
+            if not sweep.problems:
+                raise InputError(
+                    f"{sweep.path}: it has no problems for {self.arch.name}; add some, or pass problems="
+                )
+            operation = sweep.spaces[0].family.operation
+            kinds = [
+                (operation.name, d, layout)
+                for d in sorted(sweep.dtypes)
+                for layout in sorted(sweep.layouts)
+            ]
+            for kind in filter(selected.__contains__, kinds):
+                for problem in sweep.problems:
+                    case = Case(kind[1], kind[2], problem.m, problem.n, problem.k)
+                    index = indices.setdefault(problem, len(indices))
+                    tasks.setdefault((kind, problem), Task(operation, case, problem, index))
+        if len(indices) > MOST_PROBLEMS:
+            raise InputError(
+                f"the joined sweeps have more problems than the limit of {MOST_PROBLEMS:,}"
+            )
+        return list(tasks.values())
+
+
+def select(settings: Settings, workspace: Path, progress: Progress) -> Selection:
+    configs = search_path(workspace, "configs")
+    names = [settings.sweep] if Path(settings.sweep).is_file() else settings.sweep.split(",")
+    paths = list(dict.fromkeys(find_sweep(name.strip(), configs) for name in names))
+    arch = arch_named(settings.arch or _default_arch(settings, progress), settings.isa)
+    families = Families(search_path(workspace, "kernels"))
+    sweeps = [read_sweep(path, arch, families, settings.sweep_overrides) for path in paths]
+    name = "+".join(path.stem for path in paths)
+    if len(name.encode()) > 200:
+        name = f"{name[:40]}+{digest(name)[:12]}"
+    expansion = expand(sweeps, arch, settings.only, settings.max_kernels)
+    return Selection(
+        arch, name, sweeps, expansion, settings.build / (arch.name + "-debug" * settings.debug)
+    )
+
+
+def _default_arch(settings: Settings, progress: Progress) -> str:
+    try:
+        gpu = visible_gpu(settings.devices[0])
+    except DeviceError as error:
+        if settings.devices != (0,):
+            raise InputError(f"devices={settings.devices[0]}: {error}") from None
+        progress.note(f"No GPU found ({error}), so arch=cpu.")
+        return "cpu"
+    arch = best_arch_for(gpu.capability)
+    name = arch.name if arch else "cpu"
+    progress.note(f"Found {gpu.model} (sm_{gpu.capability}), so arch={name}.")
+    return name

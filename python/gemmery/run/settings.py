@@ -1,0 +1,116 @@
+"""The variables of the command line."""
+
+import math
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from gemmery.bench.method import INITS
+from gemmery.errors import InputError, unknown
+
+
+def _switch(text: str) -> bool:
+    words = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+    if text.lower() not in words:
+        raise ValueError("it must be 1 or 0")
+    return words[text.lower()]
+
+
+def _number_from(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) < 2**32:
+            raise ValueError(f"it must be a whole number from {least} to {2**32 - 1}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < math.inf:
+        raise ValueError("it must be a number of seconds above 0")
+    return float(text)
+
+
+def _init(text: str) -> str:
+    if text not in INITS:
+        raise ValueError(unknown("value", text, INITS))
+    return text
+
+
+def _folder(text: str) -> Path:
+    path = Path(text).expanduser().resolve()
+    if path.exists() and not path.is_dir():
+        raise ValueError("it is not a folder")
+    return path
+
+
+def _variable(default: Any, meaning: str, parse: Callable[[str], Any] = str) -> Any:
+    return field(default=default, metadata={"meaning": meaning, "parse": parse})
+
+
+@dataclass(frozen=True)
+class Settings:
+    sweep: str = _variable(
+        "", "a name in configs/, or a YAML or JSON file; a comma list joins several"
+    )
+    arch: str = _variable("", "sm_90a, cpu, ... (default: the visible GPU's, else cpu)")
+    isa: str = _variable(
+        "", "for cpu: x86-64, x86-64-v3, x86-64-v4 or armv8-a (default: the best here)"
+    )
+    dtype: str = _variable("", "fp16 or bf16, in place of the sweep's; may be a comma list")
+    layout: str = _variable("", "rcr, rrr, crr or ccr, likewise")
+    problems: str = _variable("", "a CSV, JSON or YAML file, or MxNxK,MxNxK,...")
+    only: str = _variable("*", "a glob on kernel names; may be a comma list")
+    max_kernels: int | None = _variable(
+        None, "the first N kernels in expansion order", _number_from(1)
+    )
+    build: Path = _variable(Path("build"), "the output folder (default: build)", _folder)
+    cache: Path | None = _variable(None, "a folder of libraries shared between checkouts", _folder)
+    devices: tuple[int, ...] = _variable(
+        (0,),
+        "GPU ids; the first does the measuring",
+        lambda text: tuple(map(_number_from(0), text.split(","))),
+    )
+    timeout: float = _variable(
+        30.0, "seconds for one kernel on one problem (default: 30)", _seconds
+    )
+    flags: tuple[str, ...] = _variable(
+        (), "extra compiler flags", lambda text: tuple(shlex.split(text))
+    )
+    debug: bool = _variable(
+        False, "1: build with line information, in <build>/<arch>-debug", _switch
+    )
+    init: str = _variable("random", "inputs: random, integers or identity", _init)
+    seed: int = _variable(0, "the inputs' seed (default: 0)", _number_from(0))
+    remeasure: bool = _variable(False, "1: measure the selection again", _switch)
+    verbose: bool = _variable(False, "1: print each compiler command", _switch)
+    release_name: str = _variable("", "the release's and the wheel's name")
+    release_version: str = _variable("", "their version")
+    atomics: bool = _variable(
+        False, "1: a release may use atomic split-K, whose bits vary", _switch
+    )
+
+    @property
+    def sweep_overrides(self) -> dict[str, str]:
+        keys = ("dtype", "layout", "problems", "release_name", "release_version")
+        return {key: getattr(self, key) for key in keys if getattr(self, key)}
+
+
+def read_settings(arguments: Mapping[str, str]) -> Settings:
+    variables = {variable.name: variable for variable in fields(Settings)}
+    values: dict[str, Any] = {"build": _folder("build")}
+    for name, text in arguments.items():
+        if name not in variables:
+            raise InputError(unknown("variable", name, variables))
+        try:
+            if text:
+                values[name] = variables[name].metadata["parse"](text)
+        except ValueError as error:
+            raise InputError(f"{name}={text}: {error}") from None
+    return Settings(**values)
+
+
+def describe_variables() -> str:
+    return "\n".join(f"  {v.name + '=':<18}{v.metadata['meaning']}" for v in fields(Settings))

@@ -1,0 +1,17 @@
+"""Loads kernel libraries. A release's wheel carries a copy, so imports here are relative."""
+
+from .abi import Choice
+from .errors import DeviceError, GemmeryError, LoadError, OperandError, UnsupportedError
+from .library import Library
+from .loading import load
+
+__all__ = [
+    "Choice",
+    "DeviceError",
+    "GemmeryError",
+    "Library",
+    "LoadError",
+    "OperandError",
+    "UnsupportedError",
+    "load",
+]

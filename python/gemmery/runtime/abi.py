@@ -1,0 +1,156 @@
+"""gemmery.h through ctypes."""
+
+import ctypes
+import itertools
+import json
+from collections.abc import Sequence
+from ctypes import c_char, c_char_p, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Any, ClassVar, NamedTuple
+
+from .errors import DeviceError, GemmeryError, LoadError, OperandError, UnsupportedError
+
+ABI_VERSION = 1
+DTYPE_CODES = {"fp16": 1, "bf16": 2, "fp32": 3}
+_ERRORS: dict[int, type[GemmeryError]] = {1: UnsupportedError, 2: OperandError, 3: DeviceError}
+
+
+class View(NamedTuple):
+    """An operand. Strides count elements."""
+
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Choice(NamedTuple):
+    """What a library would run for a call."""
+
+    kernel: str
+    options: str
+    workspace_bytes: int
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("extent", c_int64 * 4),
+        ("stride", c_int64 * 4),
+    )
+
+
+class _GemmArguments(ctypes.Structure):
+    _fields_ = (("size", c_uint32), ("alpha", c_float), ("beta", c_float))
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("operand_count", c_int32),
+        ("operands", c_void_p),
+        ("operation", c_char_p),
+        ("args", c_void_p),
+        ("kernel", c_char_p),
+        ("options", c_char_p),
+        ("stream", c_void_p),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_uint64),
+    )
+
+
+class _Choice(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("cost", c_float),
+        ("kernel", c_char_p),
+        ("workspace_bytes", c_uint64),
+        ("options", c_char * 256),
+    )
+
+
+def gemm_arguments(alpha: float, beta: float) -> ctypes.Structure:
+    return _GemmArguments(ctypes.sizeof(_GemmArguments), alpha, beta)
+
+
+class Binary:
+    """A loaded shared library. It stays loaded: a captured graph may still hold its kernels."""
+
+    loaded: ClassVar[dict[int, "Binary"]] = {}  # by number, which a traced graph can hold
+    _numbers = itertools.count()
+
+    def __init__(self, path: str) -> None:
+        try:
+            self.dll = dll = ctypes.CDLL(path)
+            version = dll.gemmery_abi_version()
+        except (OSError, AttributeError) as error:
+            raise LoadError(f"load: {error}") from None
+        if version != ABI_VERSION:
+            raise LoadError(f"abi: the library has version {version}, and this is {ABI_VERSION}")
+        for text in (dll.gemmery_kernel_name, dll.gemmery_kernel_traits, dll.gemmery_last_error):
+            text.restype = c_char_p
+        self.traits: dict[str, dict[str, Any]] = {
+            dll.gemmery_kernel_name(i).decode(): json.loads(dll.gemmery_kernel_traits(i))
+            for i in range(dll.gemmery_kernel_count())
+        }
+        self.arch: str = next(iter(self.traits.values()))["arch"]
+        self.number = next(self._numbers)
+        self.loaded[self.number] = self
+
+    def error(self, status: int) -> GemmeryError:
+        message = self.dll.gemmery_last_error().decode(errors="replace")
+        return _ERRORS.get(status, GemmeryError)(message)
+
+
+class PlannedCall:
+    """A checked call, to run on any operands of the same geometry and alignment, by one thread."""
+
+    def __init__(
+        self,
+        binary: Binary,
+        operands: Sequence[View],
+        arguments: ctypes.Structure | None = None,
+        *,
+        operation: str = "gemm",
+        kernel: str | None = None,
+        options: str | None = None,
+    ) -> None:
+        self._binary = binary
+        self._arguments = arguments  # the call holds only its address
+        tensors = (_Tensor * len(operands))(
+            *((o.address, DTYPE_CODES[o.dtype], len(o.shape), o.shape, o.strides) for o in operands)
+        )
+        self._tensors = list(tensors)
+        self._call = call = _Call(
+            size=ctypes.sizeof(_Call),
+            operand_count=len(operands),
+            operands=ctypes.addressof(tensors),
+            operation=operation.encode(),
+            args=None if arguments is None else ctypes.addressof(arguments),
+            kernel=None if kernel is None else kernel.encode(),
+            options=None if options is None else options.encode(),
+        )
+        self._reference = ctypes.byref(call)
+        self._run = binary.dll.gemmery_run
+        choice = _Choice(size=ctypes.sizeof(_Choice))
+        if status := binary.dll.gemmery_plan(self._reference, ctypes.byref(choice)):
+            raise binary.error(status)
+        call.kernel, call.options = choice.kernel, choice.options
+        call.workspace_bytes = choice.workspace_bytes
+        self.choice = Choice(
+            choice.kernel.decode(), choice.options.decode(), choice.workspace_bytes
+        )
+        self.cost: float = choice.cost
+
+    def run(self, addresses: Sequence[int], stream: int, workspace: int) -> None:
+        for tensor, address in zip(self._tensors, addresses):  # noqa: B905 (the hot path)
+            tensor.data = address
+        self._call.stream = stream
+        self._call.workspace = workspace
+        if status := self._run(self._reference):
+            raise self._binary.error(status)
+
+    def run_on_host_operands(self) -> None:
+        if status := self._binary.dll.gemmery_run_host(self._reference):
+            raise self._binary.error(status)

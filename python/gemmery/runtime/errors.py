@@ -1,0 +1,21 @@
+"""The errors that a caller can get. Messages read "rule: explanation"."""
+
+
+class GemmeryError(Exception):
+    """The base of all of Gemmery's errors."""
+
+
+class OperandError(GemmeryError):
+    """A call that no kernel could take."""
+
+
+class UnsupportedError(GemmeryError):
+    """A sound call that this kernel or library declines."""
+
+
+class DeviceError(GemmeryError):
+    """The device is absent, unsuitable or has failed."""
+
+
+class LoadError(GemmeryError):
+    """A library or release is missing, damaged or too new."""

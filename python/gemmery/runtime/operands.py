@@ -1,0 +1,76 @@
+"""Turns any framework's arrays into a GEMM's three matrices."""
+
+import math
+from numbers import Real
+from typing import NamedTuple
+
+from .abi import Binary, PlannedCall, View, gemm_arguments
+from .errors import OperandError, UnsupportedError
+
+_DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
+PLACEHOLDER_ADDRESS = 1 << 62  # aligned, and beyond any real operand
+
+
+class Settings(NamedTuple):
+    alpha: float = 1.0
+    beta: float = 0.0
+    kernel: str | None = None
+    options: str | None = None
+
+
+def dtype_named(operand: str, framework_name: str) -> str:
+    if framework_name not in _DTYPES:
+        raise UnsupportedError(f"dtype: {operand} is {framework_name}, not float16 or bfloat16")
+    return _DTYPES[framework_name]
+
+
+def output_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    if len(a) < 1 or len(b) != 2 or a[-1] != b[0]:
+        raise OperandError(f"shape: a is {a} and b is {b}; they must be (..., K) and (K, N)")
+    return (*a[:-1], b[1])
+
+
+def _as_matrix(operand: str, view: View) -> View:
+    """Folds the leading dimensions into one."""
+    rows = math.prod(view.shape[:-1])
+    leading = [(n, s) for n, s in zip(view.shape[:-1], view.strides[:-1], strict=True) if n != 1]
+    uneven = any(s != n * inner for (_, s), (n, inner) in zip(leading, leading[1:], strict=False))
+    if uneven and rows and view.shape[-1]:
+        raise OperandError(
+            f"strides: the leading dimensions of {operand}, with shape {view.shape} and strides "
+            f"{view.strides}, do not fold into one; make it contiguous"
+        )
+    strides = (leading[-1][1] if leading else 0, view.strides[-1])
+    return view._replace(shape=(rows, view.shape[-1]), strides=strides)
+
+
+def plan_gemm(
+    binary: Binary, a: View, b: View, out: View | None, settings: Settings
+) -> PlannedCall:
+    """With no `out`, plans for a new, contiguous one."""
+    shape = output_shape(a.shape, b.shape)
+    for name, scalar in (("alpha", settings.alpha), ("beta", settings.beta)):
+        if not isinstance(scalar, Real):
+            raise OperandError(f"scalar: {name} is a {type(scalar).__name__}, not a real number")
+    if out is None:
+        c = View(PLACEHOLDER_ADDRESS, a.dtype, (math.prod(shape[:-1]), shape[-1]), (shape[-1], 1))
+    elif out.shape != shape:
+        raise OperandError(f"shape: out is {out.shape}, and the product is {shape}")
+    else:
+        c = _as_matrix("out", out)
+    return PlannedCall(
+        binary,
+        (_as_matrix("a", a), b, c),
+        gemm_arguments(settings.alpha, settings.beta),
+        kernel=settings.kernel,
+        options=settings.options,
+    )
+
+
+def require_same_kind(kind: type, **operands: object) -> None:
+    for name, operand in operands.items():
+        if operand is not None and not isinstance(operand, kind):
+            raise OperandError(
+                f"type: {name} is a {type(operand).__module__}.{type(operand).__name__}, "
+                f"and a is a {kind.__module__}.{kind.__name__}"
+            )

@@ -1,0 +1,33 @@
+"""The instruction sets that this machine's processor can run."""
+
+import functools
+import platform
+import re
+from pathlib import Path
+
+# Each level's additions, as /proc/cpuinfo spells them.
+_X86_LEVELS = {
+    "x86-64": "",
+    "x86-64-v3": "avx avx2 bmi1 bmi2 f16c fma abm movbe",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
+INSTRUCTION_SETS = (*_X86_LEVELS, "armv8-a")
+
+
+@functools.cache
+def cpu_field(name: str) -> str:
+    found = re.search(rf"^{name}\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return found[1] if found else ""
+
+
+def supported_instruction_sets() -> list[str]:
+    """From the oldest to the best."""
+    if platform.machine() == "aarch64":
+        return ["armv8-a"]
+    flags = set(cpu_field("flags").split())
+    supported = []
+    for level, additions in _X86_LEVELS.items():
+        if not flags.issuperset(additions.split()):
+            break
+        supported.append(level)
+    return supported

@@ -1,0 +1,1 @@
+"""Reads, checks and expands sweeps and problem lists."""

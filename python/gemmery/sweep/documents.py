@@ -1,0 +1,166 @@
+"""Reads YAML and JSON into values that know where they came from."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from gemmery.errors import InputError, unknown
+
+MOST_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A value: text, a list or a mapping. Scalars stay text, so `010` and `no` mean what they say."""
+
+    value: Any
+    source: str
+    path: str = ""
+
+    def error(self, message: str) -> InputError:
+        return InputError(": ".join(part for part in (self.source, self.path, message) if part))
+
+    def text(self) -> str:
+        if not isinstance(self.value, str):
+            raise self.error("expected a single value, not a list or a mapping")
+        return self.value.strip()
+
+    def items(self) -> list["Entry"]:
+        """A list's items; anything else is a list of one."""
+        if not isinstance(self.value, list):
+            return [self]
+        return [Entry(v, self.source, f"{self.path}[{i}]") for i, v in enumerate(self.value)]
+
+    def fields(self, allowed: Iterable[str] | None = None) -> dict[str, "Entry"]:
+        """A mapping's entries. Keys are read in any letter case."""
+        if not isinstance(self.value, dict):
+            raise self.error("expected a mapping of keys to values")
+        names = None if allowed is None else list(allowed)
+        fields = {}
+        for written, value in self.value.items():
+            key = written.strip().lower()
+            if names is not None and key not in names:
+                raise self.error(unknown("key", written, names))
+            if key in fields:
+                raise self.error(f"the key {written!r} appears twice")
+            fields[key] = Entry(value, self.source, f"{self.path}.{written}".lstrip("."))
+        return fields
+
+    def whole_number(self) -> int:
+        """Also as spreadsheets write one: 4096.0, 4096,0 or 4 096."""
+        text = self.text()
+        if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+([.,]\d*)?", text):
+            raise self.error(
+                f"{text!r} may have a thousands separator or a decimal mark; write plain digits"
+            )
+        if re.fullmatch(r"\d{1,3}([\s_']\d{3})+([.,]0*)?", text):
+            text = re.sub(r"[\s_']", "", text)
+        if re.fullmatch(r"[+-]?\d{1,18}([.,]\d{0,18})?([eE]\+?\d{1,2})?", text):
+            number = Decimal(text.replace(",", "."))
+            if int(number.as_tuple().exponent) > 0:
+                raise self.error(f"{text!r} may have been rounded; write all its digits")
+            if number == int(number):
+                return int(number)
+        raise self.error(f"expected a whole number, not {text!r:.60}")
+
+    def positive_number(self, most: int | None = None) -> int:
+        number = self.whole_number()
+        if number < 1 or (most is not None and number > most):
+            allowed = "1 or more" if most is None else f"from 1 to {most}"
+            raise self.error(f"{number} is not allowed; it must be {allowed}")
+        return number
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise InputError(f"{path}: it is larger than the limit of {MOST_BYTES >> 20} MB")
+        return content.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8"
+        ) from None
+
+
+def read_document(path: Path) -> Entry:
+    text = read_text(path)
+    try:
+        value = _from_json(text) if path.suffix.lower() == ".json" else _from_yaml(text)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise InputError(f"{path}: {line}{error.problem}") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise InputError(f"{path}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: it nests too deeply, or an alias contains itself") from None
+    return Entry(value, str(path))
+
+
+def _from_json(text: str) -> Any:
+    def as_text(value: Any) -> Any:
+        if isinstance(value, list):
+            return [as_text(item) for item in value]
+        return "" if value is None else json.dumps(value) if isinstance(value, bool) else value
+
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result = {}
+        for key, value in pairs:
+            if key in result:
+                raise ValueError(f"the key {key!r} appears twice")
+            result[key] = as_text(value)
+        return result
+
+    parsed = json.loads(
+        text, object_pairs_hook=mapping, parse_int=str, parse_float=str, parse_constant=str
+    )
+    return as_text(parsed)
+
+
+def _from_yaml(text: str) -> Any:
+    root = yaml.compose(text, Loader=yaml.SafeLoader)
+    if root is None:
+        raise ValueError("it is empty")
+    if _expanded_size(root, {}) > MOST_BYTES:
+        raise ValueError(f"its aliases expand past the limit of {MOST_BYTES >> 20} MB")
+    return _construct(root)
+
+
+def _expanded_size(node: yaml.Node, known: dict[int, int]) -> int:
+    if isinstance(node, yaml.ScalarNode):
+        return len(node.value) + 1
+    if id(node) not in known:
+        is_mapping = isinstance(node, yaml.MappingNode)
+        children = [child for pair in node.value for child in pair] if is_mapping else node.value
+        known[id(node)] = 1 + sum(_expanded_size(child, known) for child in children)
+    return known[id(node)]
+
+
+def _construct(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return "" if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_construct(item) for item in node.value]
+    own: dict[str, Any] = {}
+    for key, value in node.value:
+        line = f"line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise ValueError(f"{line}: a key must be a single word")
+        if key.value in own:
+            raise ValueError(f"{line}: the key {key.value!r} appears twice")
+        own[key.value] = _construct(value)
+    merged = own.pop("<<", [])
+    for inherited in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(inherited, dict):
+            raise ValueError(f"line {node.start_mark.line + 1}: << takes mappings")
+        own = inherited | own
+    return own

@@ -1,0 +1,167 @@
+"""Turns spaces into kernels, and counts what each rule rejects."""
+
+import inspect
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from gemmery.archs import Arch
+from gemmery.errors import InputError
+from gemmery.families import Family, Options, Point
+from gemmery.sweep.spaces import Space
+from gemmery.sweep.sweeps import Sweep
+
+MOST_POINTS = 100_000_000
+MOST_KERNELS = 100_000
+MOST_OPTION_SETS = 10_000
+LONGEST_NAME = 240  # a file name has 255 bytes
+
+
+@dataclass
+class Kernel:
+    name: str
+    family: Family
+    point: Point
+    option_sets: dict[str, Options]  # by their spelling
+
+    @property
+    def dtype(self) -> str:
+        return str(self.point["dtype"])
+
+    @property
+    def layout(self) -> str:
+        return str(self.point["layout"])
+
+    def spellings(self, pinned_split_k: int | None = None) -> list[str]:
+        """Its distinct run-time options. A family that cannot split K declines a pinned factor."""
+        if pinned_split_k is None:
+            return sorted(self.option_sets)
+        can_split = any(option.name == "split_k" for option in self.family.options)
+        pin = {"split_k": pinned_split_k} if can_split or pinned_split_k > 1 else {}
+        return sorted({self.family.spell_options({**o, **pin}) for o in self.option_sets.values()})
+
+
+@dataclass
+class Rejection:
+    example: str
+    points: int = 0
+
+
+@dataclass
+class Expansion:
+    kernels: dict[str, Kernel] = field(default_factory=dict)
+    rejections: dict[str, Rejection] = field(default_factory=dict)
+
+    def explain_rejections(self) -> list[str]:
+        return [
+            f"{rejection.points:,} rejected by {rule}, as in: {rejection.example}"
+            for rule, rejection in sorted(self.rejections.items(), key=lambda r: -r[1].points)
+        ]
+
+
+def expand(
+    sweeps: Sequence[Sweep], arch: Arch, only: str = "*", most: int | None = None
+) -> Expansion:
+    """The kernels whose names match one of the comma-separated globs in `only`, up to `most`."""
+    source = ", ".join(str(sweep.path) for sweep in sweeps)
+    _check_size(sweeps, source)
+    expansion = Expansion()
+    globs = only.split(",")
+    any_legal = False
+    for sweep in sweeps:
+        for space in sweep.spaces:
+            option_sets = _option_sets(space)
+            for point in _legal_points(sweep, space, arch, expansion.rejections):
+                any_legal = True
+                name = _name(space.family, point)
+                if known := expansion.kernels.get(name):
+                    if known.family is not space.family or known.point != point:
+                        raise InputError(f"{source}: two different kernels are named {name}")
+                    known.option_sets = known.option_sets | option_sets
+                elif len(expansion.kernels) != most and any(fnmatchcase(name, g) for g in globs):
+                    expansion.kernels[name] = Kernel(name, space.family, point, option_sets)
+                if len(expansion.kernels) > MOST_KERNELS:
+                    raise InputError(
+                        f"{source}: it has more kernels than the limit of {MOST_KERNELS:,}"
+                    )
+    if not any_legal:
+        reasons = "\n  ".join(expansion.explain_rejections())
+        raise InputError(f"{source}: no point is valid on {arch.name}:\n  {reasons}")
+    if not expansion.kernels:
+        raise InputError(f"only={only} matches no kernel; the `list` target prints their names")
+    return expansion
+
+
+def _check_size(sweeps: Sequence[Sweep], source: str) -> None:
+    points = sum(
+        len(sweep.dtypes) * len(sweep.layouts) * space.size(space.family.parameters)
+        for sweep in sweeps
+        for space in sweep.spaces
+    )
+    if points > MOST_POINTS:
+        raise InputError(f"{source}: it has {points:,} points, and the limit is {MOST_POINTS:,}")
+    option_sets = max(s.size(s.family.options) for sweep in sweeps for s in sweep.spaces)
+    if option_sets > MOST_OPTION_SETS:
+        raise InputError(
+            f"{source}: a space has {option_sets:,} settings of its run-time options, "
+            f"and the limit is {MOST_OPTION_SETS:,}"
+        )
+
+
+def _option_sets(space: Space) -> dict[str, Options]:
+    names = [option.name for option in space.family.options]
+    combinations = itertools.product(*(space.values[name] for name in names))
+    option_sets = (dict(zip(names, values, strict=True)) for values in combinations)
+    return {space.family.spell_options(options): options for options in option_sets}
+
+
+def _name(family: Family, point: Point) -> str:
+    name = f"{family.operation.name}_{point['dtype']}_{point['layout']}_{family.spell(point)}"
+    if len(name) > LONGEST_NAME or not re.fullmatch(r"\w+", name, re.ASCII):
+        raise InputError(
+            f"{family.folder}: the kernel name {name!r} must be at most {LONGEST_NAME} letters, "
+            "digits and underscores"
+        )
+    return name
+
+
+def _legal_points(
+    sweep: Sweep, space: Space, arch: Arch, rejections: dict[str, Rejection]
+) -> Iterator[Point]:
+    """Depth first, in the family's order of parameters and the file's order of values."""
+    family = space.family
+    axes: dict[str, Sequence[Any]] = {
+        "arch": (arch,),
+        "dtype": sweep.dtypes,
+        "layout": sweep.layouts,
+    }
+    axes |= {parameter.name: space.values[parameter.name] for parameter in family.parameters}
+    names, values = list(axes), list(axes.values())
+    points_below = [math.prod(map(len, values[depth + 1 :])) for depth in range(len(names))]
+    rules_at: list[list[tuple[Callable[..., str | None], list[str]]]] = [[] for _ in names]
+    for rule in family.rules:
+        signature = inspect.getfullargspec(rule)
+        needs = [*signature.args, *(names[1:] if signature.varkw else ())]
+        if stray := set(needs) - set(names):
+            raise InputError(f"{family.folder}: the rule {rule.__name__} takes the unknown {stray}")
+        rules_at[max(map(names.index, needs), default=0)].append((rule, needs))
+    bound: dict[str, Any] = {}
+
+    def descend(depth: int) -> Iterator[Point]:
+        for bound[names[depth]] in values[depth]:
+            for rule, needs in rules_at[depth]:
+                if reason := rule(**{name: bound[name] for name in needs}):
+                    key = f"{family.name}.{rule.__name__}"
+                    rejections.setdefault(key, Rejection(reason)).points += points_below[depth]
+                    break
+            else:
+                if depth + 1 < len(names):
+                    yield from descend(depth + 1)
+                else:
+                    yield family.resolve({name: bound[name] for name in names[1:]})
+
+    return descend(0)

@@ -1,0 +1,110 @@
+"""A space: one family, and the values of each of its parameters."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gemmery.archs import ARCHS, KINDS, Arch
+from gemmery.errors import InputError, unknown
+from gemmery.families import Families, Family, Parameter, Value
+from gemmery.sweep.documents import Entry
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_LONGEST_RANGE = 1_000_000
+ARCH_KEYS = tuple(dict.fromkeys((*ARCHS, *KINDS)))
+
+
+@dataclass(frozen=True)
+class Space:
+    family: Family
+    archs: tuple[str, ...]  # names or kinds; none means wherever the family runs
+    values: dict[str, Sequence[Value]]  # of the parameters and the options
+
+    def applies_to(self, arch: Arch) -> bool:
+        wanted = not self.archs or arch.name in self.archs or arch.kind in self.archs
+        return wanted and arch.name in self.family.archs
+
+    def size(self, parameters: Sequence[Parameter]) -> int:
+        return math.prod(len(self.values[parameter.name]) for parameter in parameters)
+
+
+def read_space(entry: Entry, families: Families) -> Space:
+    named = entry.fields().get("family")
+    if named is None:
+        raise entry.error("a space needs a family, as in `family: hopper`")
+    name = named.text()
+    try:
+        family = families.named(name)
+    except InputError as error:
+        raise named.error(str(error)) from None
+    parameters = (*family.parameters, *family.options)
+    fields = entry.fields(("family", "arch", *(parameter.name for parameter in parameters)))
+    values: dict[str, Sequence[Value]] = {}
+    for parameter in parameters:
+        if parameter.name in fields:
+            values[parameter.name] = read_values(fields[parameter.name], parameter)
+        elif parameter.default is None:
+            raise entry.error(
+                f"{parameter.name} is missing; the {name} family has no default for it"
+            )
+        else:
+            values[parameter.name] = (parameter.default,)
+    archs = (
+        read_values(fields["arch"], Parameter("arch", choices=ARCH_KEYS))
+        if "arch" in fields
+        else ()
+    )
+    return Space(family, tuple(map(str, archs)), values)
+
+
+def read_values(entry: Entry, parameter: Parameter) -> Sequence[Value]:
+    """A value, a list, {values} or {min, max, step}; the last two may have `exclude`."""
+    fields = {"values": entry}
+    if isinstance(entry.value, dict):
+        fields = entry.fields(("values", "min", "max", "step", "exclude"))
+    values: Sequence[Value]
+    if "values" in fields:
+        if fields.keys() & {"min", "max", "step"}:
+            raise entry.error("give either values, or min and max, not both")
+        values = tuple(dict.fromkeys(_value(item, parameter) for item in fields["values"].items()))
+    else:
+        values = _range(entry, fields, parameter)
+    if "exclude" in fields:
+        if len(values) > _LONGEST_RANGE:
+            raise entry.error(f"{len(values):,} values are too many to exclude from")
+        excluded = {_value(item, parameter) for item in fields["exclude"].items()}
+        values = tuple(value for value in values if value not in excluded)
+    if not values:
+        raise entry.error("it has no values")
+    return values
+
+
+def _range(entry: Entry, fields: dict[str, Entry], parameter: Parameter) -> Sequence[Value]:
+    if not fields.keys() >= {"min", "max"}:
+        raise entry.error("a range needs min and max; or give values")
+    least, most = (fields[key].positive_number(parameter.most) for key in ("min", "max"))
+    if least > most:
+        raise entry.error(f"min {least} is above max {most}")
+    values = range(least, most + 1, fields["step"].positive_number() if "step" in fields else 1)
+    if parameter.choices:
+        return tuple(_value(Entry(str(v), entry.source, entry.path), parameter) for v in values)
+    return values
+
+
+def _value(entry: Entry, parameter: Parameter) -> Value:
+    text = entry.text().lower()
+    if not parameter.choices:
+        if parameter.words and text.isalpha() and text not in parameter.words:
+            raise entry.error(unknown("value", text, (*parameter.words, "or a number")))
+        return text if text in parameter.words else entry.positive_number(parameter.most)
+    value: Value = text
+    if isinstance(parameter.choices[0], bool):
+        value = _BOOLEANS.get(text, text)
+    elif isinstance(parameter.choices[0], int):
+        value = entry.whole_number()
+    if value not in parameter.choices:
+        raise entry.error(
+            unknown(parameter.name, text, (str(c).lower() for c in parameter.choices))
+        )
+    return value

@@ -1,0 +1,115 @@
+"""Sweep files."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmery.archs import Arch
+from gemmery.errors import InputError, unknown
+from gemmery.families import Families, Parameter
+from gemmery.sweep.documents import Entry, read_document
+from gemmery.sweep.problems import Problem, read_problems
+from gemmery.sweep.spaces import ARCH_KEYS, Space, read_space, read_values
+
+SWEEP_FORMAT = 1
+_SUFFIXES = (".yaml", ".yml", ".json")
+_KEYS = (
+    "format", "description", "extends", "dtype", "layout", "spaces", "problems",
+    "release_name", "release_version",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep file, as it applies to one arch."""
+
+    path: Path
+    dtypes: tuple[str, ...]
+    layouts: tuple[str, ...]
+    spaces: tuple[Space, ...]
+    problems: tuple[Problem, ...]
+    release_name: str
+    release_version: str
+
+
+def sweeps_in(folders: Sequence[Path]) -> dict[str, Path]:
+    files = (path for folder in reversed(folders) for path in sorted(folder.iterdir()))
+    return {path.stem: path for path in files if path.suffix.lower() in _SUFFIXES}
+
+
+def find_sweep(name: str, folders: Sequence[Path]) -> Path:
+    named = sweeps_in(folders)
+    if name in named:
+        return named[name]
+    for folder in (Path(), *folders):
+        if (path := folder / Path(name).expanduser()).is_file():
+            return path
+    raise InputError(unknown("sweep", name, (*sorted(named), "or the path of a YAML or JSON file")))
+
+
+def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[str, str]) -> Sweep:
+    """`overrides` holds the command line's dtype, layout, problems and release settings."""
+    fields = _fields(path, ())
+    for key, text in overrides.items():
+        value = text.split(",") if key in ("dtype", "layout") else text
+        fields[key] = Entry(value, f"{key}=")
+    for key in ("spaces", "dtype", "layout"):
+        if key not in fields:
+            hint = "" if key == "spaces" else f"; add it, or pass {key}="
+            raise InputError(f"{path}: the key {key!r} is missing{hint}")
+
+    every_space = [read_space(entry, families) for entry in fields["spaces"].items()]
+    spaces = tuple(space for space in every_space if space.applies_to(arch))
+    if not spaces:
+        served = sorted({name for space in every_space for name in space.family.archs})
+        raise fields["spaces"].error(
+            f"none is for arch={arch.name}; its families are for: {', '.join(served) or 'nothing'}"
+        )
+    operation = spaces[0].family.operation
+    if any(space.family.operation.name != operation.name for space in spaces):
+        raise fields["spaces"].error("its families implement different operations")
+
+    layout = fields["layout"]
+    for item in layout.items():
+        if isinstance(item.value, str) and re.fullmatch("[rc][rc]c", item.text().lower()):
+            raise item.error(
+                f"{item.text()!r} has a column-major C, and C is always row-major; swap A and B "
+                f"to compute its transpose. Allowed: {', '.join(operation.layouts)}"
+            )
+    dtypes = read_values(fields["dtype"], Parameter("dtype", choices=operation.dtypes))
+    layouts = read_values(layout, Parameter("layout", choices=operation.layouts))
+    name, version = (
+        fields[k].text() if k in fields else "" for k in ("release_name", "release_version")
+    )
+    problems = _problems_for(arch, fields["problems"]) if "problems" in fields else ()
+    return Sweep(
+        path, tuple(map(str, dtypes)), tuple(map(str, layouts)), spaces, problems, name, version
+    )
+
+
+def _fields(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Entry]:
+    """A file's keys, over those of the file that it extends."""
+    if path.resolve() in extended_by:
+        raise InputError(f"{path}: it extends itself")
+    document = read_document(path)
+    version = document.fields().get("format")
+    if version is not None and version.positive_number() > SWEEP_FORMAT:
+        raise version.error(f"this Gemmery reads up to format {SWEEP_FORMAT}; upgrade it")
+    fields = document.fields(_KEYS)
+    if "extends" not in fields:
+        return fields
+    base = path.parent / fields["extends"].text()
+    if not base.is_file():
+        raise fields["extends"].error(f"there is no file {str(base)!r}")
+    return _fields(base, (*extended_by, path.resolve())) | fields
+
+
+def _problems_for(arch: Arch, entry: Entry) -> tuple[Problem, ...]:
+    # A file is relative to the sweep that names it. The command line's source has no folder.
+    folder = Path(entry.source).parent
+    if not isinstance(entry.value, dict) or "m" in entry.fields():
+        return read_problems(entry, folder)
+    by_arch = entry.fields(ARCH_KEYS)
+    chosen = by_arch.get(arch.name) or by_arch.get(arch.kind)
+    return read_problems(chosen, folder) if chosen else ()

@@ -1,0 +1,1 @@
+"""Compilers: finding them, their identity and flags, and running them."""

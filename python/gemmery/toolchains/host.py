@@ -1,0 +1,47 @@
+"""The host's C++ compiler."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from gemmery.archs import Arch
+from gemmery.errors import BuildError
+from gemmery.toolchains.toolchain import Toolchain, ask, find_program
+
+# No symbol table and no build id, so that equal code gives equal bytes.
+REPRODUCIBLE = ("-s", "--build-id=none")
+
+
+def find_host_compiler() -> tuple[str, str]:
+    """Its path and its identity."""
+    named = os.environ.get("CXX")
+    compiler = find_program(named) if named else find_program("g++", "c++", "clang++")
+    if compiler is None:
+        missing = f"CXX={named} is not a program" if named else "no C++ compiler is on PATH"
+        raise BuildError(f"{missing}; install g++ 11 or later, or set CXX")
+    # `-v` rather than `--version`, which starts with whatever name the compiler was called by.
+    answer = ask(compiler, "-v")
+    lines = [re.search(p, answer, re.MULTILINE) for p in (r"^.*\bversion \d.*", r"^Target: .*")]
+    return compiler, ", ".join(line[0].strip() for line in lines if line)
+
+
+def host_toolchain(arch: Arch, extra_flags: Sequence[str], debug: bool) -> Toolchain:
+    compiler, identity = find_host_compiler()
+    if "Target: " in identity and ("Target: x86_64" in identity) != arch.isa.startswith("x86-64"):
+        raise BuildError(f"{compiler} ({identity}) cannot build for isa={arch.isa}; set CXX")
+    level = int(arch.isa[-1]) if "-v" in arch.isa else 1
+    portable = (
+        "-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-exceptions",
+        "-fvisibility=hidden", f"-DGEMMERY_CPU_LEVEL={level}", *(["-g"] if debug else []),
+    )  # fmt: skip
+    link = tuple(f"-Wl,{flag}" for flag in ("--as-needed", "--no-undefined", *REPRODUCIBLE[debug:]))
+    return Toolchain(
+        compiler,
+        identity,
+        suffix=".cpp",
+        language=("-x", "c++"),
+        flags=(*portable, f"-march={arch.isa}", *extra_flags),
+        portable_flags=portable,
+        link_flags=link,
+        release_link_flags=("-fopenmp", *link, *extra_flags),
+    )

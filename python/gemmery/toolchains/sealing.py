@@ -1,0 +1,42 @@
+"""A built library ends with its resource use and a checksum, which the loader ignores.
+
+So one file is the whole result of a compile, and a damaged one gives itself away, in the build
+folder and in a cache alike.
+"""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from gemmery.toolchains.toolchain import Resources
+
+_MARK = b"\ngemmery "
+_CHECKSUM_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Sealed:
+    content: bytes
+    resources: Resources
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
+def seal(library: bytes, resources: Resources) -> bytes:
+    body = library + _MARK + json.dumps(asdict(resources)).encode()
+    return body + hashlib.sha256(body).hexdigest().encode()
+
+
+def read_sealed(path: Path) -> Sealed | None:
+    """None if the file is missing or damaged."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
+    if hashlib.sha256(body).hexdigest().encode() != checksum:
+        return None
+    return Sealed(content, Resources(**json.loads(body.rpartition(_MARK)[2])))

@@ -1,0 +1,112 @@
+"""The SCons tool. `env.Pipeline(ARGUMENTS, COMMAND_LINE_TARGETS)` declares the whole graph."""
+
+import atexit
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import SCons.SConsign
+from SCons.Script import Exit, GetOption, Help, SetOption
+
+from gemmery import GemmeryError
+from gemmery.errors import InputError, unknown
+from gemmery.files import folder_lock
+from gemmery.locations import search_path
+from gemmery.machine import usable_cores
+from gemmery.progress import Progress
+from gemmery.run.selection import select
+from gemmery.run.settings import describe_variables, read_settings
+from gemmery.run.steps import Steps
+from gemmery.sweep.sweeps import sweeps_in
+
+from .graph import Graph
+from .signals import stop_on_signals
+
+TARGETS = {
+    "list": "print the valid kernel names, and what each rule rejected",
+    "headers": "stop after generation",
+    "kernels": "stop after compilation",
+    "bench": "verify and time",
+    "report": "the default: the winners, and the HTML report",
+    "package": "the release library, its archive and its wheel",
+    "export": "one self-contained source file for each kernel",
+}
+
+
+def generate(env: Any) -> None:
+    env.AddMethod(pipeline, "Pipeline")
+
+
+def exists(env: Any) -> bool:
+    return True
+
+
+def pipeline(env: Any, arguments: Mapping[str, str], targets: Sequence[str]) -> None:
+    try:
+        _declare(env, arguments, list(targets))
+    except (GemmeryError, OSError) as error:
+        print(f"gemmery: {error}", file=sys.stderr)
+        Exit(2)
+
+
+def _help(workspace: Path) -> str:
+    targets = "\n".join(f"  {name:<18}{meaning}" for name, meaning in TARGETS.items())
+    sweeps = " ".join(sorted(sweeps_in(search_path(workspace, "configs"))))
+    return (
+        "usage: scons sweep=NAME [VARIABLE=VALUE ...] [TARGET ...] [-j JOBS]\n\n"
+        f"Targets:\n{targets}\n\nVariables:\n{describe_variables()}\n\nSweeps: {sweeps}\n"
+    )
+
+
+def _declare(env: Any, arguments: Mapping[str, str], targets: list[str]) -> None:
+    workspace = Path(env.fs.Top.abspath)
+    settings = read_settings(arguments)
+    for target in targets:
+        if target not in TARGETS:
+            raise InputError(unknown("target", target, TARGETS))
+    if GetOption("help"):
+        Help(_help(workspace))
+        return
+    if not settings.sweep:
+        if targets or GetOption("clean"):
+            raise InputError("name a sweep, as in sweep=bf16_rcr; `scons` alone lists them")
+        print(_help(workspace), end="")
+        Exit(0)
+
+    progress = Progress(settings.verbose)
+    atexit.register(progress.finish)
+    selection = select(settings, workspace, progress)
+    if "list" in targets:
+        print("\n".join(selection.expansion.kernels), flush=True)
+        for line in selection.expansion.explain_rejections():
+            progress.note(line)
+        if set(targets) == {"list"}:
+            Exit(0)
+
+    steps = Steps(settings, selection, workspace, progress)
+    SetOption("num_jobs", usable_cores())
+    SetOption("no_progress", True)
+    if not GetOption("no_exec"):
+        _take_folder(steps)
+        stop_on_signals(steps.stop)
+    if selection.arch_folder.exists():
+        SCons.SConsign.File(str(selection.arch_folder / ".sconsign"))
+    Graph(env, steps).declare(targets or ["report"])
+
+
+def _take_folder(steps: Steps) -> None:
+    """Held until the process ends, which is after SCons has written its signatures."""
+    folder = steps.selection.arch_folder
+    held = ExitStack()
+    held.enter_context(
+        folder_lock(
+            folder,
+            lambda: steps.progress.note(f"Waiting for another build in {folder}"),
+            steps.stop,
+        )
+    )
+    atexit.register(held.close)
+    for leftover in folder.glob("*/.*.partial"):
+        leftover.unlink()

@@ -1,0 +1,279 @@
+"""The nodes: a header and a library for each kernel, then a few for the whole sweep."""
+
+import functools
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+import SCons.CacheDir
+from SCons.Script import Builder, GetOption, Scanner, SetOption
+
+from gemmery import DeviceError, __version__
+from gemmery.bench.method import METHOD_VERSION, METHODS
+from gemmery.codegen.headers import generator_files, traits
+from gemmery.codegen.sources import read_source
+from gemmery.errors import BuildError
+from gemmery.families import Family
+from gemmery.files import digest
+from gemmery.locations import DATA, PACKAGE
+from gemmery.run import closing, shipping
+from gemmery.run.steps import Steps
+
+from .actions import Step, StepAction
+from .trust import LibraryCache, content_decider
+
+
+class Graph:
+    def __init__(self, env: Any, steps: Steps) -> None:
+        self.env, self.steps, self.selection = env, steps, steps.selection
+        self.kernels = self.selection.kernels
+        self.action = StepAction()
+        self.builder = Builder(action=self.action)
+        self.scanning_builder = Builder(action=self.action, source_scanner=Scanner(self._scan))
+        self.kernel_folder = env.fs.Dir(str(self.selection.arch_folder / "kernels"))
+        self.local_cache = self.selection.arch_folder / ".cache"
+        self._files: dict[Path, Any] = {}
+        self._generators: dict[Family, list[Any]] = {}
+
+        SetOption("max_drift", -1)  # or an edit that keeps an old timestamp is missed
+        env.Decider(content_decider(steps.progress))
+        # Always on: it is what brings finished libraries back after a killed build.
+        env.CacheDir(str(steps.settings.cache or self.local_cache).replace("$", "$$"), LibraryCache)
+        SCons.CacheDir.cache_force |= steps.settings.cache is not None
+
+    def declare(self, targets: Sequence[str]) -> None:
+        wanted = set(targets)
+        if GetOption("clean"):
+            self._declare_cleaning(targets)
+            return
+        folder = self.selection.folder
+        goals, outputs = [*self.headers], []
+        if wanted & {"kernels", "bench", "report", "package"}:
+            goals += [*self.libraries, self._compile_commands()]
+        measured = bool(wanted & {"bench", "report"}) or (
+            "package" in wanted and self._has_device()
+        )
+        if measured:
+            goals += self.results
+        if "report" in wanted:
+            goals += self._report(folder / "report.html")
+            outputs.append(folder / "report.html")
+        if "package" in wanted:
+            goals += self._package(measured, after=goals)
+            outputs += [folder / "release", folder / "dist"]
+        if "export" in wanted:
+            goals += self._exports()
+            outputs.append(folder / "export")
+
+        [verdict] = self.env.AlwaysBuild(self.env.Alias("sweep", [], self.action))
+        verdict.attributes.step = Step("", lambda: closing.close(self.steps, measured, outputs))
+        self.env.Requires(verdict, goals)
+        self.env.Default([self.env.Alias(target, verdict) for target in targets])
+
+    # Paths become nodes directly: as strings, SCons would expand any `$` in them.
+    def _file(self, path: Path) -> Any:
+        if path not in self._files:
+            self._files[path] = self.env.fs.File(str(path))
+        return self._files[path]
+
+    def _make(
+        self, targets: Iterable[Any], sources: Iterable[Any], step: Step, scan: bool = False
+    ) -> list[Any]:
+        builder = self.scanning_builder if scan else self.builder
+        nodes = list(builder(self.env, list(targets), list(sources)))
+        for node in nodes:
+            node.attributes.step = step
+        return nodes
+
+    def _make_whole(
+        self, paths: Iterable[Path], sources: Iterable[Any], verb: str, run: Callable[[], None]
+    ) -> list[Any]:
+        """For files that are replaced at once, so the old ones can stay until then."""
+        return list(self.env.Precious(self._make(map(self._file, paths), sources, Step(verb, run))))
+
+    def _fact(self, name: str, text: object) -> Any:
+        """A value that --debug=explain shows in words."""
+        return self.env.Value(f"{name}: {text}")
+
+    def _scan(self, node: Any, env: Any, path: Any) -> list[Any]:
+        text = read_source(Path(node.abspath)) if node.exists() else ""
+        return [self._file(source.path) for source in self.steps.sources.included_by(text)]
+
+    def _room(self, name: str) -> list[Any]:
+        paths = sorted(
+            path for pattern in ("*.py", "*.j2") for path in (PACKAGE / name).rglob(pattern)
+        )
+        return [self._file(path) for path in paths]
+
+    @functools.cached_property
+    def headers(self) -> list[Any]:
+        headers = []
+        for kernel in self.kernels:
+            if kernel.family not in self._generators:
+                self._generators[kernel.family] = list(
+                    map(self._file, generator_files(kernel.family))
+                )
+            sources = [
+                self.env.Value(traits(kernel, self.selection.arch)),
+                *self._generators[kernel.family],
+            ]
+            step = Step("generate", functools.partial(self.steps.generate, kernel))
+            headers += self._make([self.kernel_folder.File(f"{kernel.name}.hpp")], sources, step)
+        return headers
+
+    @functools.cached_property
+    def compiler(self) -> list[Any]:
+        toolchain = self.steps.toolchain
+        flags = shlex.join((*toolchain.flags, *toolchain.link_flags))
+        return [self._fact("compiler", toolchain.identity), self._fact("flags", flags)]
+
+    def _library(self, target: Any, source: Any) -> Any:
+        steps = self.steps
+
+        def compile_it() -> None:
+            self._show_compiling()
+            steps.compile(Path(source.abspath), Path(target.abspath))
+            self._show_compiling()
+
+        [node] = self._make([target], [source], Step("compile", compile_it), scan=True)
+        node.add_dependency(self.compiler)
+        node.attributes.cache_key = lambda: steps.library_request(Path(source.abspath)).key
+        node.attributes.progress = steps.progress
+        return node
+
+    def _show_compiling(self) -> None:
+        counts = self.steps.progress.counts
+        settled = counts["compiled"] + counts["cached"] + len(self.steps.compile_errors)
+        total = len(self.kernels) - counts["current"]
+        self.steps.progress.advance("Compiling", min(settled, total), total)
+
+    @functools.cached_property
+    def libraries(self) -> list[Any]:
+        return [
+            self._library(self.kernel_folder.File(f"{kernel.name}.so"), header)
+            for kernel, header in zip(self.kernels, self.headers, strict=True)
+        ]
+
+    @functools.cached_property
+    def verifier(self) -> list[Any]:
+        if self.selection.arch.kind == "cpu":
+            return []
+        source = self._file(DATA / "kernels/common/cuda/verifier.cu")
+        return [self._library(self._file(self.selection.verifier), source)]
+
+    def _compile_commands(self) -> Any:
+        path = self.steps.settings.build / "compile_commands.json"
+        selected = digest(
+            [k.name for k in self.kernels],
+            str(self.selection.arch_folder),
+            str(self.steps.kernel_roots),
+        )
+        sources = [
+            self._fact("kernels", selected[:12]),
+            *self.compiler,
+            self._file(PACKAGE / "run/steps.py"),
+        ]
+        nodes = self._make_whole(
+            [path], sources, "write", lambda: self.steps.write_compile_commands(path)
+        )
+        return self.env.NoClean(nodes)[0]
+
+    def _has_device(self) -> bool:
+        try:
+            self.steps.device()
+        except DeviceError as error:
+            if not self.selection.result_files.results.exists():
+                raise BuildError(
+                    f"there is no {self.selection.result_files.results} to package, and {error}"
+                ) from None
+            self.steps.progress.note(
+                "No device here runs this arch, so the stored results are packaged unchecked."
+            )
+            return False
+        return True
+
+    @functools.cached_property
+    def results(self) -> list[Any]:
+        steps, files, settings = self.steps, self.selection.result_files, self.steps.settings
+        device, tasks = steps.device(), self.selection.tasks()
+        problems = digest([(astuple(task.case), astuple(task.problem)) for task in tasks])
+        options = digest(
+            [sorted((text, dict(o)) for text, o in k.option_sets.items()) for k in self.kernels]
+        )
+        facts = [
+            self._fact("problems", f"{len(tasks)} ({problems[:12]})"),
+            self._fact("run-time options", options[:12]),
+            self._fact("device", f"{device.model}, {device.driver}"),
+            self._fact(
+                "baseline",
+                sorted({o.baseline_name(device.kind) for o in {t.operation for t in tasks}}),
+            ),
+            self._fact("inputs", f"{settings.init}, seed {settings.seed}"),
+            self._fact("method", f"{METHOD_VERSION}, {METHODS[device.kind]}"),
+            self._file(PACKAGE / "bench/results.py"),
+        ]
+        sources = [*facts, self.compiler[0], *self.verifier, *self.libraries]
+        nodes = self._make_whole(
+            [files.run, files.results, files.best], sources, "measure for", steps.measure
+        )
+        if steps.must_measure():
+            self.env.AlwaysBuild(nodes[0])
+        return nodes
+
+    def _report(self, path: Path) -> list[Any]:
+        sources = [*self.results, *self._room("report")]
+        return self._make_whole([path], sources, "write", lambda: self.steps.write_report(path))
+
+    def _package(self, measured: bool, after: Sequence[Any]) -> list[Any]:
+        identity = shipping.release_identity(self.steps)
+        results = self.results[1] if measured else self._file(self.selection.result_files.results)
+        shared = self.steps.sources.included_by('#include "common/dispatch.hpp"')
+        sources = [
+            self._fact("release", f"{identity}, by Gemmery {__version__}"),
+            self._fact("atomics", self.steps.settings.atomics),
+            self._fact("checked on a device", measured),
+            *self.compiler, results, *self.libraries, *self._room("release"), *self._room("runtime"),
+            *(self._file(source.path) for source in shared),
+        ]  # fmt: skip
+        paths = identity.files_in(self.selection.folder)
+        nodes = self._make_whole(
+            paths, sources, "package", lambda: shipping.package(self.steps, measured)
+        )
+        self.env.Requires(nodes, after)
+        return nodes
+
+    def _exports(self) -> list[Any]:
+        exports = []
+        for kernel, header in zip(self.kernels, self.headers, strict=True):
+            target = self._file(shipping.export_path(self.steps, kernel))
+            step = Step("export", functools.partial(shipping.export, self.steps, kernel))
+            exports += self._make([target], [header], step, scan=True)
+        generators = [
+            self._file(PACKAGE / name) for name in ("codegen/sources.py", "release/export.py")
+        ]
+        self.env.Depends(exports, [*self.compiler, *generators])
+        if not GetOption("no_exec"):
+            shipping.drop_unselected_exports(self.steps)
+        return exports
+
+    def _declare_cleaning(self, targets: Sequence[str]) -> None:
+        """The journal stays: measurements can take hours, and `remeasure=1` replaces them."""
+        fs, selection = self.env.fs, self.selection
+        kernel_files = [
+            selection.kernel_file(k, suffix) for k in self.kernels for suffix in (".hpp", ".so")
+        ]
+        files = [
+            *kernel_files,
+            selection.verifier,
+            self.steps.settings.build / "compile_commands.json",
+        ]
+        doomed = [
+            *map(self._file, files),
+            fs.Dir(str(selection.folder)),
+            fs.Dir(str(self.local_cache)),
+        ]
+        aliases = [self.env.Alias(target, []) for target in targets]
+        self.env.Clean(aliases[0], doomed)
+        self.env.Default(aliases)
