@@ -66,6 +66,10 @@ class WorkQueue {
     stream_end_ = worker < schedule.stream_workers ? schedule.stream_start(worker + 1) : 0;
   }
 
+  GEMMERY_HOST_DEVICE bool exhausted() const {
+    return unit_ >= schedule_.units() && stream_end_ <= schedule_.stream_start(worker_);
+  }
+
   GEMMERY_HOST_DEVICE bool next(Work& work) {
     const TileSchedule& s = schedule_;
     if (unit_ < s.units()) {

@@ -30,6 +30,7 @@ def registers(micro_m: int, micro_vectors: int, arch: Arch) -> str | None:
 
 FAMILY = Family(
     operation=GEMM,
+    general=True,
     archs=("cpu",),
     parameters=(
         Parameter("block_m", default=1024),

@@ -166,7 +166,7 @@ class Epilogue {
     wait_for_stores();
     if (arguments_.c_by_tma) {
       if (ptx::elect_one()) {
-        ptx::barrier_arrive_expecting<L::kChunkBytes>(loaded_);
+        ptx::barrier_arrive_expecting(loaded_, L::kChunkBytes);
         ptx::tma_load(staging_, &map_, at.x, at.y, loaded_, arguments_.policies[2]);
       }
       ptx::barrier_wait(loaded_, fetches_++ % 2);

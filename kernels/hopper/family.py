@@ -88,7 +88,7 @@ class Block:
         if self.ping_pong or self.accumulators <= 32:
             return 0
         spare = max(232 - WORKING_REGISTERS - self.accumulators, 0)
-        return min(self.chunks, (spare + 8) // (self.chunk_columns // 4))
+        return min(self.chunks, spare // (self.chunk_columns // 4))
 
     @property
     def staging_buffers(self) -> int:
@@ -198,6 +198,7 @@ def essential_options(options: Options) -> Options:
 
 FAMILY = Family(
     operation=GEMM,
+    general=True,
     archs=("sm_90a",),
     parameters=(
         Parameter("tile_m"),
@@ -215,9 +216,9 @@ FAMILY = Family(
         Parameter("reduction", default="two_stage", choices=("two_stage", "atomic", "stream_k")),
         Parameter("order", default=16, most=1024),
         Parameter("pdl", default=False, choices=(False, True)),
-        Parameter("prefetch", default=96, choices=tuple(range(1024))),
-        Parameter("trigger", default=0, choices=(0, 1)),
-        Parameter("evict", default=0, choices=tuple(range(8))),
+        Parameter("lookahead", default=96, most=4096),
+        Parameter("ramp", default=100),
+        Parameter("evict", default=1, choices=tuple(range(8))),
         Parameter("promotion", default=2, choices=(0, 1, 2, 3)),
     ),
     rules=(

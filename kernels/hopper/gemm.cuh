@@ -35,7 +35,8 @@ class HopperGemm {
     HopperGemm job;
     GEMMERY_TRY(job.prepare(call));
     plan.workspace_bytes = job.workspace_.bytes();
-    if (job.multiplies()) plan.cost = estimate_microseconds<L>(job.gemm_, job.schedule_);
+    if (job.multiplies())
+      plan.cost = estimate_microseconds<L>(job.gemm_, job.schedule_, job.partial_bytes_);
     return GEMMERY_OK;
   }
 
@@ -67,8 +68,8 @@ class HopperGemm {
     const Option options[] = {{"split_k", &split_k_, 1, 256},
                               {"reduction", &reduction_, kTwoStage, kStreamK, reductions},
                               {"order", &order_, 1, 1024},
-                              {"prefetch", &prefetch_, 0, 1024},
-                              {"trigger", &trigger_, 0, 1},
+                              {"lookahead", &lookahead_, 1, 4096},
+                              {"ramp", &ramp_, 0, 100},
                               {"evict", &evict_, 0, 7},
                               {"promotion", &promotion_, 0, 3},
                               {"pdl", &pdl_, 0, 1}};
@@ -120,6 +121,8 @@ class HopperGemm {
     return GEMMERY_OK;
   }
 
+  static int turn_mask(int sharers) { return (1 << (31 - __builtin_clz(sharers | 1))) - 1; }
+
   int layers() const { return reduction_ == kAtomic ? 1 : schedule_.splits; }
 
   Input plan_input(const Matrix& matrix) {
@@ -150,6 +153,8 @@ class HopperGemm {
     GEMMERY_TRY(workspace_.locate(call, workspace));
     Arguments arguments = {};
     arguments.schedule = schedule_;
+    arguments.rows = L::kSwap ? gemm_.n : gemm_.m;
+    arguments.columns = L::kSwap ? gemm_.m : gemm_.n;
     arguments.c = gemm_.c;
     arguments.alpha = gemm_.alpha;
     arguments.beta = gemm_.beta;
@@ -157,10 +162,21 @@ class HopperGemm {
 
     // A store that ends inside a 16-byte unit is left to ordinary instructions.
     arguments.c_by_tma = tma_can_address(gemm_.c) && gemm_.n % 8 == 0;
-    arguments.prefetch_steps = pdl_ ? ceil_div(prefetch_ * 1024, L::kStageBytes) : 0;
-    arguments.trigger = trigger_;
+    arguments.lookahead_steps = ceil_div(lookahead_ * 1024, L::kStageBytes);
+    arguments.prefetch = pdl_;
+    arguments.ramp = ramp_;
+    const int first_wave = smaller(schedule_.workers, schedule_.rows * schedule_.columns);
+    arguments.left_turns = turn_mask(smaller(schedule_.columns, first_wave / schedule_.band));
+    arguments.right_turns = turn_mask(smaller(schedule_.band, first_wave));
+    // An operand that no later wave reads again should not push the rest out of L2.
+    const bool left_once = schedule_.columns * schedule_.band <= schedule_.workers ||
+                           schedule_.rows * schedule_.columns <= schedule_.workers,
+               right_once = schedule_.rows <= schedule_.band;
+    const bool first[] = {left_once && (arguments.rows >= arguments.columns || evict_ == 2),
+                          right_once && (arguments.columns >= arguments.rows || evict_ == 2),
+                          gemm_.m * gemm_.n >= 16 << 20};
     for (int i = 0; i < 3; ++i)
-      arguments.policies[i] = evict_ >> i & 1 ? 0x12F0000000000000 : 0x1000000000000000;
+      arguments.policies[i] = evict_ && first[i] ? 0x12F0000000000000 : 0x1000000000000000;
     arguments.reduction = Reduction(reduction_);
     arguments.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
     arguments.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
@@ -171,9 +187,9 @@ class HopperGemm {
     TensorMaps maps = {};
     TensorMapEncoder encoder;
     GEMMERY_TRY(encoder.open());
-    GEMMERY_TRY(encoder.encode(maps.left, left_.readable, L::Left::kSliceLines, kLine, promotion_));
-    GEMMERY_TRY(
-        encoder.encode(maps.right, right_.readable, L::Right::kSliceLines, kLine, promotion_));
+    GEMMERY_TRY(encoder.encode_operand<typename L::Left>(maps.left, left_.readable, promotion_));
+    GEMMERY_TRY(encoder.encode_operand<typename L::Right>(maps.right, right_.readable, promotion_));
+    maps.c = maps.left.slice;  // all are prefetched, so none may be invalid
     if (arguments.c_by_tma)
       GEMMERY_TRY(encoder.encode(maps.c, gemm_.c, L::kChunkLines, L::kChunkLength, 0));
 
@@ -187,12 +203,12 @@ class HopperGemm {
                                        static_cast<cudaStream_t>(call.stream)));
       how.overlap_previous = false;  // only a kernel can be overlapped
     }
-    GEMMERY_TRY(cuda::launch(gemm_kernel<L>, how, maps, arguments));
+    GEMMERY_TRY(cuda::launch(gemm_kernel<L>, how, arguments, maps));
     return split ? launch_reduction(arguments, layers(), call.stream) : GEMMERY_OK;
   }
 
   int split_k_ = 1, reduction_ = kTwoStage, order_ = 16, pdl_ = 0;
-  int prefetch_ = 96, trigger_ = 0, evict_ = 0, promotion_ = 2;
+  int lookahead_ = 96, ramp_ = 100, evict_ = 1, promotion_ = 2;
   Gemm gemm_;
   TileSchedule schedule_;
   Input left_, right_;

@@ -7,10 +7,6 @@
 
 namespace gemmery::hopper {
 
-struct TensorMaps {
-  CUtensorMap left, right, c;
-};
-
 template <class L>
 __device__ __forceinline__ void init_barriers(SharedMemory<L> shared) {
   static_assert(L::kStages <= 32, "a lane initialises a stage");
@@ -25,23 +21,10 @@ __device__ __forceinline__ void init_barriers(SharedMemory<L> shared) {
 }
 
 template <class L>
-__device__ __forceinline__ void produce(const TensorMaps& maps, const Arguments& arguments,
-                                        SharedMemory<L> shared) {
-  const BlockPlace<L> place(blockIdx.x);
-  Loader<L> loader(maps.left, maps.right, shared, place, arguments.policies);
-  WorkQueue queue(arguments.schedule, place.worker);
-  bool first = true;
-  for (Work work; queue.next(work); first = false) {
-    if (first) {
-      loader.prefetch(work, arguments.prefetch_steps);
-      ptx::wait_for_previous_grid();
-      if (arguments.trigger) ptx::launch_next_grid();
-    }
-    loader.load(work);
-  }
-  // Now rather than at the start, so that the next kernel's prefetch fills the gap that memory
-  // would otherwise have between the two.
-  ptx::launch_next_grid();
+__device__ __forceinline__ void produce(Loader<L>& loader, WorkQueue& queue, Work work) {
+  ptx::wait_for_previous_grid();
+  do loader.load(work, queue.exhausted());
+  while (queue.next(work));
   if constexpr (L::kClusterSize > 1) loader.outwait_cluster();
 }
 
@@ -89,28 +72,35 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments&
 
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
-    gemm_kernel(const __grid_constant__ TensorMaps maps,
-                const __grid_constant__ Arguments arguments) {
+    gemm_kernel(const __grid_constant__ Arguments arguments,
+                const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char shared_bytes[];
   const SharedMemory<L> shared{uint32_t(__cvta_generic_to_shared(shared_bytes))};
   // The shuffle tells the compiler that a warp agrees on it, so descriptors use uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp == 0) init_barriers(shared);
-  if (warp == L::kConsumerWarps && ptx::elect_one()) {
-    ptx::prefetch_tensor_map(&maps.left);
-    ptx::prefetch_tensor_map(&maps.right);
-    if (arguments.c_by_tma) ptx::prefetch_tensor_map(&maps.c);
-  }
-  __syncthreads();
-  if constexpr (L::kClusterSize > 1) {
-    ptx::cluster_arrive();
+  if (warp == 1 && threadIdx.x % 32 < sizeof maps / sizeof maps.c)
+    ptx::prefetch_tensor_map(&maps.left.slice + threadIdx.x % 32);
+  __syncwarp();
+  if constexpr (L::kClusterSize > 1) ptx::cluster_arrive();
+
+  // The caches are cold, so finding the first tile is slow enough to be worth overlapping.
+  const BlockPlace<L> place(blockIdx.x);
+  WorkQueue queue(arguments.schedule, place.worker);
+  Loader<L> loader(maps, arguments, shared, place);
+  Work first;
+  queue.next(first);
+  if constexpr (L::kClusterSize > 1)
     ptx::cluster_wait();
-  }
+  else
+    __syncthreads();
 
   if (warp >= L::kConsumerWarps) {
     if constexpr (L::kConsumerRegisters > 0) ptx::shrink_registers<L::kProducerRegisters>();
-    if (warp == L::kConsumerWarps && ptx::elect_one()) produce(maps, arguments, shared);
+    if (warp == L::kConsumerWarps && ptx::elect_one()) produce(loader, queue, first);
   } else {
+    if (warp == 0 && arguments.prefetch && ptx::elect_one()) loader.prefetch(first);
+    __syncwarp();
     if constexpr (L::kConsumerRegisters > 0) ptx::grow_registers<L::kConsumerRegisters>();
     consume(maps, arguments, shared, warp);
   }

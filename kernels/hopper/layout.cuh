@@ -18,12 +18,24 @@ constexpr int kLineBytes = 128;
 
 enum Reduction { kTwoStage, kAtomic, kStreamK };
 
+struct OperandMaps {
+  CUtensorMap slice, last_slice;  // the latter for a K-major operand that ends inside a slice
+};
+
+struct TensorMaps {
+  OperandMaps left, right;
+  CUtensorMap c;
+};
+
 struct Arguments {
   TileSchedule schedule;
+  int rows, columns;
   Matrix c;
   float alpha, beta;
   bool c_by_tma;
-  int prefetch_steps, trigger;
+  bool prefetch;
+  int lookahead_steps, ramp;
+  int left_turns, right_turns;  // masks: the blocks that share an operand prefetch it by turns
   uint64_t policies[3];
   Reduction reduction;
   float4* partials;
@@ -43,14 +55,29 @@ struct OperandTile {
   static constexpr int kPanelBytes = kLine * kLineBytes;
   static constexpr int kSliceLines = (kKMajor ? kExtent : kLine) / kSharers;
 
-  // Calls visit(offset in the slab, x, y) for each TMA box of one sharer's slice.
+  // TMA is several times slower at filling lines beyond a matrix with zeros than at loading real
+  // ones. So only the `present` rows or columns are loaded; whatever lies in the rest of the slab
+  // reaches only sums that are never stored.
+  __device__ static int bytes_loaded(int present) {
+    return kKMajor ? present * kLineBytes : (present + kLine - 1) / kLine * kPanelBytes;
+  }
+
+  // Calls visit(map, offset in the slab, x, y) for each TMA box of one sharer's slice.
   template <class Visit>
-  __device__ __forceinline__ static void for_each_box(int origin, int k, int sharer, Visit visit) {
+  __device__ __forceinline__ static void for_each_box(const OperandMaps& maps, int origin,
+                                                      int present, int k, int sharer, Visit visit) {
     const int line = sharer * kSliceLines;
+    if constexpr (kKMajor) {
+      if (line < present)
+        visit(line + kSliceLines <= present ? &maps.slice : &maps.last_slice, line * kLineBytes, k,
+              origin + line);
+    } else {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel)
-      visit(panel * kPanelBytes + line * kLineBytes, kKMajor ? k : origin + panel * kLine,
-            (kKMajor ? origin : k) + line);
+      for (int panel = 0; panel < kPanels; ++panel)
+        if (panel * kLine < present)
+          visit(&maps.slice, panel * kPanelBytes + line * kLineBytes, origin + panel * kLine,
+                k + line);
+    }
   }
 
   // The wgmma descriptor for depth k of the slabs at `address`. It holds, all in units of 16 bytes,

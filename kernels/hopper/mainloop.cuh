@@ -22,42 +22,62 @@ struct RingPosition {
 
 template <class L>
 class Loader {
+  using Left = typename L::Left;
+  using Right = typename L::Right;
+
+  // The rows or columns of a tile that lie inside the matrix.
+  struct Span {
+    int origin, present;
+  };
+
  public:
-  __device__ Loader(const CUtensorMap& left, const CUtensorMap& right, SharedMemory<L> shared,
-                    BlockPlace<L> place, const uint64_t* policies)
-      : left_(left),
-        right_(right),
-        shared_(shared),
-        place_(place),
-        left_policy_(policies[0]),
-        right_policy_(policies[1]) {}
+  __device__ Loader(const TensorMaps& maps, const Arguments& arguments, SharedMemory<L> shared,
+                    BlockPlace<L> place)
+      : maps_(maps), arguments_(arguments), shared_(shared), place_(place) {}
 
   // Safe while the previous kernel still writes the operands: every write passes through L2.
-  __device__ void prefetch(const Work& work, int steps) const {
-    const int end = smaller(work.end_step, work.first_step + steps) * L::kDepth;
+  // Of the blocks that share a part of an operand, only one asks for it.
+  __device__ void prefetch(const Work& work) const {
+    const Span rows = rows_of(work), columns = columns_of(work);
+    const auto fetch = [](const CUtensorMap* map, int, int x, int y) {
+      ptx::tma_prefetch(map, x, y);
+    };
+    const int end =
+        smaller(work.end_step, work.first_step + arguments_.lookahead_steps) * L::kSlabs;
 #pragma unroll 1
-    for (int k = work.first_step * L::kDepth; k < end; k += kLine) {
-      L::Left::for_each_box(place_.first_row(work.row), k, place_.column(),
-                            [&](int, int x, int y) { ptx::tma_prefetch(&left_, x, y); });
-      L::Right::for_each_box(place_.first_column(work.column), k, place_.row(),
-                             [&](int, int x, int y) { ptx::tma_prefetch(&right_, x, y); });
+    for (int slab = work.first_step * L::kSlabs; slab < end; ++slab) {
+      if (((slab ^ work.column) & arguments_.left_turns) == 0)
+        Left::for_each_box(maps_.left, rows.origin, rows.present, slab * kLine, place_.column(),
+                           fetch);
+      if (((slab ^ work.row) & arguments_.right_turns) == 0)
+        Right::for_each_box(maps_.right, columns.origin, columns.present, slab * kLine,
+                            place_.row(), fetch);
     }
   }
 
-  __device__ void load(const Work& work) {
+  // Near the end of the last work, lets the next kernel start: early enough for its prefetch to
+  // keep memory busy between the two, and late enough for what it fetches to stay in L2.
+  __device__ void load(const Work& work, bool last) {
+    const int handover =
+        last ? larger(work.first_step, work.end_step - arguments_.lookahead_steps) : -1;
     uint16_t same_row = 0;
     for (int column = 0; column < L::kClusterColumns; ++column)
       same_row |= 1 << (column * L::kClusterRows + place_.row());
     const uint16_t same_column = ((1 << L::kClusterRows) - 1)
                                  << (place_.column() * L::kClusterRows);
-    const int row = place_.first_row(work.row), column = place_.first_column(work.column);
+    const Span rows = rows_of(work), columns = columns_of(work);
+    const int bytes =
+        L::kSlabs * (Left::bytes_loaded(rows.present) + Right::bytes_loaded(columns.present));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, ring_.advance()) {
+      if (step == handover) ptx::launch_next_grid();
+      if (ring_.stage == ramp_) ptx::barrier_wait(shared_.full(0), 0), ramp_ = -1;
       wait_until_empty();
-      ptx::barrier_arrive_expecting<L::kStageBytes>(shared_.full(ring_.stage));
-      load_operand<typename L::Left>(left_, 0, row, step, place_.column(), same_row, left_policy_);
-      load_operand<typename L::Right>(right_, L::kRightOffset, column, step, place_.row(),
-                                      same_column, right_policy_);
+      ptx::barrier_arrive_expecting(shared_.full(ring_.stage), bytes);
+      load_operand<Left>(maps_.left, 0, rows, step, place_.column(), same_row,
+                         arguments_.policies[0]);
+      load_operand<Right>(maps_.right, L::kRightOffset, columns, step, place_.row(), same_column,
+                          arguments_.policies[1]);
     }
   }
 
@@ -68,31 +88,42 @@ class Loader {
   }
 
  private:
+  __device__ static Span clip(int origin, int extent, int limit) {
+    return {origin, larger(smaller(extent, limit - origin), 0)};
+  }
+  __device__ Span rows_of(const Work& work) const {
+    return clip(place_.first_row(work.row), L::kRows, arguments_.rows);
+  }
+  __device__ Span columns_of(const Work& work) const {
+    return clip(place_.first_column(work.column), L::kColumns, arguments_.columns);
+  }
+
   __device__ void wait_until_empty() const {
     ptx::barrier_wait(shared_.empty(ring_.stage), ring_.lap ^ 1);
   }
 
   template <class Tile>
-  __device__ void load_operand(const CUtensorMap& map, int offset, int origin, int step, int sharer,
+  __device__ void load_operand(const OperandMaps& maps, int offset, Span span, int step, int sharer,
                                uint16_t sharers, uint64_t policy) const {
     const uint32_t full = shared_.full(ring_.stage);
 #pragma unroll
     for (int slab = 0; slab < L::kSlabs; ++slab) {
       const uint32_t to = shared_.stage(ring_.stage) + offset + slab * Tile::kSlabBytes;
-      Tile::for_each_box(origin, step * L::kDepth + slab * kLine, sharer,
-                         [&](int box, int x, int y) {
+      Tile::for_each_box(maps, span.origin, span.present, step * L::kDepth + slab * kLine, sharer,
+                         [&](const CUtensorMap* map, int box, int x, int y) {
                            if constexpr (Tile::kSharers > 1)
-                             ptx::tma_multicast(to + box, &map, x, y, full, sharers, policy);
+                             ptx::tma_multicast(to + box, map, x, y, full, sharers, policy);
                            else
-                             ptx::tma_load(to + box, &map, x, y, full, policy);
+                             ptx::tma_load(to + box, map, x, y, full, policy);
                          });
     }
   }
 
-  const CUtensorMap &left_, &right_;
+  const TensorMaps& maps_;
+  const Arguments& arguments_;
   SharedMemory<L> shared_;
   BlockPlace<L> place_;
-  uint64_t left_policy_, right_policy_;
+  int ramp_ = arguments_.ramp;
   RingPosition<L::kStages> ring_;
 };
 

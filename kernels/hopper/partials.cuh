@@ -88,6 +88,7 @@ class Partials {
 };
 
 constexpr int kReduceThreads = 128;
+constexpr int kLayersAtOnce = 16;  // the kernel is bound by latency, so its loads must overlap
 
 // Split-K's second stage: adds `layers` partial sums in a fixed order and rounds once.
 // With no layers it computes C = beta C.
@@ -109,10 +110,15 @@ __global__ void __launch_bounds__(kReduceThreads)
   ptx::wait_for_previous_grid();
   const float4* from = arguments.partials + int64_t(blockIdx.x) * kReduceThreads + threadIdx.x;
   float sums[4] = {};
-#pragma unroll 8
-  for (int layer = 0; layer < layers; ++layer, from += int64_t(gridDim.x) * kReduceThreads) {
-    const float4 share = __ldcg(from);
-    sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
+#pragma unroll 1
+  for (int first = 0; first < layers; first += kLayersAtOnce) {
+    float4 shares[kLayersAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kLayersAtOnce; ++i)
+      if (first + i < layers) shares[i] = __ldcg(from + (first + i) * gridDim.x * kReduceThreads);
+#pragma unroll
+    for (const float4& share : shares)
+      sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
   }
   const Matrix& c = arguments.c;
 #pragma unroll

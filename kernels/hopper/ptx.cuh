@@ -59,9 +59,8 @@ GEMMERY_PTX void barrier_arrive_in_block(uint32_t barrier, uint32_t rank) {
       : "memory");
 }
 
-template <int kBytes>
-GEMMERY_PTX void barrier_arrive_expecting(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "n"(kBytes)
+GEMMERY_PTX void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
 

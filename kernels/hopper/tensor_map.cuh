@@ -41,6 +41,14 @@ class TensorMapEncoder {
     return fail(GEMMERY_DEVICE_ERROR, "cuda: cuTensorMapEncodeTiled gave error %d", int(result));
   }
 
+  template <class Tile>
+  Status encode_operand(OperandMaps& maps, const Matrix& matrix, int promotion) const {
+    GEMMERY_TRY(encode(maps.slice, matrix, Tile::kSliceLines, kLine, promotion));
+    maps.last_slice = maps.slice;
+    const int rest = Tile::kKMajor ? matrix.lines % Tile::kSliceLines : 0;
+    return rest ? encode(maps.last_slice, matrix, rest, kLine, promotion) : GEMMERY_OK;
+  }
+
  private:
   decltype(&cuTensorMapEncodeTiled) encode_ = nullptr;
 };

@@ -47,6 +47,7 @@ class Family:
     dynamic_shared_bytes: Callable[[Point], int] = lambda point: 0
     essential_options: Callable[[Options], Options] = dict  # drops those that have no effect
     repeatable: Callable[[Mapping[str, str]], bool] = lambda options: True
+    general: bool = False  # with no options set, its kernels take every shape and alignment
     folder: Path = field(default_factory=Path)  # set on loading
 
     @property

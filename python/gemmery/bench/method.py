@@ -6,7 +6,6 @@ from pathlib import Path
 
 # Raise it with any change that makes stored measurements unlike new ones.
 METHOD_VERSION = 1
-CACHE_ROTATIONS = 3  # operand sets span this many last-level caches
 MOST_SETS = 256  # a smaller problem gets a cache flush before each sample instead
 INITS = ("random", "integers", "identity")
 
@@ -15,6 +14,9 @@ INITS = ("random", "integers", "identity")
 class Method:
     """Times are in seconds."""
 
+    # Operand sets span this many last-level caches. Twice is not enough on a GPU, whose L2 keeps
+    # part of a stream that is marked evict-first.
+    rotations: int
     screen_replay: float
     screen_budget: float
     finalists: int
@@ -24,9 +26,9 @@ class Method:
 
 
 METHODS = {
-    "cpu": Method(0.01, 0.05, finalists=3, final_replay=0.02, final_pause=0.01, final_rounds=9),
+    "cpu": Method(3, 0.01, 0.05, finalists=3, final_replay=0.02, final_pause=0.01, final_rounds=9),
     "nvidia": Method(
-        0.0003, 0.001, finalists=6, final_replay=0.003, final_pause=0.006, final_rounds=9
+        10, 0.0005, 0.001, finalists=6, final_replay=0.003, final_pause=0.006, final_rounds=9
     ),
 }
 

@@ -26,7 +26,7 @@ class Bench:
 
     def __init__(self, info: DeviceInfo, verifier: Path, announce: Callable[[int], None]) -> None:
         self.device = open_device(info, verifier)
-        self._announce = announce
+        self.announce = announce  # says what is about to run, and restarts the time-out
         self._binaries: dict[Path, Binary] = {}
         self._workload: Workload | None = None
 
@@ -64,11 +64,11 @@ class Bench:
         workload = self.workload
         launches = [self.contender(finalist).launch_on(workload.timed) for finalist in finalists]
         if with_baseline:
-            self._announce(len(finalists))
+            self.announce(len(finalists))
             launches.append(
                 workload.operation.baseline(self.device, workload.case, workload.timed.sets)
             )
-        return interleave(workload, launches, self._announce)
+        return interleave(workload, launches, self.announce)
 
 
 def main() -> None:

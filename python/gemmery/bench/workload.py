@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmery.bench.devices.device import Comparison, Device
-from gemmery.bench.method import CACHE_ROTATIONS, MOST_SETS, Inputs
+from gemmery.bench.method import METHODS, MOST_SETS, Inputs
 from gemmery.operations.operation import Case, Launch, Operand, Operation, numpy_type
 from gemmery.runtime import DeviceError, UnsupportedError
 
@@ -72,7 +72,7 @@ class Workload:
         self.device, self.operation, self.case = device, operation, case
         self.operands = operation.operands(case)
         footprint = operation.bytes_moved(case)
-        rotation_bytes = CACHE_ROTATIONS * device.info.cache_bytes
+        rotation_bytes = METHODS[device.kind].rotations * device.info.cache_bytes
         self.set_count = min(-(-rotation_bytes // footprint), MOST_SETS)
         self.needs_flush = self.set_count * footprint < rotation_bytes
         references = 2 * 4 * self.operands[-1].elements

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jinja2
 
-from gemmery.bench.method import CACHE_ROTATIONS
 from gemmery.bench.results import BEST_COLUMNS, RESULT_COLUMNS, ResultFiles, read_rows
 from gemmery.report.plots import roofline_plot, speedup_plot
 from gemmery.report.terminal import baseline_of, mean_speedup, number, sizes
@@ -40,5 +39,4 @@ def render_report(files: ResultFiles, title: str) -> str:
         baseline=baseline_of(best),
         speedup_plot=speedup_plot(best),
         roofline_plot=roofline_plot(best, run["device"]),
-        rotations=CACHE_ROTATIONS,
     )

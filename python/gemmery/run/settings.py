@@ -39,6 +39,13 @@ def _init(text: str) -> str:
     return text
 
 
+def _flags(text: str) -> tuple[str, ...]:
+    flags = tuple(shlex.split(text))
+    if not all(flag.isprintable() for flag in flags):
+        raise ValueError("a flag holds a line break or another control character")
+    return flags
+
+
 def _folder(text: str) -> Path:
     path = Path(text).expanduser().resolve()
     if path.exists() and not path.is_dir():
@@ -76,9 +83,7 @@ class Settings:
     timeout: float = _variable(
         30.0, "seconds for one kernel on one problem (default: 30)", _seconds
     )
-    flags: tuple[str, ...] = _variable(
-        (), "extra compiler flags", lambda text: tuple(shlex.split(text))
-    )
+    flags: tuple[str, ...] = _variable((), "extra compiler flags", _flags)
     debug: bool = _variable(
         False, "1: build with line information, in <build>/<arch>-debug", _switch
     )

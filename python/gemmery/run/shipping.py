@@ -1,1 +1,117 @@
-"""x"""
+"""The `package` and `export` steps."""
+
+import json
+import platform
+import re
+import shutil
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from gemmery.bench.journal import open_journal
+from gemmery.bench.results import RESULT_COLUMNS, read_rows
+from gemmery.bench.supervisor import WorkerFailure
+from gemmery.codegen.headers import traits
+from gemmery.codegen.sources import read_source
+from gemmery.errors import BuildError
+from gemmery.files import digest, write_atomically
+from gemmery.locations import DATA
+from gemmery.release.archives import make_archive, make_wheel
+from gemmery.release.checking import check_release
+from gemmery.release.contents import release_files
+from gemmery.release.export import exported_source
+from gemmery.release.identity import Identity
+from gemmery.release.linking import link_release
+from gemmery.release.selection import Table, select_tables
+from gemmery.run.steps import Steps
+from gemmery.sweep.expansion import Kernel
+
+
+def release_identity(steps: Steps) -> Identity:
+    selection, arch = steps.selection, steps.selection.arch
+    default = "_".join(
+        re.findall("[a-z0-9]+", f"gemmery {selection.name[:80]} {arch.name}".lower())
+    )
+    name = next((sweep.release_name for sweep in selection.sweeps if sweep.release_name), default)
+    version = next((s.release_version for s in selection.sweeps if s.release_version), "0.1.0")
+    machine = {"": platform.machine(), "armv8-a": "aarch64"}.get(arch.isa, "x86_64")
+    return Identity.of(name, version, arch, machine)
+
+
+def package(steps: Steps, check: bool) -> None:
+    """All is made and checked in a staging folder, so a failure leaves the last release whole."""
+    selection, toolchain, release = steps.selection, steps.toolchain, release_identity(steps)
+    steps.progress.finish()
+    steps.progress.note("Packaging...")
+    libraries = {kernel.name: steps.built(kernel) for kernel in selection.kernels}
+    with open_journal(selection.journal) as journal:
+        wrong = journal.wrong_libraries()  # stored results may predate another sweep's finding
+    rows = read_rows(selection.result_files.results, RESULT_COLUMNS)
+    rows = [row for row in rows if row["library_sha256"] not in wrong]
+    tables = select_tables(rows, libraries, steps.settings.atomics, steps.progress.note)
+    names = sorted({name for table in tables for name, _ in table.contestants})
+    kernels = [libraries[name].kernel for name in names]
+    kernel_files = {k.name: steps.source_files(selection.kernel_file(k, ".hpp")) for k in kernels}
+    library = link_release(
+        release, tables, kernel_files, steps.sources, toolchain, steps.run_compiler
+    )
+
+    provenance = {
+        "arch": selection.arch.name,
+        "isa": selection.arch.isa or None,
+        "compiler": toolchain.identity,
+        "flags": toolchain.flags,
+        "source_sha256": digest(
+            kernel_files, steps.sources.staged('#include "common/dispatch.hpp"')
+        ),
+        "measured_on": sorted({f"{row['device']} ({row['driver']})" for row in rows}),
+        "linked_library_checked": check,
+        "atomics": steps.settings.atomics,
+        "kernels": {kernel.name: json.loads(traits(kernel, selection.arch)) for kernel in kernels},
+    }
+    header = read_source(DATA / "kernels/common/gemmery.h")
+    files = release_files(release, library, header, tables, provenance)
+    staging = selection.folder / ".staging"
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        for name, content in files.items():
+            write_atomically(staging / "release" / name, content)
+        if check:
+            _check(steps, staging / "release" / release.library, tables)
+        write_atomically(staging / "dist" / release.archive, make_archive(release, files))
+        write_atomically(staging / "dist" / release.wheel, make_wheel(release, files))
+        for part in ("release", "dist"):
+            if (selection.folder / part).exists():
+                (selection.folder / part).rename(staging / f"old-{part}")
+            (staging / part).rename(selection.folder / part)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    steps.progress.note(f"Packaged {len(kernels)} kernels as {release.name} {release.version}.")
+
+
+def _check(steps: Steps, library: Path, tables: Sequence[Table]) -> None:
+    with ExitStack() as held, steps.supervisor() as supervisor:
+        steps.claim_device(held)
+        try:
+            fault = supervisor.call(check_release, library, tables, timeout=steps.settings.timeout)
+        except WorkerFailure as failure:
+            fault = str(failure)
+    if fault:
+        raise BuildError(f"the linked library failed its check, so nothing was released: {fault}")
+
+
+def export_path(steps: Steps, kernel: Kernel) -> Path:
+    return steps.selection.folder / "export" / (kernel.name + steps.toolchain.suffix)
+
+
+def export(steps: Steps, kernel: Kernel) -> None:
+    header = read_source(steps.selection.kernel_file(kernel, ".hpp"))
+    source = exported_source(kernel.name, header, steps.sources, steps.toolchain)
+    write_atomically(export_path(steps, kernel), source)
+
+
+def drop_unselected_exports(steps: Steps) -> None:
+    """The sweep's folder shows the last command's selection."""
+    for path in (steps.selection.folder / "export").glob(f"gemm_*{steps.toolchain.suffix}"):
+        if path.stem not in steps.selection.expansion.kernels:
+            path.unlink()

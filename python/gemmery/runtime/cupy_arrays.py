@@ -20,9 +20,9 @@ def plan(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> Planne
             raise DeviceError(f"device: {operand} is on {array.device}, and a is on {a.device}")
         return strided_view(operand, array, array.data.ptr)
 
-    output = None if out is None else view("out", out)
+    views = view("a", a), view("b", b), None if out is None else view("out", out)
     with cupy.cuda.Device(a.device.id):
-        return plan_gemm(binary, view("a", a), view("b", b), output, settings)
+        return plan_gemm(binary, *views, settings)
 
 
 def gemm(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> Any:

@@ -25,8 +25,8 @@ def plan(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> Planne
     require_same_kind(np.ndarray, b=b, out=out)
     if out is not None and not out.flags.writeable:
         raise OperandError("read-only: out cannot be written")
-    output = None if out is None else _view("out", out)
-    return plan_gemm(binary, _view("a", a), _view("b", b), output, settings)
+    views = _view("a", a), _view("b", b), None if out is None else _view("out", out)
+    return plan_gemm(binary, *views, settings)
 
 
 def gemm(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> Any:

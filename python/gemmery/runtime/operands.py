@@ -1,6 +1,7 @@
 """Turns any framework's arrays into a GEMM's three matrices."""
 
 import math
+from itertools import pairwise
 from numbers import Real
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ def _as_matrix(operand: str, view: View) -> View:
     """Folds the leading dimensions into one."""
     rows = math.prod(view.shape[:-1])
     leading = [(n, s) for n, s in zip(view.shape[:-1], view.strides[:-1], strict=True) if n != 1]
-    uneven = any(s != n * inner for (_, s), (n, inner) in zip(leading, leading[1:], strict=False))
+    uneven = any(s != n * inner for (_, s), (n, inner) in pairwise(leading))
     if uneven and rows and view.shape[-1]:
         raise OperandError(
             f"strides: the leading dimensions of {operand}, with shape {view.shape} and strides "

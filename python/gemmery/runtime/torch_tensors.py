@@ -39,9 +39,9 @@ def plan(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> Planne
         dtype = dtype_named(operand, str(tensor.dtype).removeprefix("torch."))
         return View(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride())
 
-    output = None if out is None else view("out", out)
+    views = view("a", a), view("b", b), None if out is None else view("out", out)
     with torch.cuda.device(a.device) if a.is_cuda else nullcontext():
-        return plan_gemm(binary, view("a", a), view("b", b), output, settings)
+        return plan_gemm(binary, *views, settings)
 
 
 def _run(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> None:

@@ -152,7 +152,8 @@ def _legal_points(
     bound: dict[str, Any] = {}
 
     def descend(depth: int) -> Iterator[Point]:
-        for bound[names[depth]] in values[depth]:
+        for value in values[depth]:
+            bound[names[depth]] = value
             for rule, needs in rules_at[depth]:
                 if reason := rule(**{name: bound[name] for name in needs}):
                     key = f"{family.name}.{rule.__name__}"

@@ -1,10 +1,10 @@
 """What the build needs to know about a compiler."""
 
-import os
 import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gemmery.errors import BuildError
 from gemmery.files import digest
@@ -56,7 +56,7 @@ class Toolchain:
 
 def find_program(*candidates: str | None) -> str | None:
     found = next(filter(None, map(shutil.which, filter(None, candidates))), None)
-    return found and os.path.abspath(found)
+    return found and str(Path(found).absolute())
 
 
 def ask(*command: str) -> str:

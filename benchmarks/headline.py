@@ -1,0 +1,96 @@
+"""A Hopper release against cuBLAS and the best of cuBLASLt's first eight heuristics, by turns."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+
+from cublaslt import heuristic_launches
+from gemmery.locations import DATA
+from gemmery.operations import cublas
+from gemmery.operations.gemm import GEMM
+from gemmery.operations.operation import Case
+from gemmery.report.plots import ratio_bars
+from gemmery.sweep.documents import Entry
+from gemmery.sweep.problems import Problem, read_problems
+from release_bench import ReleaseBench, microseconds, verified
+
+
+@dataclass(frozen=True)
+class Times:
+    problem: Problem
+    ours: float
+    ours_without_pdl: float
+    cublas: float
+    best_of_lt: float
+
+    @property
+    def sizes(self) -> str:
+        return f"{self.problem.m}x{self.problem.n}x{self.problem.k}"
+
+    @property
+    def speedups(self) -> list[float]:
+        return [
+            peer / ours
+            for ours in (self.ours, self.ours_without_pdl)
+            for peer in (self.cublas, self.best_of_lt)
+        ]
+
+
+def measure(bench: ReleaseBench, problem: Problem) -> Times:
+    dtype, layout = (bench.choices[0][key] for key in ("dtype", "layout"))
+    with bench.workload(Case(dtype, layout, problem.m, problem.n, problem.k)) as workload:
+        launches = [verified(workload, bench.binary, options) for options in ("", "pdl=0")]
+        launches.append(GEMM.baseline(bench.device, workload.case, workload.timed.sets))
+        ours, without_pdl, vendor, *lt = microseconds(
+            workload, launches + heuristic_launches(workload, 8)
+        )
+    return Times(problem, ours, without_pdl, vendor, min(lt))
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells, "x cuBLAS", "x best Lt", "x cuBLAS, no PDL", "x best Lt, no PDL")
+    print_row("---", *["---:"] * (len(cells) + 3))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release", type=Path)
+    parser.add_argument("--problems", default=str(DATA / "configs/problems/headline.csv"))
+    parser.add_argument("--plot", type=Path, help="an SVG file to write")
+    arguments = parser.parse_args()
+    bench = ReleaseBench(arguments.release)
+    print(f"{bench.device.info.model}, driver {bench.device.info.driver}, {cublas.name()}")
+
+    print_header("Problem", "M x N x K", "us", "cuBLAS us")
+    results = []
+    for problem in read_problems(Entry(arguments.problems, "--problems"), Path()):
+        results.append(times := measure(bench, problem))
+        cells = (f"{times.ours:.1f}", f"{times.cublas:.1f}", *(f"{s:.3f}" for s in times.speedups))
+        print_row(problem.name, times.sizes, *cells)
+
+    groups: dict[str, list[Times]] = {}
+    for times in results:
+        together = times.problem.group in ("square", "prefill")
+        groups.setdefault("square and prefill" if together else times.problem.group, []).append(
+            times
+        )
+    groups["all but unaligned"] = [t for t in results if t.problem.group != "unaligned"]
+    print_header("Group", "Shapes", "Lowest x cuBLAS")
+    for name, members in groups.items():
+        if members:
+            columns = list(zip(*(times.speedups for times in members), strict=True))
+            means = (f"{geometric_mean(column):.3f}" for column in columns)
+            print_row(name, str(len(members)), f"{min(columns[0]):.3f}", *means)
+    if arguments.plot:
+        labels, speedups = [t.sizes for t in results], [t.speedups[0] for t in results]
+        arguments.plot.write_text(ratio_bars(labels, speedups, f"speed-up over {cublas.name()}"))
+
+
+if __name__ == "__main__":
+    main()

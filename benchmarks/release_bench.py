@@ -1,0 +1,53 @@
+"""Times a release in this process, by the same code as a sweep's final round."""
+
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gemmery.archs import arch_named
+from gemmery.bench.devices.discovery import device_for, open_device
+from gemmery.bench.measuring import Contender, interleave, screen
+from gemmery.bench.method import Inputs
+from gemmery.bench.workload import Workload
+from gemmery.files import device_lock_folder, folder_lock
+from gemmery.operations.gemm import GEMM
+from gemmery.operations.operation import Case, Launch
+from gemmery.runtime.abi import Binary
+
+
+class ReleaseBench:
+    """For a release that is still in its build folder, beside the verifier."""
+
+    def __init__(self, release: Path) -> None:
+        manifest = json.loads((release / "manifest.json").read_bytes())
+        self.arch_folder = release.resolve().parents[1]
+        self.choices = manifest["choices"]
+        self.binary = Binary(str(release.resolve() / manifest["library"]))
+        self.device = open_device(
+            device_for(arch_named(manifest["arch"])), self.arch_folder / "verifier.so"
+        )
+
+    @contextmanager
+    def workload(self, case: Case) -> Iterator[Workload]:
+        lock = device_lock_folder(self.device.info.lock_key)
+        with folder_lock(lock, lambda: print("Waiting for the device"), threading.Event()):
+            workload = Workload(self.device, GEMM, case, Inputs())
+            yield workload
+            workload.free()
+
+
+def verified(workload: Workload, binary: Binary, options: str = "") -> Launch:
+    contender = Contender(workload, binary, options)
+    screen(workload, contender)
+    return contender.launch_on(workload.timed)
+
+
+def microseconds(workload: Workload, launches: list[Launch]) -> list[float]:
+    times = []
+    for result in interleave(workload, launches):
+        if result.latency_ms is None:
+            raise SystemExit(f"{workload.case}: {result.detail}")
+        times.append(result.latency_ms * 1e3)
+    return times

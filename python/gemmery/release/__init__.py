@@ -1,0 +1,1 @@
+"""Turns results into a release: selection, dispatch table, manifest, archive and wheel."""

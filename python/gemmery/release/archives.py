@@ -1,0 +1,52 @@
+"""The archive and the wheel. Nothing in them depends on the time, the user or the folder."""
+
+import base64
+import gzip
+import hashlib
+import io
+import tarfile
+import zipfile
+from collections.abc import Mapping
+
+from gemmery.locations import PACKAGE
+from gemmery.release.identity import Identity
+from gemmery.release.rendering import render
+
+_EPOCH = 315532800  # 1980, the earliest date that a zip file holds
+
+
+def make_archive(release: Identity, files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name in sorted(files):
+            member = tarfile.TarInfo(f"{release.stem}/{name}")
+            member.size, member.mtime = len(files[name]), _EPOCH
+            archive.addfile(member, io.BytesIO(files[name]))
+    return gzip.compress(buffer.getvalue(), mtime=0)
+
+
+def make_wheel(release: Identity, files: Mapping[str, bytes]) -> bytes:
+    """It carries its own copy of the runtime, so its users need no Gemmery."""
+    package, info = release.name, f"{release.stem}.dist-info"
+    members = {f"{package}/__init__.py": render("module.py", release=release).encode()}
+    members |= {
+        f"{package}/_runtime/{p.name}": p.read_bytes() for p in sorted(PACKAGE.glob("runtime/*.py"))
+    }
+    members |= {f"{package}/release/{name}": files[name] for name in sorted(files)}
+    members |= {
+        f"{info}/{name}": render(name, release=release).encode() for name in ("METADATA", "WHEEL")
+    }
+    record = [f"{name},sha256={_checksum(data)},{len(data)}\n" for name, data in members.items()]
+    members[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as wheel:
+        for name, data in members.items():
+            member = zipfile.ZipInfo(name)
+            member.external_attr = 0o100644 << 16
+            wheel.writestr(member, data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def _checksum(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,0 +1,58 @@
+"""The files of a release folder, and its manifest."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+from gemmery import __version__
+from gemmery.release.identity import Identity
+from gemmery.release.rendering import render
+from gemmery.release.selection import Table
+from gemmery.runtime.abi import ABI_VERSION
+from gemmery.runtime.loading import RELEASE_FORMAT
+
+
+def release_files(
+    release: Identity,
+    library: bytes,
+    header: str,
+    tables: Sequence[Table],
+    provenance: Mapping[str, object],
+) -> dict[str, bytes]:
+    cmake = f"lib/cmake/{release.name}/{release.name}"
+    texts = {
+        "include/gemmery.h": header,
+        f"{cmake}Config.cmake": render("config.cmake", release=release),
+        f"{cmake}ConfigVersion.cmake": render("version.cmake", release=release),
+        f"lib/pkgconfig/{release.name}.pc": render("library.pc", release=release),
+    }
+    files = {release.library: library} | {name: text.encode() for name, text in texts.items()}
+    manifest = {
+        "format": RELEASE_FORMAT,
+        "abi": ABI_VERSION,
+        "name": release.name,
+        "version": release.version,
+        "gemmery": __version__,
+        "library": release.library,
+        **provenance,
+        "checksums": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
+        "choices": [choice for table in tables for choice in _choices(table)],
+    }
+    return files | {"manifest.json": (json.dumps(manifest, indent=1) + "\n").encode()}
+
+
+def _choices(table: Table) -> list[dict[str, object]]:
+    return [
+        {
+            "dtype": table.dtype,
+            "layout": table.layout,
+            **dict(zip("MNK", shape, strict=True)),
+            **dict(zip(("kernel", "options"), table.winner(shape), strict=True)),
+            "measurements": [
+                {"kernel": name, "options": options, **asdict(t)}
+                for (name, options), t in timings.items()
+            ],
+        }
+        for shape, timings in table.timings.items()
+    ]

@@ -1,0 +1,109 @@
+"""Picks, from stored results, the kernels that earn a place in a release."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from gemmery.bench.campaign import Built
+from gemmery.bench.method import FAILURES, Status
+from gemmery.bench.results import Row
+from gemmery.errors import BuildError
+
+Shape = tuple[int, int, int]
+Contestant = tuple[str, str]  # a kernel's name, and run-time options
+
+
+@dataclass(frozen=True)
+class Timing:
+    screen_ms: float
+    final_ms: float | None
+    cost: float
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        """The final round decides; the screen only where no finalist may ship."""
+        return self.final_ms or math.inf, self.screen_ms
+
+
+@dataclass(frozen=True)
+class Table:
+    """What dispatch knows about one dtype and layout."""
+
+    dtype: str
+    layout: str
+    contestants: list[Contestant]
+    timings: dict[Shape, dict[Contestant, Timing]]
+
+    def winner(self, shape: Shape) -> Contestant:
+        return _fastest(self.timings[shape])
+
+
+def _fastest(timings: Mapping[Contestant, Timing]) -> Contestant:
+    return min(timings, key=lambda contestant: (timings[contestant].rank, contestant))
+
+
+def select_tables(
+    rows: Sequence[Row], libraries: Mapping[str, Built], atomics: bool, note: Callable[[str], None]
+) -> list[Table]:
+    rows = [row for row in rows if row["kernel"] in libraries]
+    unfit = {row["kernel"] for row in rows if row["status"] in FAILURES or row["barred"]}
+    stale = {
+        row["kernel"] for row in rows if row["library_sha256"] != libraries[row["kernel"]].sha256
+    } - unfit
+    if stale:
+        note(f"{len(stale)} kernels have changed since they were measured, and are left out.")
+
+    timings: dict[tuple[str, str], dict[Shape, dict[Contestant, Timing]]] = {
+        (built.kernel.dtype, built.kernel.layout): defaultdict(dict) for built in libraries.values()
+    }
+    for row in rows:
+        kernel = libraries[row["kernel"]].kernel
+        if row["status"] != Status.OK or kernel.name in unfit or kernel.name in stale:
+            continue
+        if atomics or kernel.family.is_repeatable(row["options"]):
+            shape, timing = _read_timing(row)
+            by_contestant = timings[kernel.dtype, kernel.layout][shape]
+            known = by_contestant.get((kernel.name, row["options"]))  # a shape with a pinned twin
+            if known is None or timing.rank < known.rank:
+                by_contestant[kernel.name, row["options"]] = timing
+    return [_table(*kind, timings[kind], libraries) for kind in sorted(timings)]
+
+
+def _read_timing(row: Row) -> tuple[Shape, Timing]:
+    try:
+        final = float(row["final_ms"]) if row["final_ms"] else None
+        timing = Timing(float(row["latency_ms"]), final, float(row["cost"]))
+        if not all(0 < value < math.inf for value in (timing.screen_ms, timing.cost, final or 1)):
+            raise ValueError("a time is not above 0")
+        return (int(row["M"]), int(row["N"]), int(row["K"])), timing
+    except ValueError as error:
+        raise BuildError(f"results.csv is damaged in a row of {row['kernel']}: {error}") from None
+
+
+def _table(
+    dtype: str,
+    layout: str,
+    timings: Mapping[Shape, dict[Contestant, Timing]],
+    libraries: Mapping[str, Built],
+) -> Table:
+    measured = {contestant for by_contestant in timings.values() for contestant in by_contestant}
+    general = {name for name, _ in measured if libraries[name].kernel.family.general}
+    if not general:
+        raise BuildError(
+            f"nothing to package for {dtype} {layout}: a release needs a verified, unchanged kernel "
+            "that takes any shape, and every such kernel here has failed, is stale or is not selected"
+        )
+    names = {_fastest(by_contestant)[0] for by_contestant in timings.values()}
+    if not names & general:
+        largest = max(
+            (s for s in timings if any(c[0] in general for c in timings[s])), key=math.prod
+        )
+        names.add(_fastest({c: t for c, t in timings[largest].items() if c[0] in general})[0])
+    contestants = {contestant for contestant in measured if contestant[0] in names}
+    contestants.add((min(names & general), ""))  # with no options it declines nothing
+    kept = {
+        s: {c: t for c, t in sorted(timings[s].items()) if c in contestants}
+        for s in sorted(timings)
+    }
+    return Table(dtype, layout, sorted(contestants), kept)

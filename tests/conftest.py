@@ -1,0 +1,88 @@
+import importlib.util
+import os
+import shutil
+
+import hypothesis
+import pytest
+
+from gemmery import DeviceError
+from gemmery.archs import arch_named
+from gemmery.bench.devices.discovery import device_for, open_device
+from support import Project
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, max_examples=60, deadline=None, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+HOPPER_SPACES = (
+    {"family": "hopper", "tile_m": 128, "tile_n": 256, "cluster_m": 2},
+    {"family": "hopper", "tile_m": 64, "tile_n": 128, "tile_k": 128, "cluster_m": 2, "cluster_n": 2, "swap": True},
+    {"family": "hopper", "tile_m": 128, "tile_n": 176, "cluster_n": 2, "ping_pong": True},
+    {"family": "hopper", "tile_m": 256, "tile_n": 160, "cluster_n": 2},
+    {"family": "hopper", "tile_m": 64, "tile_n": 48, "consumers": 1, "stages": 2},
+    {"family": "hopper", "tile_m": 16, "tile_n": 64, "consumers": 1, "swap": True, "stages": "half"},
+)  # fmt: skip
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            device_for(arch_named("sm_90a"))
+        except DeviceError as error:
+            pytest.skip(f"needs a Hopper GPU: {error}")
+    for marker in item.iter_markers("needs"):
+        for name in marker.args:
+            if not (shutil.which(name) or (name.isidentifier() and importlib.util.find_spec(name))):
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def cpu_build(tmp_path_factory):
+    """A cpu kernel for each dtype and layout, with blocks small enough for tests to cross them."""
+    built = Project(tmp_path_factory.mktemp("cpu"))
+    space = {"family": "cpu", "block_m": 48, "block_n": 96, "block_k": 64}
+    built.write_sweep(space, dtype=["fp16", "bf16"], layout=["rcr", "rrr", "crr", "ccr"])
+    built.scons("kernels", "export")
+    return built
+
+
+@pytest.fixture(scope="session")
+def cpu_release(tmp_path_factory):
+    built = Project(tmp_path_factory.mktemp("release"))
+    built.write_sweep(
+        {"family": "cpu", "micro_m": [1, 6]},
+        problems="1x512x512,192x192x192",
+        release_name="demo",
+        release_version="1.2",
+    )
+    built.write_sweep({"family": "cpu"}, name="t", dtype="fp16", layout="rrr")
+    built.scons("sweep=s,t", "package")
+    return built
+
+
+@pytest.fixture(scope="session")
+def hopper_build(tmp_path_factory):
+    built = Project(tmp_path_factory.mktemp("hopper"), "sm_90a")
+    built.write_sweep(*HOPPER_SPACES, dtype=["fp16", "bf16"], layout=["rcr", "rrr", "crr", "ccr"])
+    built.scons("kernels")
+    return built
+
+
+@pytest.fixture(scope="session")
+def hopper_release(hopper_build):
+    options = {"pdl": True, "split_k": [1, 4], "reduction": ["two_stage", "atomic", "stream_k"]}
+    spaces = (HOPPER_SPACES[0] | options, HOPPER_SPACES[-1] | options)
+    hopper_build.write_sweep(*spaces, name="t", problems="16x1024x8192,2048x2048x512")
+    hopper_build.scons("sweep=t", "dtype=bf16,fp16", "package")
+    return hopper_build.path("t/release")
+
+
+@pytest.fixture(scope="session")
+def gpu(hopper_build):
+    return open_device(device_for(arch_named("sm_90a")), hopper_build.path("verifier.so"))

@@ -1,0 +1,119 @@
+"""A copy of the checkout, in which tests run the real `scons`."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gemmery.operations.operation import numpy_type
+
+ROOT = Path(__file__).parents[1]
+KINDS = [(dtype, layout) for dtype in ("fp16", "bf16") for layout in ("rcr", "rrr", "crr", "ccr")]
+_COUNTS = r"(\d+) compiled, (\d+) cached, (\d+) measured, (\d+) final rounds, (\d+) failed"
+
+
+@dataclass
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    @property
+    def did(self):
+        """The closing counts that are not zero."""
+        [counts] = re.findall(_COUNTS, self.stdout)
+        names = ("compiled", "cached", "measured", "finals", "failed")
+        return {name: int(count) for name, count in zip(names, counts, strict=True) if int(count)}
+
+
+class Project:
+    def __init__(self, folder, arch="cpu"):
+        self.folder, self.arch = folder, arch
+        self.environment = {}
+        for name in ("site_scons", "python", "kernels", "configs"):
+            shutil.copytree(ROOT / name, folder / name)
+        shutil.copy(ROOT / "SConstruct", folder)
+        shutil.copytree(ROOT / "tests/faulty", folder / "kernels/faulty")
+
+    def write_sweep(self, *spaces, name="s", problems="32x32x32", **keys):
+        sweep = {"dtype": "bf16", "layout": "rcr", "problems": problems, "spaces": spaces, **keys}
+        (self.folder / f"configs/{name}.yaml").write_text(json.dumps(sweep))
+
+    def start(self, *arguments, **options):
+        return subprocess.Popen(
+            [sys.executable, "-m", "SCons", "sweep=s", f"arch={self.arch}", *arguments],
+            cwd=self.folder,
+            env=os.environ | self.environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+
+    def scons(self, *arguments, succeeds=True, **options):
+        run = finish(self.start(*arguments, **options))
+        assert (run.status == 0) == succeeds, run.output
+        assert "Traceback" not in run.output, run.output
+        return run
+
+    def path(self, name):
+        return self.folder / "build" / self.arch / name
+
+    def libraries(self, pattern="*"):
+        return sorted(self.path("kernels").glob(f"{pattern}.so"))
+
+    def rows(self, name="s/results.csv"):
+        with self.path(name).open(encoding="utf-8", newline="") as file:
+            return list(csv.DictReader(file))
+
+    def edit(self, name, old, new):
+        text = (self.folder / name).read_text()
+        assert old in text
+        (self.folder / name).write_text(text.replace(old, new))
+
+    def stamps(self):
+        """When each output was last written."""
+        files = (p for p in (self.folder / "build").rglob("*") if p.is_file())
+        bookkeeping = ("sconsign", "journal", ".cache")
+        return {p: p.stat().st_mtime_ns for p in files if not any(b in str(p) for b in bookkeeping)}
+
+    def wrap_compiler(self, script):
+        """Makes the compiler a shell script, which ends by running g++."""
+        path = self.folder / "wrapped-g++"
+        path.write_text(f'#!/bin/sh\n{script}\nexec g++ "$@"\n')
+        path.chmod(0o755)
+        self.environment["CXX"] = str(path)
+
+
+def finish(process):
+    stdout, stderr = process.communicate(timeout=600)
+    return Run(process.returncode, stdout, stderr)
+
+
+def faulty(*faults, **parameters):
+    return {"family": "faulty", "fault": faults or "none", **parameters}
+
+
+def integers(shape, dtype="bf16", seed=0):
+    return np.random.default_rng(seed).integers(-2, 3, shape).astype(numpy_type(dtype))
+
+
+def product(a, b):
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(a.dtype)
+
+
+def output_of(*command, **options):
+    result = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
