@@ -7,32 +7,47 @@ problems:
 
 spaces:
   # Many tiles: the widest wgmma, in widths that leave few multiprocessors idle in the last wave.
-  - &hopper {family: hopper, pdl: true, tile_m: 128, tile_n: [128, 192, 208, 224, 240, 256], cluster_m: 2}
-  - {<<: *hopper, tile_n: 256, split_k: [2, 4], reduction: stream_k}
-  - {<<: *hopper, tile_n: [240, 256], order: 8}
-  - {<<: *hopper, tile_n: [208, 256], cluster_m: 1, cluster_n: [1, 2]}
-  - {<<: *hopper, tile_n: 256, cluster_n: 2}
-  - {<<: *hopper, tile_m: 256, tile_n: [128, 160, 192], cluster_m: 1, cluster_n: 2}
-  - {<<: *hopper, tile_m: [144, 160], tile_n: 256, swap: true}
-  # Short K, or an output that TMA cannot address: one team stores while the other multiplies.
-  - {<<: *hopper, tile_n: [128, 176, 192], cluster_m: [1, 2], ping_pong: true}
+  - &wide
+    family: hopper
+    pdl: true
+    evict_first: true
+    tile_m: 128
+    tile_n: [208, 224, 256]
+    cluster_m: [1, 2]
+  - {<<: *wide, tile_n: [208, 256], cluster_m: 1, cluster_n: 2}
+  - {<<: *wide, tile_n: 256, cluster_m: 2, order: 8}
+  - {<<: *wide, tile_n: 256, cluster_m: 2, split_k: [2, 4], reduction: stream_k}
+  - {<<: *wide, tile_m: 256, tile_n: [128, 160, 192], cluster_m: 1, cluster_n: 2}
+  - {<<: *wide, tile_m: [144, 160], tile_n: 256, cluster_m: 2, swap: true, evict_first: false}
 
-  # About one wave of tiles.
-  - {<<: *hopper, tile_n: [64, 96, 128, 224], cluster_m: 1}
-  - {<<: *hopper, tile_n: [96, 112], cluster_m: 2}
-  - {<<: *hopper, tile_n: 64, cluster_m: 1, stages: half, lookahead: 384}
-  - &narrow {family: hopper, pdl: true, consumers: 1, tile_m: 64, tile_n: [64, 96, 112, 128], cluster_m: 2}
-  - {<<: *narrow, tile_n: [64, 128], cluster_m: 1, stages: half, lookahead: 384}
+  # A few waves, a short K or an unaligned C: one team stores while the other multiplies.
+  - &teams {family: hopper, pdl: true, ping_pong: true, tile_m: 128, tile_n: [128, 160, 176, 192], cluster_m: [1, 2]}
+  - {<<: *teams, tile_n: [80, 96, 112], cluster_m: 2}
+  - {<<: *teams, tile_m: 192, tile_n: 128, cluster_m: 1}
 
-  # M up to 64: stream the weights, and let the next launch start beside this one.
-  - {<<: *narrow, tile_n: [32, 48, 112], tile_k: 128, cluster_m: 1, cluster_n: [1, 2]}
-  - &swapped {<<: *narrow, swap: true, tile_m: [16, 32, 64], tile_n: 64, tile_k: 128, cluster_m: 1, stages: [half, full], lookahead: [96, 160]}
-  - {<<: *swapped, tile_m: [16, 64], stages: full, lookahead: 96, split_k: [2, 4], reduction: stream_k}
-  - {<<: *swapped, tile_m: [16, 64], tile_n: 128, tile_k: 64, consumers: 2, stages: full}
+  # One wave: no tile follows, so one consumer with more staging buffers finishes first.
+  - &single {family: hopper, pdl: true, consumers: 1, tile_m: 128, tile_n: [128, 192], cluster_m: 2}
+  - {<<: *single, tile_n: 128, swap: true}
+  - {<<: *single, tile_m: 64, tile_n: [64, 96, 112, 128], tile_k: [64, 128], lookahead: 192}
+  # A few microseconds: leave room for the next launch, and let it prefetch all that it needs.
+  - {<<: *single, tile_m: 64, tile_n: [64, 128], cluster_m: 1, stages: half, lookahead: 384}
+  - {<<: *single, tile_n: 64, consumers: 2, cluster_m: 1, stages: half, lookahead: 384, order: 4}
+
+  # M up to 64: stream the weights.
+  - &streaming
+    <<: *single
+    evict_first: [false, true]
+    tile_m: 64
+    tile_n: [32, 48, 112]
+    tile_k: 128
+    cluster_m: 1
+    cluster_n: [1, 2]
+  - &swapped {<<: *streaming, swap: true, tile_m: [16, 32, 64], tile_n: 64, cluster_n: 1, lookahead: [96, 160]}
+  - {<<: *swapped, tile_m: [16, 64], evict_first: true, lookahead: 96, split_k: [2, 4], reduction: stream_k}
 
   # Few tiles and a deep K.
-  - {<<: *hopper, tile_n: 128, tile_k: [64, 128], split_k: [2, 4, 8, 16, 32]}
-  - {<<: *narrow, tile_n: [64, 128], split_k: [2, 4, 8, 16]}
+  - {<<: *single, tile_n: 128, split_k: [2, 3, 5, 8, 11, 16]}
+  - {<<: *single, tile_m: 64, tile_n: 64, split_k: [2, 4, 8]}
 
   - family: cpu
     block_m: 1024

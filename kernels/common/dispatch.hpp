@@ -47,7 +47,7 @@ struct DispatchTable {
       const float ratio = shape->log_ratios[contestant];
       if (ratio != ratio) continue;
       const float m = shape->log_m - log_m, n = shape->log_n - log_n, k = shape->log_k - log_k;
-      const float distance = 0.5f + m * m + n * n + k * k, weight = 1 / (distance * distance);
+      const float weight = 1 / (0.5f + m * m + n * n + k * k);
       sum += weight * ratio;
       weights += weight;
     }

@@ -18,7 +18,9 @@ struct Matrix {
   uint16_t* data;
   int64_t lines, length, pitch;
 
-  int64_t span() const { return lines && length ? (lines - 1) * pitch + length : 0; }
+  GEMMERY_HOST_DEVICE int64_t span() const {
+    return lines && length ? (lines - 1) * pitch + length : 0;
+  }
 };
 
 struct Gemm {

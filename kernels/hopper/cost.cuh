@@ -14,20 +14,27 @@ float estimate_microseconds(const Gemm& gemm, const TileSchedule& s, int64_t par
   constexpr float kL2Rate = 7.7e6, kMemoryRate = 3e6, kPartialRate = 1.5e6;
   const float rows = smaller<int64_t>(L::kRows, L::kSwap ? gemm.n : gemm.m);
   const float columns = smaller<int64_t>(L::kColumns, L::kSwap ? gemm.m : gemm.n);
-  const float waves = ceil_div(s.units(), s.workers);
-  const float steps = waves * ceil_div(s.steps, s.splits) + s.stream_share;
-  const float all_steps = float(s.rows) * s.columns * s.steps * L::kClusterSize;
+  const float step_bytes =
+      2.f * (gemm.m * gemm.k + gemm.n * gemm.k + gemm.m * gemm.n) / s.rows / s.columns / s.steps;
 
-  const float limits[] = {
-      steps * L::kRows * L::kColumns * L::kDepth / kProductRate,
-      steps * (rows + columns) * L::kDepth * 2 / kIngestRate,
-      all_steps * (rows / L::kClusterColumns + columns / L::kClusterRows) * L::kDepth * 2 / kL2Rate,
-      2.f * (gemm.m * gemm.k + gemm.n * gemm.k + gemm.m * gemm.n) / kMemoryRate};
-  double sum = 0;  // a soft maximum: limits that are close to each other interfere
-  for (const float limit : limits) sum += pow(limit, 8);
+  // The time of one step, while that many workers are busy.
+  const auto step = [&](int busy) {
+    const float limits[] = {
+        // A narrow wgmma is bound by reading its left operand.
+        L::kRows * larger(L::kColumns, 32 + L::kColumns / 2) * L::kDepth / kProductRate,
+        (rows + columns) * L::kDepth * 2 / kIngestRate,
+        busy * (rows * L::kClusterRows + columns * L::kClusterColumns) * L::kDepth * 2 / kL2Rate,
+        busy * step_bytes / kMemoryRate};
+    float sum = 0;  // a soft maximum, the 8-norm: limits that are close to each other interfere
+    for (float limit : limits) limit *= limit, limit *= limit, sum += limit * limit;
+    return busy ? sqrtf(sqrtf(sqrtf(sum))) : 0;
+  };
+  const float waves = s.units() / s.workers * step(s.workers) + step(s.units() % s.workers);
+  const float main_loop =
+      waves * ceil_div(s.steps, s.splits) + s.stream_share * step(s.stream_workers);
   const float last_store = rows * columns / 16e3f;
   const float reduction = partial_bytes ? 1.5f + partial_bytes / kPartialRate : 0;
-  return 2 + pow(sum, 0.125) + last_store + reduction;
+  return 2 + main_loop + last_store + reduction;
 }
 
 }  // namespace gemmery::hopper

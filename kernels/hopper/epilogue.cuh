@@ -136,7 +136,8 @@ class Epilogue {
         if (inside) *c = value;
       });
     } else if (ptx::elect_one()) {
-      ptx::tma_store(&map_, at.x, at.y, buffer, arguments_.policies[2]);
+      ptx::tma_store(&map_, at.x, at.y, buffer,
+                     ptx::eviction_policy(arguments_.cache.evict_output));
       ptx::tma_store_commit();
     }
     __syncwarp();
@@ -167,7 +168,7 @@ class Epilogue {
     if (arguments_.c_by_tma) {
       if (ptx::elect_one()) {
         ptx::barrier_arrive_expecting(loaded_, L::kChunkBytes);
-        ptx::tma_load(staging_, &map_, at.x, at.y, loaded_, arguments_.policies[2]);
+        ptx::tma_load(staging_, &map_, at.x, at.y, loaded_, ptx::eviction_policy(false));
       }
       ptx::barrier_wait(loaded_, fetches_++ % 2);
     } else {

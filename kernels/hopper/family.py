@@ -85,17 +85,16 @@ class Block:
     @property
     def held_chunks(self) -> int:
         """The chunks of output that wait in spare registers while the next tile starts."""
-        if self.ping_pong or self.accumulators <= 32:
+        if self.ping_pong or self.consumers == 1 or self.accumulators <= 32:
             return 0
         spare = max(232 - WORKING_REGISTERS - self.accumulators, 0)
         return min(self.chunks, spare // (self.chunk_columns // 4))
 
     @property
     def staging_buffers(self) -> int:
-        """A second buffer for each warp, where the stages leave room for it."""
-        one, two = self.bytes_with(1), self.bytes_with(2)
-        limit = SHARED_BYTES_OF_TWO if one <= SHARED_BYTES_OF_TWO else SHARED_BYTES
-        return 2 if two <= limit else 1
+        """One for each of a warp's chunks, as far as the stages leave room."""
+        limit = SHARED_BYTES_OF_TWO if self.bytes_with(1) <= SHARED_BYTES_OF_TWO else SHARED_BYTES
+        return max((n for n in range(1, self.chunks + 1) if self.bytes_with(n) <= limit), default=1)
 
     @property
     def shared_bytes(self) -> int:
@@ -217,9 +216,7 @@ FAMILY = Family(
         Parameter("order", default=16, most=1024),
         Parameter("pdl", default=False, choices=(False, True)),
         Parameter("lookahead", default=96, most=4096),
-        Parameter("ramp", default=100),
-        Parameter("evict", default=1, choices=tuple(range(8))),
-        Parameter("promotion", default=2, choices=(0, 1, 2, 3)),
+        Parameter("evict_first", default=False, choices=(False, True)),
     ),
     rules=(
         wgmma_shape,

@@ -68,11 +68,9 @@ class HopperGemm {
     const Option options[] = {{"split_k", &split_k_, 1, 256},
                               {"reduction", &reduction_, kTwoStage, kStreamK, reductions},
                               {"order", &order_, 1, 1024},
+                              {"pdl", &pdl_, 0, 1},
                               {"lookahead", &lookahead_, 1, 4096},
-                              {"ramp", &ramp_, 0, 100},
-                              {"evict", &evict_, 0, 7},
-                              {"promotion", &promotion_, 0, 3},
-                              {"pdl", &pdl_, 0, 1}};
+                              {"evict_first", &evict_first_, 0, 1}};
     GEMMERY_TRY(read_gemm<Config>(call, gemm_));
     GEMMERY_TRY(read_options(call.options, options, sizeof options / sizeof *options));
     if (gemm_.empty()) return GEMMERY_OK;
@@ -97,7 +95,7 @@ class HopperGemm {
     s.steps = ceil_div(gemm_.k, L::kDepth);
     s.band = smaller<int>(s.rows, ceil_div(order_, L::kClusterRows));
     const int64_t tiles = int64_t(s.rows) * s.columns;
-    if (tiles > INT32_MAX / 1024 || int64_t(s.steps) * available > INT32_MAX)
+    if (tiles * split_k_ > INT32_MAX / 2 || int64_t(s.steps) * available > INT32_MAX)
       return fail(GEMMERY_UNSUPPORTED, "tiles: %ld tiles of %d steps are too many", tiles, s.steps);
 
     s.split(1, available);
@@ -121,7 +119,22 @@ class HopperGemm {
     return GEMMERY_OK;
   }
 
-  static int turn_mask(int sharers) { return (1 << (31 - __builtin_clz(sharers | 1))) - 1; }
+  CacheAdvice cache_advice(int rows, int columns) const {
+    constexpr int64_t kLargeOutput = 16 << 20;  // elements: more than L2 would keep for a reader
+    const auto turn_mask = [](int sharers) { return (1 << (31 - __builtin_clz(sharers | 1))) - 1; };
+    const TileSchedule& s = schedule_;
+    const int first_wave = smaller(s.workers, s.rows * s.columns);
+    CacheAdvice advice;
+    advice.lookahead_steps = ceil_div(lookahead_ * 1024, L::kStageBytes);
+    advice.left_turns = turn_mask(smaller(s.columns, first_wave / s.band));
+    advice.right_turns = turn_mask(smaller(s.band, first_wave));
+    advice.prefetch = pdl_;
+    // The larger operand, if no later wave reads it again, should not push the rest out of L2.
+    advice.evict_left = evict_first_ && rows >= columns && s.columns * s.band <= s.workers;
+    advice.evict_right = evict_first_ && columns >= rows && s.rows <= s.band;
+    advice.evict_output = evict_first_ && gemm_.m * gemm_.n >= kLargeOutput;
+    return advice;
+  }
 
   int layers() const { return reduction_ == kAtomic ? 1 : schedule_.splits; }
 
@@ -139,7 +152,7 @@ class HopperGemm {
     input.readable.data = reinterpret_cast<uint16_t*>(workspace + input.offset);
     const unsigned blocks = ceil_div(input.given.lines * input.readable.pitch / 8, kRepackThreads);
     return cuda::launch(repack<L>, {blocks, kRepackThreads, stream, pdl_ != 0}, input.given,
-                        input.readable, input.given.span());
+                        input.readable);
   }
 
   Status launch_reduction(const Arguments& arguments, int layer_count, void* stream) const {
@@ -162,21 +175,7 @@ class HopperGemm {
 
     // A store that ends inside a 16-byte unit is left to ordinary instructions.
     arguments.c_by_tma = tma_can_address(gemm_.c) && gemm_.n % 8 == 0;
-    arguments.lookahead_steps = ceil_div(lookahead_ * 1024, L::kStageBytes);
-    arguments.prefetch = pdl_;
-    arguments.ramp = ramp_;
-    const int first_wave = smaller(schedule_.workers, schedule_.rows * schedule_.columns);
-    arguments.left_turns = turn_mask(smaller(schedule_.columns, first_wave / schedule_.band));
-    arguments.right_turns = turn_mask(smaller(schedule_.band, first_wave));
-    // An operand that no later wave reads again should not push the rest out of L2.
-    const bool left_once = schedule_.columns * schedule_.band <= schedule_.workers ||
-                           schedule_.rows * schedule_.columns <= schedule_.workers,
-               right_once = schedule_.rows <= schedule_.band;
-    const bool first[] = {left_once && (arguments.rows >= arguments.columns || evict_ == 2),
-                          right_once && (arguments.columns >= arguments.rows || evict_ == 2),
-                          gemm_.m * gemm_.n >= 16 << 20};
-    for (int i = 0; i < 3; ++i)
-      arguments.policies[i] = evict_ && first[i] ? 0x12F0000000000000 : 0x1000000000000000;
+    arguments.cache = cache_advice(arguments.rows, arguments.columns);
     arguments.reduction = Reduction(reduction_);
     arguments.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
     arguments.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
@@ -187,11 +186,11 @@ class HopperGemm {
     TensorMaps maps = {};
     TensorMapEncoder encoder;
     GEMMERY_TRY(encoder.open());
-    GEMMERY_TRY(encoder.encode_operand<typename L::Left>(maps.left, left_.readable, promotion_));
-    GEMMERY_TRY(encoder.encode_operand<typename L::Right>(maps.right, right_.readable, promotion_));
+    GEMMERY_TRY(encoder.encode_operand<typename L::Left>(maps.left, left_.readable));
+    GEMMERY_TRY(encoder.encode_operand<typename L::Right>(maps.right, right_.readable));
     maps.c = maps.left.slice;  // all are prefetched, so none may be invalid
     if (arguments.c_by_tma)
-      GEMMERY_TRY(encoder.encode(maps.c, gemm_.c, L::kChunkLines, L::kChunkLength, 0));
+      GEMMERY_TRY(encoder.encode(maps.c, gemm_.c, L::kChunkLines, L::kChunkLength));
 
     const bool split = schedule_.splits > 1;
     cuda::Launch how = launch_shape();
@@ -207,8 +206,9 @@ class HopperGemm {
     return split ? launch_reduction(arguments, layers(), call.stream) : GEMMERY_OK;
   }
 
-  int split_k_ = 1, reduction_ = kTwoStage, order_ = 16, pdl_ = 0;
-  int lookahead_ = 96, ramp_ = 100, evict_ = 1, promotion_ = 2;
+  // The defaults are those of family.py.
+  int split_k_ = 1, reduction_ = kTwoStage, order_ = 16, pdl_ = 0, lookahead_ = 96,
+      evict_first_ = 0;
   Gemm gemm_;
   TileSchedule schedule_;
   Input left_, right_;

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
     if constexpr (L::kConsumerRegisters > 0) ptx::shrink_registers<L::kProducerRegisters>();
     if (warp == L::kConsumerWarps && ptx::elect_one()) produce(loader, queue, first);
   } else {
-    if (warp == 0 && arguments.prefetch && ptx::elect_one()) loader.prefetch(first);
+    if (warp == 0 && arguments.cache.prefetch && ptx::elect_one()) loader.prefetch(first);
     __syncwarp();
     if constexpr (L::kConsumerRegisters > 0) ptx::grow_registers<L::kConsumerRegisters>();
     consume(maps, arguments, shared, warp);

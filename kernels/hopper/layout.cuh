@@ -27,16 +27,20 @@ struct TensorMaps {
   CUtensorMap c;
 };
 
+struct CacheAdvice {
+  int lookahead_steps;
+  int left_turns, right_turns;  // masks: the blocks that share an operand prefetch it by turns
+  bool prefetch;
+  bool evict_left, evict_right, evict_output;
+};
+
 struct Arguments {
   TileSchedule schedule;
   int rows, columns;
+  CacheAdvice cache;
   Matrix c;
   float alpha, beta;
   bool c_by_tma;
-  bool prefetch;
-  int lookahead_steps, ramp;
-  int left_turns, right_turns;  // masks: the blocks that share an operand prefetch it by turns
-  uint64_t policies[3];
   Reduction reduction;
   float4* partials;
   uint64_t* flags;

@@ -36,20 +36,20 @@ class Loader {
       : maps_(maps), arguments_(arguments), shared_(shared), place_(place) {}
 
   // Safe while the previous kernel still writes the operands: every write passes through L2.
-  // Of the blocks that share a part of an operand, only one asks for it.
+  //
   __device__ void prefetch(const Work& work) const {
     const Span rows = rows_of(work), columns = columns_of(work);
     const auto fetch = [](const CUtensorMap* map, int, int x, int y) {
       ptx::tma_prefetch(map, x, y);
     };
     const int end =
-        smaller(work.end_step, work.first_step + arguments_.lookahead_steps) * L::kSlabs;
+        smaller(work.end_step, work.first_step + arguments_.cache.lookahead_steps) * L::kSlabs;
 #pragma unroll 1
     for (int slab = work.first_step * L::kSlabs; slab < end; ++slab) {
-      if (((slab ^ work.column) & arguments_.left_turns) == 0)
+      if (((slab ^ work.column) & arguments_.cache.left_turns) == 0)
         Left::for_each_box(maps_.left, rows.origin, rows.present, slab * kLine, place_.column(),
                            fetch);
-      if (((slab ^ work.row) & arguments_.right_turns) == 0)
+      if (((slab ^ work.row) & arguments_.cache.right_turns) == 0)
         Right::for_each_box(maps_.right, columns.origin, columns.present, slab * kLine,
                             place_.row(), fetch);
     }
@@ -59,25 +59,26 @@ class Loader {
   // keep memory busy between the two, and late enough for what it fetches to stay in L2.
   __device__ void load(const Work& work, bool last) {
     const int handover =
-        last ? larger(work.first_step, work.end_step - arguments_.lookahead_steps) : -1;
+        last ? larger(work.first_step, work.end_step - arguments_.cache.lookahead_steps) : -1;
     uint16_t same_row = 0;
     for (int column = 0; column < L::kClusterColumns; ++column)
       same_row |= 1 << (column * L::kClusterRows + place_.row());
     const uint16_t same_column = ((1 << L::kClusterRows) - 1)
                                  << (place_.column() * L::kClusterRows);
     const Span rows = rows_of(work), columns = columns_of(work);
+    const uint64_t left_policy = ptx::eviction_policy(arguments_.cache.evict_left);
+    const uint64_t right_policy = ptx::eviction_policy(arguments_.cache.evict_right);
     const int bytes =
         L::kSlabs * (Left::bytes_loaded(rows.present) + Right::bytes_loaded(columns.present));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, ring_.advance()) {
       if (step == handover) ptx::launch_next_grid();
-      if (ring_.stage == ramp_) ptx::barrier_wait(shared_.full(0), 0), ramp_ = -1;
+
       wait_until_empty();
       ptx::barrier_arrive_expecting(shared_.full(ring_.stage), bytes);
-      load_operand<Left>(maps_.left, 0, rows, step, place_.column(), same_row,
-                         arguments_.policies[0]);
+      load_operand<Left>(maps_.left, 0, rows, step, place_.column(), same_row, left_policy);
       load_operand<Right>(maps_.right, L::kRightOffset, columns, step, place_.row(), same_column,
-                          arguments_.policies[1]);
+                          right_policy);
     }
   }
 
@@ -123,7 +124,6 @@ class Loader {
   const Arguments& arguments_;
   SharedMemory<L> shared_;
   BlockPlace<L> place_;
-  int ramp_ = arguments_.ramp;
   RingPosition<L::kStages> ring_;
 };
 

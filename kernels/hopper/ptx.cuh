@@ -85,6 +85,13 @@ GEMMERY_PTX void tma_prefetch(const void* map, int x, int y) {
                : "memory");
 }
 
+GEMMERY_PTX uint64_t eviction_policy(bool evict_first) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return evict_first ? first : normal;
+}
+
 GEMMERY_PTX void tma_load(uint32_t to, const void* map, int x, int y, uint32_t barrier,
                           uint64_t policy) {
   asm volatile(

@@ -30,7 +30,7 @@ __device__ __forceinline__ uint4 load_unaligned(const uint16_t* from) {
 
 // A thread writes 16 bytes. L only gives each kernel its own copy.
 template <class L>
-__global__ void __launch_bounds__(kRepackThreads) repack(Matrix from, Matrix to, int64_t span) {
+__global__ void __launch_bounds__(kRepackThreads) repack(Matrix from, Matrix to) {
   ptx::launch_next_grid();
   const uint64_t index = uint64_t(blockIdx.x) * kRepackThreads + threadIdx.x, across = to.pitch / 8;
   const int64_t line = index / across, x = (index - line * across) * 8;
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kRepackThreads) repack(Matrix from, Matrix to,
   if (line >= from.lines || x >= from.length) return;
   const int64_t source = line * from.pitch + x;
   uint16_t* const destination = to.data + line * to.pitch + x;
-  if (source >= 8 && source + 16 <= span) {
+  if (source >= 8 && source + 16 <= from.span()) {
     *reinterpret_cast<uint4*>(destination) = load_unaligned(from.data + source);
   } else {  // the aligned loads would leave the operand
 #pragma unroll 1

@@ -51,7 +51,7 @@ class Graph:
         folder = self.selection.folder
         goals, outputs = [*self.headers], []
         if wanted & {"kernels", "bench", "report", "package"}:
-            goals += [*self.libraries, self._compile_commands()]
+            goals += [*self.verifier, *self.libraries, self._compile_commands()]
         measured = bool(wanted & {"bench", "report"}) or (
             "package" in wanted and self._has_device()
         )
