@@ -76,8 +76,9 @@ def heuristic_launches(workload: Workload, count: int) -> list[Launch]:
     def launch(heuristic: _Heuristic, index: int) -> None:
         a, b, c = map(c_void_p, workload.timed.sets[index])
         status = lt.cublasLtMatmul(
-            handle, matmul, byref(ONE), b, inputs[0], a, inputs[1], byref(ZERO), c, output, c, output,
-            byref(heuristic), workspace, c_size_t(WORKSPACE_BYTES), c_void_p(workload.device.stream),
+            handle, matmul, byref(ONE), b, inputs[0], a, inputs[1],
+            byref(ZERO), c, output, c, output, byref(heuristic),
+            workspace, c_size_t(WORKSPACE_BYTES), c_void_p(workload.device.stream),
         )  # fmt: skip
         check(status)
 

@@ -34,7 +34,8 @@ def main() -> None:
         slowdowns.append(chosen / best)
         speedups.append(vendor / chosen)
         print(
-            f"{case!s:32} chosen {chosen:9.1f} us, best {best:9.1f}, vendor {vendor:9.1f}: {chosen / best:.3f}"
+            f"{case!s:32} chosen {chosen:9.1f} us, best {best:9.1f}, "
+            f"vendor {vendor:9.1f}: {chosen / best:.3f}"
         )
     print(
         f"On {len(slowdowns)} unseen shapes the choice takes {geometric_mean(slowdowns):.3f}x the "

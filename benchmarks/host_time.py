@@ -32,7 +32,8 @@ def main(release: str) -> None:
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         workspace = library.select(x, w.T).workspace_bytes
         print(
-            f"{m}x{n}x{k} (workspace {workspace} bytes): {ours:.1f} us, torch.mm {theirs:.1f} us: {ours / theirs:.2f}x"
+            f"{m}x{n}x{k} (workspace {workspace} bytes): {ours:.1f} us, "
+            f"torch.mm {theirs:.1f} us: {ours / theirs:.2f}x"
         )
 
 

@@ -50,9 +50,7 @@ def main(release: str) -> None:
         rounds = [[replay_microseconds(graph) for graph in graphs] for _ in range(9)]
         ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         torch.testing.assert_close(*outputs, rtol=2**-6, atol=2**-6)
-        print(
-            f"{tokens:5} tokens: Gemmery {ours:7.1f} us, PyTorch {theirs:7.1f} us; the results match"
-        )
+        print(f"{tokens:5} tokens: Gemmery {ours:7.1f} us, PyTorch {theirs:7.1f} us; they match")
 
 
 if __name__ == "__main__":

@@ -17,12 +17,27 @@ hypothesis.settings.load_profile("seeded")
 
 HOPPER_SPACES = (
     {"family": "hopper", "tile_m": 128, "tile_n": 256, "cluster_m": 2},
-    {"family": "hopper", "tile_m": 64, "tile_n": 128, "tile_k": 128, "cluster_m": 2, "cluster_n": 2, "swap": True},
+    {
+        "family": "hopper",
+        "tile_m": 64,
+        "tile_n": 128,
+        "tile_k": 128,
+        "cluster_m": 2,
+        "cluster_n": 2,
+        "swap": True,
+    },
     {"family": "hopper", "tile_m": 128, "tile_n": 176, "cluster_n": 2, "ping_pong": True},
     {"family": "hopper", "tile_m": 256, "tile_n": 160, "cluster_n": 2},
     {"family": "hopper", "tile_m": 64, "tile_n": 48, "consumers": 1, "stages": 2},
-    {"family": "hopper", "tile_m": 16, "tile_n": 64, "consumers": 1, "swap": True, "stages": "half"},
-)  # fmt: skip
+    {
+        "family": "hopper",
+        "tile_m": 16,
+        "tile_n": 64,
+        "consumers": 1,
+        "swap": True,
+        "stages": "half",
+    },
+)
 
 
 def pytest_runtest_setup(item):

@@ -45,6 +45,9 @@ class Project:
             shutil.copytree(ROOT / name, folder / name)
         shutil.copy(ROOT / "SConstruct", folder)
         shutil.copytree(ROOT / "tests/faulty", folder / "kernels/faulty")
+        # No test depends on a time, so this copy spends little on taking them.
+        with (folder / "python/gemmery/bench/method.py").open("a") as method:
+            method.write('METHODS["cpu"] = Method(1, 0.0005, 0, 3, 0.0005, 0, 2)\n')
 
     def write_sweep(self, *spaces, name="s", problems="32x32x32", **keys):
         sweep = {"dtype": "bf16", "layout": "rcr", "problems": problems, "spaces": spaces, **keys}
@@ -81,6 +84,11 @@ class Project:
         text = (self.folder / name).read_text()
         assert old in text
         (self.folder / name).write_text(text.replace(old, new))
+
+    def lose_device(self):
+        self.edit(
+            "python/gemmery/bench/devices/discovery.py", "if arch.isa not in", "if arch.isa in"
+        )
 
     def stamps(self):
         """When each output was last written."""

@@ -182,7 +182,8 @@ def shared_memory(**point: Any) -> str | None:
 
 def spell(point: Point) -> str:
     name = "hopper_{tile_m}x{tile_n}x{tile_k}_s{stages}_c{cluster_m}x{cluster_n}_w{consumers}"
-    return name.format(**point) + "_pingpong" * point["ping_pong"] + "_swap" * point["swap"]
+    flags = [word for word, key in (("pingpong", "ping_pong"), ("swap", "swap")) if point[key]]
+    return "_".join([name.format(**point), *flags])
 
 
 def template_values(point: Point) -> dict[str, object]:

@@ -12,11 +12,13 @@ from gemmery.runtime import GemmeryError
 
 
 def init_workspace(folder: Path) -> None:
-    taken = [name for name in ("SConstruct", "configs") if (folder / name).exists()]
+    taken = [name for name in ("SConstruct", "configs", "site_scons") if (folder / name).exists()]
     if taken:
         raise InputError(f"{folder} already has {' and '.join(taken)}; nothing was changed")
     shutil.copytree(DATA / "configs", folder / "configs")
-    shutil.copyfile(DATA / "SConstruct", folder / "SConstruct")
+    (folder / "site_scons").mkdir()
+    for name in ("SConstruct", "site_scons/site_init.py"):
+        shutil.copyfile(DATA / name, folder / name)
     (folder / "kernels").mkdir(exist_ok=True)
     if not (folder / ".gitignore").exists():
         (folder / ".gitignore").write_text("/build/\n")

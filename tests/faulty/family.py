@@ -4,10 +4,10 @@ from gemmery.families import Family, Parameter
 from gemmery.operations.gemm import GEMM
 
 FAULTS = (
-    "none", "drops_a_step", "writes_half", "writes_past_end", "writes_before_start", "writes_input",
-    "overruns_workspace", "trusts_workspace", "truncates", "sums_in_bf16", "adds_to_output",
-    "wrong_when_m_is_33", "ignores_beta", "declines", "crashes", "hangs", "does_not_compile", "slow",
-    "crashes_if_told",
+    "none", "drops_a_step", "writes_half", "writes_past_end", "writes_before_start",
+    "writes_input", "overruns_workspace", "trusts_workspace", "truncates", "sums_in_bf16",
+    "adds_to_output", "wrong_when_m_is_33", "ignores_beta", "declines", "crashes", "hangs",
+    "does_not_compile", "slow", "crashes_if_told",
 )  # fmt: skip
 
 FAMILY = Family(

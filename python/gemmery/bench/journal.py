@@ -20,7 +20,9 @@ CREATE TABLE screens (
     PRIMARY KEY (setting, library, options)
 ) WITHOUT ROWID;
 CREATE INDEX wrong ON screens (library) WHERE status = 'wrong';
-CREATE TABLE finals (setting TEXT, contenders TEXT, results TEXT, PRIMARY KEY (setting, contenders));
+CREATE TABLE finals (
+    setting TEXT, contenders TEXT, results TEXT, PRIMARY KEY (setting, contenders)
+);
 CREATE TABLE revision (number INTEGER);
 INSERT INTO revision VALUES (0);
 PRAGMA user_version = {JOURNAL_FORMAT};

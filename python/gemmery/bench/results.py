@@ -24,9 +24,9 @@ RESULT_COLUMNS = (
     "driver", "compiler", "library_sha256", "format",
 )  # fmt: skip
 BEST_COLUMNS = (
-    "M", "N", "K", "kernel", "latency_ms", "tflops", "baseline", "baseline_ms", "speedup", "options",
-    "problem_idx", "name", "group", "dtype", "layout", "flops", "bytes", "samples", "spread",
-    "baseline_spread", "clock_mhz", "device", "detail", "format",
+    "M", "N", "K", "kernel", "latency_ms", "tflops", "baseline", "baseline_ms", "speedup",
+    "options", "problem_idx", "name", "group", "dtype", "layout", "flops", "bytes", "samples",
+    "spread", "baseline_spread", "clock_mhz", "device", "detail", "format",
 )  # fmt: skip
 
 

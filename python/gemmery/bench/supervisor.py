@@ -102,10 +102,12 @@ class Supervisor:
     def screen(self, candidate: Candidate) -> Measurement:
         self._loaded.add(candidate.library)
         try:
-            measurement: Measurement
-            measurement, fit = self.call(Bench.screen, candidate, timeout=self._timeout)
+            reply: tuple[Measurement, bool] = self.call(
+                Bench.screen, candidate, timeout=self._timeout
+            )
         except WorkerFailure as failure:
             return failure.measurement
+        measurement, fit = reply
         if not fit:
             self._dismiss()
         return measurement

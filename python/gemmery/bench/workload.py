@@ -20,7 +20,7 @@ class WrongResult(Exception):
 def require_memory(device: Device, needed: int) -> None:
     if needed > (free := device.free_bytes() * 0.95):
         raise UnsupportedError(
-            f"memory: it needs {needed / 2**30:.1f} GiB, and the device can spare {free / 2**30:.1f}"
+            f"memory: it needs {needed / 2**30:.1f} GiB, and the device spares {free / 2**30:.1f}"
         )
 
 
@@ -165,8 +165,9 @@ class Workload:
         expected = self.device.download(expected_at + first * 4, 1, "fp32")
         raise WrongResult(
             f"{comparison.mismatches} of {output.elements} elements "
-            f"{'differ in the exact check' if dataset.exact else 'are out of tolerance'}; the first "
-            f"is at {divmod(first, output.shape[1])}: {float(found[0]):g}, not {float(expected[0]):g}"
+            f"{'differ in the exact check' if dataset.exact else 'are out of tolerance'}; "
+            f"the first is at {divmod(first, output.shape[1])}: "
+            f"{float(found[0]):g}, not {float(expected[0]):g}"
         )
 
     def inputs_intact(self) -> bool:

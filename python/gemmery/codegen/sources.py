@@ -22,7 +22,7 @@ def read_source(path: Path) -> str:
 
 
 class SourceTree:
-    """Reads each file once, so a build compiles what it hashed even if an editor saves meanwhile."""
+    """Reads each file once, so a build compiles what it hashed, whatever is saved meanwhile."""
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = roots
@@ -37,7 +37,9 @@ class SourceTree:
                 inside = not candidate.startswith(("/", "../"))
                 paths = (root / candidate for root in self._roots if inside)
                 path = next((path for path in paths if path.is_file()), None)
-                self._sources[candidate] = path and Source(candidate, path, read_source(path))
+                self._sources[candidate] = (
+                    Source(candidate, path, read_source(path)) if path else None
+                )
             if source := self._sources[candidate]:
                 return source
         return None

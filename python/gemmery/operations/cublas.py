@@ -58,7 +58,7 @@ def _handle(device: Device) -> c_void_p:
 
 
 def column_major_form(case: Case) -> tuple[tuple[int, int], tuple[int, int]]:
-    """cuBLAS computes C transposed, as B' A'. Gives (transpose, leading dimension) for B, then A."""
+    """cuBLAS computes C transposed, as B' A'. Gives (transpose, leading dimension) of B and A."""
     return (
         (0, case.n) if case.layout[1] == "r" else (1, case.k),
         (0, case.k) if case.layout[0] == "r" else (1, case.m),

@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from gemmery.bench.devices.device import Device
 
 ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
-Launch = Callable[[int], None]  # runs once, on the operand set with that index
+Launch = Callable[[int], object]  # runs once, on the operand set with that index
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
     import ml_dtypes  # it takes a second to import, which a build with nothing to do is spared
 
-    return np.dtype({"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}[dtype])
+    types: dict[str, type] = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32}
+    return np.dtype(types[dtype])
 
 
 @dataclass(frozen=True, order=True)

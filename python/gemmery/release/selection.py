@@ -91,8 +91,9 @@ def _table(
     general = {name for name, _ in measured if libraries[name].kernel.family.general}
     if not general:
         raise BuildError(
-            f"nothing to package for {dtype} {layout}: a release needs a verified, unchanged kernel "
-            "that takes any shape, and every such kernel here has failed, is stale or is not selected"
+            f"nothing to package for {dtype} {layout}: a release needs a verified, unchanged "
+            "kernel that takes any shape, and each such kernel has failed, is stale or is "
+            "not selected"
         )
     names = {_fastest(by_contestant)[0] for by_contestant in timings.values()}
     if not names & general:

@@ -61,7 +61,8 @@ class Selection:
         for sweep in self.sweeps:
             if not sweep.problems:
                 raise InputError(
-                    f"{sweep.path}: it has no problems for {self.arch.name}; add some, or pass problems="
+                    f"{sweep.path}: it has no problems for {self.arch.name}; "
+                    "add some, or pass problems="
                 )
             operation = sweep.spaces[0].family.operation
             kinds = [

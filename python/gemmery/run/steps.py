@@ -73,7 +73,7 @@ class Steps:
         )
 
     def compile(self, source: Path, library: Path) -> None:
-        """A failure leaves no library and is no error here, so that the rest of the build goes on."""
+        """A failure leaves no library but raises nothing, so the rest of the build goes on."""
         compiled = self.run_compiler(self.library_request(source))
         if compiled.output is None:
             self._record_compile_error(source, library, compiled.log)

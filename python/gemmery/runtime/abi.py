@@ -119,7 +119,10 @@ class PlannedCall:
         self._binary = binary
         self._arguments = arguments  # the call holds only its address
         tensors = (_Tensor * len(operands))(
-            *((o.address, DTYPE_CODES[o.dtype], len(o.shape), o.shape, o.strides) for o in operands)
+            *(
+                _Tensor(o.address, DTYPE_CODES[o.dtype], len(o.shape), o.shape, o.strides)
+                for o in operands
+            )
         )
         self._tensors = list(tensors)
         self._call = call = _Call(

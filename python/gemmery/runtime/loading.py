@@ -27,17 +27,18 @@ def load(path: str | os.PathLike[str]) -> Library:
     """Loads a release's folder, or one kernel's `.so`."""
     file, expected = _read_manifest(Path(path)) if Path(path).is_dir() else (Path(path), None)
     try:
-        with file.open("rb") as opened:
-            content = opened.read()
-            checksum = hashlib.sha256(content).hexdigest()
-            if expected not in (None, checksum):
-                raise LoadError(f"checksum: {file} is damaged; it does not match the manifest")
-            if checksum not in _by_checksum:
-                _check_loadable(file, content)
-                # By a descriptor that stays open: the loader knows a library by its path, and
-                # would hand back the old one after a rebuild.
-                held = os.dup(opened.fileno())
-                _by_checksum[checksum] = Binary(f"/proc/{os.getpid()}/fd/{held}")
+        content = file.read_bytes()
+        checksum = hashlib.sha256(content).hexdigest()
+        if expected not in (None, checksum):
+            raise LoadError(f"checksum: {file} is damaged; it does not match the manifest")
+        if checksum not in _by_checksum:
+            _check_loadable(file, content)
+            # From a copy in memory: the loader knows a library by its path, so it would hand back
+            # the old one after a rebuild, and a file overwritten in place would kill the process.
+            descriptor = os.memfd_create(file.name[:200])
+            with os.fdopen(descriptor, "wb", closefd=False) as copy:
+                copy.write(content)
+            _by_checksum[checksum] = Binary(f"/proc/{os.getpid()}/fd/{descriptor}")
     except OSError as error:
         raise LoadError(f"load: cannot read {file}: {error.strerror}") from None
     return Library(_by_checksum[checksum])

@@ -53,6 +53,9 @@ def plan_gemm(
     for name, scalar in (("alpha", settings.alpha), ("beta", settings.beta)):
         if not isinstance(scalar, Real):
             raise OperandError(f"scalar: {name} is a {type(scalar).__name__}, not a real number")
+    for name, text in (("kernel", settings.kernel), ("options", settings.options)):
+        if not isinstance(text, str | None):
+            raise OperandError(f"type: {name} is a {type(text).__name__}, not a str")
     if out is None:
         c = View(PLACEHOLDER_ADDRESS, a.dtype, (math.prod(shape[:-1]), shape[-1]), (shape[-1], 1))
     elif out.shape != shape:

@@ -80,8 +80,7 @@ def _new_output(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.empty(output_shape(tuple(a.shape), tuple(b.shape)), dtype=a.dtype, device=a.device)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::gemm", mutates_args=())
-def _gemm_operator(
+def _gemm(
     a: torch.Tensor,
     b: torch.Tensor,
     library: int,
@@ -94,8 +93,7 @@ def _gemm_operator(
     return out
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::gemm_out", mutates_args=("out",))
-def _gemm_out_operator(
+def _gemm_out(
     a: torch.Tensor,
     b: torch.Tensor,
     out: torch.Tensor,
@@ -123,6 +121,10 @@ def _gradients(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, .
     return for_a, for_b, None, None, None, None
 
 
+_gemm_operator = torch.library.custom_op(f"{_NAMESPACE}::gemm", _gemm, mutates_args=())
+_gemm_out_operator = torch.library.custom_op(
+    f"{_NAMESPACE}::gemm_out", _gemm_out, mutates_args=("out",)
+)
 _gemm_operator.register_fake(lambda a, b, *settings: _new_output(a, b))
 _gemm_operator.register_autograd(_gradients, setup_context=_save_operands)
 

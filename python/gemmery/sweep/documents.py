@@ -17,7 +17,7 @@ MOST_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Entry:
-    """A value: text, a list or a mapping. Scalars stay text, so `010` and `no` mean what they say."""
+    """Text, a list or a mapping. Scalars stay text, so `010` and `no` mean what they say."""
 
     value: Any
     source: str

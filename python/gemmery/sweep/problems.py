@@ -64,9 +64,8 @@ def _listed(entry: Entry) -> Iterator[Problem]:
             if len(sides) != 3:
                 raise item.error(f"{sizes!r:.60} is not MxNxK, as in 16x4096x4096")
             where = f"{item.path} {sizes}".strip()
-            yield Problem(
-                *(Entry(s, item.source, where).positive_number(_LARGEST_SIDE) for s in sides)
-            )
+            m, n, k = (Entry(s, item.source, where).positive_number(_LARGEST_SIDE) for s in sides)
+            yield Problem(m, n, k)
 
 
 def _problem(origin: Entry, fields: dict[str, Entry]) -> Problem:

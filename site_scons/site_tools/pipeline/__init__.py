@@ -1,7 +1,9 @@
 """The SCons tool. `env.Pipeline(ARGUMENTS, COMMAND_LINE_TARGETS)` declares the whole graph."""
 
 import atexit
+import shutil
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -91,8 +93,11 @@ def _declare(env: Any, arguments: Mapping[str, str], targets: list[str]) -> None
     if not GetOption("no_exec"):
         _take_folder(steps)
         stop_on_signals(steps.stop)
-    if selection.arch_folder.exists():
-        SCons.SConsign.File(str(selection.arch_folder / ".sconsign"))
+    signatures = selection.arch_folder
+    if not signatures.exists():  # a dry run, in which SCons would still create the file
+        signatures = Path(tempfile.mkdtemp())
+        atexit.register(shutil.rmtree, signatures)
+    SCons.SConsign.File(str(signatures / ".sconsign"))
     Graph(env, steps).declare(targets or ["report"])
 
 

@@ -35,7 +35,7 @@ class StepAction(SCons.Action.FunctionAction):  # type: ignore[misc]
         super().__init__(_execute, {"strfunction": _describe})
 
     def get_contents(self, target: Any, source: Any, env: Any) -> bytes:
-        """What a step depends on is declared as nodes. SCons would hash bytecode for each target."""
+        """A step's inputs are declared as nodes. SCons would hash bytecode for each target."""
         return b"step"
 
     def __str__(self) -> str:

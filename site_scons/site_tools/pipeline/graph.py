@@ -7,7 +7,6 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-import SCons.CacheDir
 from SCons.Script import Builder, GetOption, Scanner, SetOption
 
 from gemmery import DeviceError, __version__
@@ -41,7 +40,6 @@ class Graph:
         env.Decider(content_decider(steps.progress))
         # Always on: it is what brings finished libraries back after a killed build.
         env.CacheDir(str(steps.settings.cache or self.local_cache).replace("$", "$$"), LibraryCache)
-        SCons.CacheDir.cache_force |= steps.settings.cache is not None
 
     def declare(self, targets: Sequence[str]) -> None:
         wanted = set(targets)
@@ -140,7 +138,7 @@ class Graph:
         [node] = self._make([target], [source], Step("compile", compile_it), scan=True)
         node.add_dependency(self.compiler)
         node.attributes.cache_key = lambda: steps.library_request(Path(source.abspath)).key
-        node.attributes.progress = steps.progress
+        node.attributes.steps = steps
         return node
 
     def _show_compiling(self) -> None:
@@ -234,7 +232,8 @@ class Graph:
             self._fact("release", f"{identity}, by Gemmery {__version__}"),
             self._fact("atomics", self.steps.settings.atomics),
             self._fact("checked on a device", measured),
-            *self.compiler, results, *self.libraries, *self._room("release"), *self._room("runtime"),
+            *self.compiler, results, *self.libraries,
+            *self._room("release"), *self._room("runtime"),
             *(self._file(source.path) for source in shared),
         ]  # fmt: skip
         paths = identity.files_in(self.selection.folder)

@@ -61,7 +61,7 @@ class LibraryCache(SCons.CacheDir.CacheDir):  # type: ignore[misc]
         entry = read_sealed(Path(self.cachepath(node)[1])) if self._holds(node) else None
         if entry is not None:
             write_atomically(Path(node.abspath), entry.content)
-            node.attributes.progress.count("cached")
+            node.attributes.steps.progress.count("cached")
         return entry is not None
 
     def push(self, node: Any) -> None:
@@ -72,9 +72,14 @@ class LibraryCache(SCons.CacheDir.CacheDir):  # type: ignore[misc]
             if library is not None and read_sealed(entry) is None:
                 write_atomically(entry, library.content)
         except OSError as error:
-            node.attributes.progress.note_once(
+            node.attributes.steps.progress.note_once(
                 f"Cannot add to the cache {self.path}: {error.strerror}"
             )
+
+    def push_if_forced(self, node: Any) -> None:
+        """A shared cache also gets the libraries that were up to date already."""
+        if self._holds(node) and node.attributes.steps.settings.cache is not None:
+            self.push(node)
 
     def get_cachedir_csig(self, node: Any) -> None:
         return None

@@ -65,7 +65,9 @@ def _last_level_cache_bytes() -> int:
 
 
 def _array_at(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    return np.frombuffer(
+        memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(address)), dtype
+    )
 
 
 class CpuDevice(Device):

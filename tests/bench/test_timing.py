@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+
+from gemmery.bench.devices.cpu import CpuDevice, describe_cpu
+from gemmery.bench.measuring import interleave, summarise
+from gemmery.bench.method import METHODS, Inputs
+from gemmery.bench.workload import Workload
+from gemmery.operations.gemm import GEMM
+from gemmery.operations.operation import Case
+
+CACHE = 4 << 20
+
+
+def workload_of(side):
+    device = CpuDevice(replace(describe_cpu(), cache_bytes=CACHE, peak_flops=1e12, peak_bytes=1e11))
+    return Workload(device, GEMM, Case("bf16", "rcr", side, side, side), Inputs())
+
+
+@pytest.mark.parametrize(("side", "flushes"), [(8, True), (256, False)])
+def test_operands_rotate_through_the_cache_or_it_is_flushed(side, flushes):
+    workload = workload_of(side)
+    addresses = {address for operands in workload.timed.sets for address in operands}
+    assert workload.needs_flush == flushes
+    assert flushes or len(addresses) * side * side * 2 >= 2 * CACHE
+
+
+def test_contenders_take_turns_in_a_rotating_order():
+    turns = []
+    results = interleave(workload_of(8), [lambda index: sum(range(500))] * 3, turns.append)
+    assert turns[3:12] == [0, 1, 2, 1, 2, 0, 2, 0, 1]
+    assert [result.samples for result in results] == [METHODS["cpu"].final_rounds] * 3
+
+
+def test_the_median_counts_and_a_rate_above_the_peak_is_an_error():
+    workload = workload_of(256)
+    assert summarise(workload, [0.001, 0.002, 0.9], None).latency_ms == 2
+    assert (
+        summarise(workload, [1e-5, 1e-5], None).detail
+        == "3.355 TFLOP/s is above the device's peak of 1"
+    )
+    assert "TB/s is above" in summarise(workload_of(8), [2e-9, 2e-9], None).detail

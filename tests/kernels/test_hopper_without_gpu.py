@@ -1,0 +1,146 @@
+import os
+import shlex
+import shutil
+import sys
+
+import pytest
+
+import gemmery
+from gemmery.toolchains.sealing import read_sealed
+from support import ROOT, Project, integers, output_of
+
+pytestmark = pytest.mark.needs("nvcc")
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+SPACES = (
+    {"family": "hopper", "tile_m": 128, "tile_n": 256},
+    {"family": "hopper", "tile_m": 16, "tile_n": 64, "swap": True, "consumers": 1},
+)
+
+
+def hopper_project(folder):
+    project = Project(folder, "sm_90a")
+    project.environment |= NO_GPU
+    project.write_sweep(*SPACES)
+    return project
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    project = hopper_project(tmp_path_factory.mktemp("hopper"))
+    project.run = project.scons("kernels", "export")
+    return project
+
+
+def test_libraries_are_small_spill_nothing_and_load_with_no_driver(built):
+    assert "warning" not in built.run.output
+    assert "Performance Loss" not in built.run.output
+    assert len(built.libraries()) == 2
+    for path in built.libraries():
+        assert path.stat().st_size < 200_000
+        assert read_sealed(path).resources.spill_bytes == 0
+        assert gemmery.load(path).kernels == (path.stem,)
+
+
+def test_other_layouts_and_schedules_compile(built):
+    teams = {
+        "family": "hopper",
+        "tile_m": 128,
+        "tile_n": 128,
+        "ping_pong": True,
+        "cluster_m": 2,
+        "cluster_n": 2,
+    }
+    built.write_sweep(teams, name="t", dtype="fp16", layout="crr")
+    run = built.scons("sweep=t", "kernels")
+    assert run.did == {"compiled": 1}
+    assert "Performance Loss" not in run.output
+    built.scons("sweep=t", "-c")
+
+
+def test_bench_says_why_it_cannot_run(built):
+    assert "cannot measure sm_90a kernels" in built.scons("bench", succeeds=False).stderr
+
+
+def test_bytes_do_not_depend_on_the_folder_or_on_comments(built, tmp_path):
+    other = hopper_project(tmp_path / "é $HOME (x)")
+    other.edit("kernels/hopper/epilogue.cuh", "#pragma once", "// A remark.\n\n#pragma once")
+    other.scons("kernels", "only=*swap")
+    [library] = other.libraries()
+    assert library.read_bytes() == (built.path("kernels") / library.name).read_bytes()
+
+
+def test_an_export_builds_alone(built, tmp_path):
+    [source] = built.path("s/export").glob("*swap.cu")
+    shutil.copy(source, tmp_path)
+    output_of(*shlex.split(source.read_text().partition("\n")[0][3:]), cwd=tmp_path)
+    assert gemmery.load(tmp_path / f"{source.stem}.so").kernels == (source.stem,)
+
+
+def test_stored_results_are_packaged_unchecked(built):
+    """The times are made up: this is about linking two kernels, and about the manifest."""
+    columns = (ROOT / "tests/release/format_1/results.csv").read_text().splitlines()[0]
+    lines = [columns]
+    for m, path in zip((4096, 16), built.libraries("gemm_bf16*"), strict=True):
+        cells = {
+            "kernel": path.stem,
+            "M": m,
+            "N": 64,
+            "K": 64,
+            "latency_ms": 1,
+            "cost": 1,
+            "status": "ok",
+        }
+        cells |= {"library_sha256": read_sealed(path).sha256, "format": 1}
+        lines.append(",".join(str(cells.get(column, "")) for column in columns.split(",")))
+    built.path("s/results.csv").write_text("\n".join(lines))
+    built.scons("package")
+    release = built.path("s/release")
+    assert '"linked_library_checked": false' in (release / "manifest.json").read_text()
+    assert len(gemmery.load(release).kernels) == 2
+    [library] = release.glob("lib/*.so")
+    assert "cuda" not in output_of("readelf", "-d", library)
+    symbols = output_of("nm", "-D", "--defined-only", library).split()[2::3]
+    assert len(symbols) == 8
+    assert all(symbol.startswith("gemmery_") for symbol in symbols)
+
+
+def test_a_call_with_no_gpu_is_an_error(built):
+    if shutil.which("nvidia-smi"):
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(gemmery.DeviceError, match="cuda: "):
+        gemmery.load(built.libraries()[0]).gemm(integers((8, 8)), integers((8, 8)).T)
+
+
+SWITCH_DEVICES = """
+import ctypes, sys
+from gemmery import DeviceError
+from gemmery.runtime.abi import Binary, PlannedCall, View
+binary, everything = Binary(sys.argv[1]), ctypes.CDLL(None)
+strides = (4096, 1), (1, 4096), (4096, 1)
+views = [View(i << 32, "bf16", (4096, 4096), s) for i, s in enumerate(strides, start=1)]
+for device in (0, 1, 0, 2):
+    everything.cudaSetDevice(device)
+    try:
+        PlannedCall(binary, views).run([view.address for view in views], 0, 0)
+    except DeviceError as error:
+        everything.puts(str(error).encode())
+"""
+
+
+def test_state_is_kept_for_each_device(built, tmp_path):
+    stand_in = tmp_path / "stand_in.so"
+    output_of("gcc", "-shared", "-fPIC", ROOT / "tests/kernels/stand_in_cudart.c", "-o", stand_in)
+    environment = (
+        os.environ | NO_GPU | {"LD_PRELOAD": str(stand_in), "PYTHONPATH": f"{ROOT}/python"}
+    )
+    output = output_of(
+        sys.executable, "-c", SWITCH_DEVICES, *built.libraries("*128x256*"), env=environment
+    )
+    assert output.splitlines() == [
+        "device 0 allows more",
+        "device 0 launches 132",
+        "device 1 allows more",
+        "device 1 launches 114",
+        "device 0 launches 132",
+        "arch: this library is for sm_90, and the GPU is sm_80",
+    ]
