@@ -18,13 +18,11 @@ from gemmery.locations import DATA
 
 BARE = """
 DefaultEnvironment(tools=[])
-env = Environment(tools=[])
-def copy(target, source, env):
-    open(str(target[0]), "w").write(source[0].get_text_contents())
+env = Environment(tools=[], BUILDERS={"Make": Builder(action="echo > $TARGET")})
 for i in range(1000):
     node = env.Value(str(i))
     for suffix in ("hpp", "so", "csv"):
-        node = env.Command(f"out/{i}.{suffix}", node, copy)
+        node = env.Make(f"out/{i}.{suffix}", node)
 """
 STAND_IN = """#!/bin/sh
 [ "$1" = -v ] && exec g++ -v
@@ -35,7 +33,7 @@ LISTED = {
     "family": "hopper",
     "tile_m": {"min": 8, "max": 256, "step": 8},
     "tile_n": {"min": 8, "max": 256, "step": 8},
-    "tile_k": [64, 128],
+    "tile_k": 64,
     "swap": [False, True],
     "consumers": [1, 2],
     "ping_pong": [False, True],
@@ -78,8 +76,8 @@ def main(bare: Path, ours: Path) -> None:
     (ours / "compiler").chmod(0o755)
 
     write_sweep(ours, LISTED)
-    listings = [scons(ours, "sweep=s.json", "arch=sm_90a", "list") for _ in range(3)]
-    names = listings[0][2].count("gemm_bf16_rcr_")
+    listings = [scons(ours, "sweep=s.json", "arch=sm_90a", "dtype=fp16,bf16", "list") for _ in range(3)]
+    names = listings[0][2].count("_rcr_hopper_")
     print(
         f"Listing {names:,} kernels of 1,327,104 points: "
         f"{statistics.median(s for s, _, _ in listings):.2f} s"
