@@ -76,7 +76,9 @@ def main(bare: Path, ours: Path) -> None:
     (ours / "compiler").chmod(0o755)
 
     write_sweep(ours, LISTED)
-    listings = [scons(ours, "sweep=s.json", "arch=sm_90a", "dtype=fp16,bf16", "list") for _ in range(3)]
+    listings = [
+        scons(ours, "sweep=s.json", "arch=sm_90a", "dtype=fp16,bf16", "list") for _ in range(3)
+    ]
     names = listings[0][2].count("_rcr_hopper_")
     print(
         f"Listing {names:,} kernels of 1,327,104 points: "

@@ -44,8 +44,8 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments&
     const bool working = queue.next(work);
     if (working) {
       const int steps = work.end_step - work.first_step;
-      if constexpr (L::kPingPong) {  // the teams take turns, so one stores while the other
-                                     // multiplies
+      if constexpr (L::kPingPong) {
+        // The teams take turns, so one stores while the other multiplies.
         if (turn % 2 != team) {
           multiplier.skip(steps);
           continue;

@@ -38,9 +38,9 @@ class Progress:
         if self._verbose:
             self.note(line)
 
-    def count(self, what: str, how_many: int = 1) -> None:
+    def count(self, what: str) -> None:
         with self._lock:
-            self.counts[what] += how_many
+            self.counts[what] += 1
 
     def advance(self, stage: str, done: int, total: int) -> None:
         with self._lock:

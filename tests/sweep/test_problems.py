@@ -69,6 +69,7 @@ def test_json_and_yaml(read, text, name):
         ("M;N;K\n1;4.000;3\n", "thousands separator or a decimal mark"),
         ("M,N,K\n1,4,096,3\n", "it has 4 cells, and the header has 3"),
         ("M,N,K\n1,1.43E+04,3\n", "may have been rounded"),
+        ("name,M,N,K\na,1,2,3\nTotal,1,2,3\n", "line 3: it looks like a spreadsheet's total"),
         ("M,N,K\n1,2\n", "line 2: K is missing"),
         ("M,N,K,m\n1,2,3,4\n", "the column 'm' appears twice"),
         ('M,N,K,name\n1,2,3,"open\n4,5,6,x\n', "not valid CSV"),

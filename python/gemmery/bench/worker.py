@@ -62,7 +62,10 @@ class Bench:
 
     def final_round(self, finalists: Sequence[Candidate], with_baseline: bool) -> list[Measurement]:
         workload = self.workload
-        launches = [self.contender(finalist).launch_on(workload.timed) for finalist in finalists]
+        launches = []
+        for index, finalist in enumerate(finalists):
+            self.announce(index)
+            launches.append(self.contender(finalist).launch_on(workload.timed))
         if with_baseline:
             self.announce(len(finalists))
             launches.append(

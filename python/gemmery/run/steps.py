@@ -74,6 +74,7 @@ class Steps:
 
     def compile(self, source: Path, library: Path) -> None:
         """A failure leaves no library but raises nothing, so the rest of the build goes on."""
+        self._show_compiling()
         compiled = self.run_compiler(self.library_request(source))
         if compiled.output is None:
             self._record_compile_error(source, library, compiled.log)
@@ -81,9 +82,21 @@ class Steps:
         write_atomically(
             library, seal(compiled.output, self.toolchain.read_resources(compiled.log))
         )
-        self.progress.count("compiled")
+        self.count(library, "compiled")
         for warning in re.findall(r".*(?:\bwarning\b|Performance Loss).*", compiled.log):
             self.progress.note_once(warning, key=re.sub(r"\w*gemm\w*", "", warning))
+
+    def count(self, library: Path, outcome: str) -> None:
+        """As compiled, cached or current."""
+        if library != self.selection.verifier:
+            self.progress.count(outcome)
+        if outcome == "compiled":
+            self._show_compiling()
+
+    def _show_compiling(self) -> None:
+        counts = self.progress.counts
+        total = len(self.selection.expansion.kernels) - counts["current"] - counts["cached"]
+        self.progress.advance("Compiling", counts["compiled"] + len(self.compile_errors), total)
 
     def _record_compile_error(self, source: Path, library: Path, log: str) -> None:
         lines = log.strip().splitlines()

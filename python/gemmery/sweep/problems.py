@@ -95,6 +95,8 @@ def _rows(path: Path) -> Iterator[Problem]:
             if not filled or [_column_name(cell) for cell in cells] == header:
                 continue
             row = Entry("", str(path), f"line {first + 1 + reader.line_num}")
+            if re.fullmatch(r"(grand )?totals?:?", filled[0].strip().lower()):
+                raise row.error("it looks like a spreadsheet's total; remove it, or rename it")
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise row.error(f"it has {len(cells)} cells, and the header has {len(header)}")
             fields = {

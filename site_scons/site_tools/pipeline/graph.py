@@ -7,7 +7,8 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from SCons.Script import Builder, GetOption, Scanner, SetOption
+import SCons.Node
+from SCons.Script import Builder, GetOption, Progress, Scanner, SetOption
 
 from gemmery import DeviceError, __version__
 from gemmery.bench.method import METHOD_VERSION, METHODS
@@ -37,6 +38,7 @@ class Graph:
         self._generators: dict[Family, list[Any]] = {}
 
         SetOption("max_drift", -1)  # or an edit that keeps an old timestamp is missed
+        Progress(self._visit)
         env.Decider(content_decider(steps.progress))
         # Always on: it is what brings finished libraries back after a killed build.
         env.CacheDir(str(steps.settings.cache or self.local_cache).replace("$", "$$"), LibraryCache)
@@ -130,22 +132,18 @@ class Graph:
     def _library(self, target: Any, source: Any) -> Any:
         steps = self.steps
 
-        def compile_it() -> None:
-            self._show_compiling()
-            steps.compile(Path(source.abspath), Path(target.abspath))
-            self._show_compiling()
-
-        [node] = self._make([target], [source], Step("compile", compile_it), scan=True)
+        paths = Path(source.abspath), Path(target.abspath)
+        step = Step("compile", functools.partial(steps.compile, *paths))
+        [node] = self._make([target], [source], step, scan=True)
         node.add_dependency(self.compiler)
-        node.attributes.cache_key = lambda: steps.library_request(Path(source.abspath)).key
+        node.attributes.cache_key = lambda: steps.library_request(paths[0]).key
         node.attributes.steps = steps
         return node
 
-    def _show_compiling(self) -> None:
-        counts = self.steps.progress.counts
-        settled = counts["compiled"] + counts["cached"] + len(self.steps.compile_errors)
-        total = len(self.kernels) - counts["current"]
-        self.steps.progress.advance("Compiling", min(settled, total), total)
+    def _visit(self, node: Any) -> None:
+        """So that the progress bar's total is what is left to compile."""
+        if hasattr(node.attributes, "cache_key") and node.get_state() == SCons.Node.up_to_date:
+            self.steps.count(Path(node.abspath), "current")
 
     @functools.cached_property
     def libraries(self) -> list[Any]:

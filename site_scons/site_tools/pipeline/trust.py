@@ -61,7 +61,7 @@ class LibraryCache(SCons.CacheDir.CacheDir):  # type: ignore[misc]
         entry = read_sealed(Path(self.cachepath(node)[1])) if self._holds(node) else None
         if entry is not None:
             write_atomically(Path(node.abspath), entry.content)
-            node.attributes.steps.progress.count("cached")
+            node.attributes.steps.count(Path(node.abspath), "cached")
         return entry is not None
 
     def push(self, node: Any) -> None:
