@@ -85,11 +85,13 @@ GEMMERY_PTX void tma_prefetch(const void* map, int x, int y) {
                : "memory");
 }
 
+// evict_unchanged is what a load without a hint does. evict_normal is not: with it, operands that
+// several blocks share arrive up to 1.5 times more slowly.
 GEMMERY_PTX uint64_t eviction_policy(bool evict_first) {
-  uint64_t first, normal;
+  uint64_t first, unchanged;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return evict_first ? first : normal;
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(unchanged));
+  return evict_first ? first : unchanged;
 }
 
 GEMMERY_PTX void tma_load(uint32_t to, const void* map, int x, int y, uint32_t barrier,
