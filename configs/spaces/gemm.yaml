@@ -27,8 +27,9 @@ spaces:
 
   # One wave: no tile follows, so one consumer with more staging buffers finishes first.
   - &single {family: hopper, pdl: true, consumers: 1, tile_m: 128, tile_n: [128, 192], cluster_m: 2}
-  - {<<: *single, tile_n: 128, swap: true}
+  - {<<: *single, tile_n: 128, swap: [false, true], order: [2, 32], lookahead: [32, 96]}
   - {<<: *single, tile_m: 64, tile_n: [64, 96, 112, 128], tile_k: [64, 128], lookahead: 192}
+  - {<<: *single, tile_m: 64, tile_n: 112, lookahead: [96, 192], evict_first: true}
   # A few microseconds: leave room for the next launch, and let it prefetch all that it needs.
   - {<<: *single, tile_m: 64, tile_n: [64, 128], cluster_m: 1, stages: half, lookahead: 384}
   - {<<: *single, tile_n: 64, consumers: 2, cluster_m: 1, stages: half, lookahead: 384, order: 4}
@@ -46,8 +47,8 @@ spaces:
   - {<<: *swapped, tile_m: [16, 64], evict_first: true, lookahead: 96, split_k: [2, 4], reduction: stream_k}
 
   # Few tiles and a deep K.
-  - {<<: *single, tile_n: 128, split_k: [2, 3, 5, 8, 11, 16]}
-  - {<<: *single, tile_m: 64, tile_n: 64, split_k: [2, 4, 8]}
+  - &deep {<<: *single, tile_n: 128, consumers: 2, evict_first: [false, true], split_k: [2, 3, 5, 8, 11, 16, 22]}
+  - {<<: *deep, tile_m: 64, tile_n: 64, consumers: 1, split_k: [2, 4, 8]}
 
   - family: cpu
     block_m: 1024

@@ -12,6 +12,7 @@ template <class L>
 float estimate_microseconds(const Gemm& gemm, const TileSchedule& s, int64_t partial_bytes) {
   constexpr float kProductRate = 3.2e6, kIngestRate = 88e3;  // of one multiprocessor
   constexpr float kL2Rate = 7.7e6, kMemoryRate = 3e6, kPartialRate = 1.5e6;
+  constexpr int kMultiprocessors = 132;
   const float rows = smaller<int64_t>(L::kRows, L::kSwap ? gemm.n : gemm.m);
   const float columns = smaller<int64_t>(L::kColumns, L::kSwap ? gemm.m : gemm.n);
   const float step_bytes =
@@ -34,7 +35,9 @@ float estimate_microseconds(const Gemm& gemm, const TileSchedule& s, int64_t par
       waves * ceil_div(s.steps, s.splits) + s.stream_share * step(s.stream_workers);
   const float last_store = rows * columns / 16e3f;
   const float reduction = partial_bytes ? 1.5f + partial_bytes / kPartialRate : 0;
-  return 2 + main_loop + last_store + reduction;
+  // The next launch sets up early only if this one leaves half the multiprocessors idle.
+  const float launch = s.workers * L::kClusterSize > kMultiprocessors / 2 ? 3.5f : 2;
+  return launch + main_loop + last_store + reduction;
 }
 
 }  // namespace gemmery::hopper

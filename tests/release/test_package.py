@@ -22,9 +22,8 @@ def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-def test_only_winners_ship_and_tuned_shapes_get_them(cpu_release):
+def test_tuned_shapes_get_their_winners(cpu_release):
     library, best = gemmery.load(cpu_release.path("s+t/release")), cpu_release.rows("s+t/best.csv")
-    assert set(library.kernels) == {row["kernel"] for row in best}
     for row in best:
         a, b = (integers((int(row[r]), int(row[c])), row["dtype"]) for r, c in ("MK", "KN"))
         b = np.asfortranarray(b) if row["layout"] == "rcr" else b
@@ -32,20 +31,20 @@ def test_only_winners_ship_and_tuned_shapes_get_them(cpu_release):
     manifest = manifest_of(cpu_release, "s+t")
     assert manifest["linked_library_checked"] is True
     assert manifest["isa"] != "native"
-    assert {choice["kernel"] for choice in manifest["choices"]} == set(library.kernels)
+    assert {choice["kernel"] for choice in manifest["choices"]} == {row["kernel"] for row in best}
 
 
-def test_other_shapes_get_what_did_best_nearby_and_any_kernel_can_be_forced(project):
-    project.write_sweep(faulty(copy=[1, 2, 3]), problems="1x64x64,200x64x64")
+def test_winners_and_ties_ship_and_other_shapes_get_what_did_best_nearby(project):
+    project.write_sweep(faulty(copy=[1, 2, 3, 4]), problems="1x64x64,200x64x64")
     project.scons("bench")
     rows = project.rows()
-    for row, made_up in zip(rows, (1, 5, 2, 50, 10, 20), strict=True):
+    for row, made_up in zip(rows, (1, 5, 1.02, 1.005, 50, 10, 20, 60), strict=True):
         row["latency_ms"] = row["final_ms"] = made_up
     project.path("s/results.csv").write_text(to_csv(RESULT_COLUMNS, rows))
     project.lose_device()
     project.scons("package")
     library, w = gemmery.load(project.path("s/release")), integers((70, 60))
-    assert [name[-1] for name in library.kernels] == ["1", "2"]
+    assert [name[-1] for name in library.kernels] == ["1", "2", "4"]
     assert [library.select(integers((m, 60)), w.T).kernel[-1] for m in (3, 150, 900)] == [
         "1",
         "2",

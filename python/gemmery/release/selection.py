@@ -12,6 +12,8 @@ from gemmery.errors import BuildError
 
 Shape = tuple[int, int, int]
 Contestant = tuple[str, str]  # a kernel's name, and run-time options
+# Finalists this close are equals. Keeping both gives dispatch more tiles to fit unseen shapes with.
+_TIE = 1.01
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,9 @@ def _table(
             "not selected"
         )
     names = {_fastest(by_contestant)[0] for by_contestant in timings.values()}
+    for by_contestant in timings.values():
+        finals = [(t.final_ms, name) for (name, _), t in by_contestant.items() if t.final_ms]
+        names |= {name for ms, name in finals if ms <= min(finals)[0] * _TIE}
     if not names & general:
         largest = max(
             (s for s in timings if any(c[0] in general for c in timings[s])), key=math.prod
