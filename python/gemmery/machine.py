@@ -27,5 +27,5 @@ def available_memory() -> int:
 
 
 def compiler_slots() -> int:
-    """A shipped kernel's compiler peaks near 300 MB; 1 GB each leaves room for heavier ones."""
+    """One for each core, and for each GB of memory: several times what a shipped kernel needs."""
     return max(min(usable_cores(), available_memory() >> 30), 1)

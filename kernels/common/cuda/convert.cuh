@@ -1,4 +1,4 @@
-// Conversions between fp32 and the 16-bit types. cuda_fp16.h and cuda_bf16.h would add a third to
+// Conversions between fp32 and the 16-bit types. cuda_fp16.h and cuda_bf16.h would slow down
 // each kernel's compile time.
 #pragma once
 

@@ -53,7 +53,7 @@ def nvcc_toolchain(arch: Arch, extra_flags: Sequence[str], debug: bool) -> Toolc
         *(["-g", "-lineinfo"] if debug else []), *extra_flags,
     )  # fmt: skip
     link = tuple(f"-Xlinker={flag}" for flag in ("--as-needed", *REPRODUCIBLE[debug:]))
-    # Nothing here is separately compiled, and skipping that step saves a third of a second.
+    # Nothing here is separately compiled, so that step would only cost time.
     link += ("--no-device-link", "-cudadevrt=none")
     return Toolchain(
         nvcc,
