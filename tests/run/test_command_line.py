@@ -55,6 +55,11 @@ def test_a_mistake_gives_one_message(checkout, arguments, words):
     assert words in message
 
 
+def test_a_sweep_cannot_take_the_folder_that_all_share(checkout):
+    checkout.write_sweep(faulty(), name="kernels")
+    assert "rename the file" in checkout.scons("sweep=kernels", "-c", succeeds=False).stderr
+
+
 def test_missing_and_unable_compilers(project):
     project.write_sweep(faulty())
     project.environment = {"CXX": "no-such-compiler", "NVCC": "no-such-nvcc"}

@@ -90,6 +90,8 @@ def select(settings: Settings, workspace: Path, progress: Progress) -> Selection
     families = Families(search_path(workspace, "kernels"))
     sweeps = [read_sweep(path, arch, families, settings.sweep_overrides) for path in paths]
     name = "+".join(path.stem for path in paths)
+    if name in ("kernels", "journal.sqlite", "verifier.so") or name.startswith("."):
+        raise InputError(f"{paths[0]}: the build folder keeps the name {name!r}; rename the file")
     if len(name.encode()) > 200:
         name = f"{name[:40]}+{digest(name)[:12]}"
     expansion = expand(sweeps, arch, settings.only, settings.max_kernels)

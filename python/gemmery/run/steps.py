@@ -37,7 +37,6 @@ class Steps:
         self, settings: Settings, selection: Selection, workspace: Path, progress: Progress
     ) -> None:
         self.settings, self.selection, self.progress = settings, selection, progress
-        self.workspace = workspace
         self.kernel_roots = search_path(workspace, "kernels")
         self.sources = SourceTree(self.kernel_roots)
         self.stop = threading.Event()

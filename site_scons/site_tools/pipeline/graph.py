@@ -131,7 +131,6 @@ class Graph:
 
     def _library(self, target: Any, source: Any) -> Any:
         steps = self.steps
-
         paths = Path(source.abspath), Path(target.abspath)
         step = Step("compile", functools.partial(steps.compile, *paths))
         [node] = self._make([target], [source], step, scan=True)
