@@ -36,7 +36,6 @@ class Loader {
       : maps_(maps), arguments_(arguments), shared_(shared), place_(place) {}
 
   // Safe while the previous kernel still writes the operands: every write passes through L2.
-  //
   __device__ void prefetch(const Work& work) const {
     const Span rows = rows_of(work), columns = columns_of(work);
     const auto fetch = [](const CUtensorMap* map, int, int x, int y) {

@@ -13,6 +13,7 @@ from gemmery.release.selection import Shape, Table, Timing
 from gemmery.toolchains.compiling import Compile
 from gemmery.toolchains.toolchain import OUTPUT, CompileRequest, Toolchain
 
+DISPATCH_INCLUDE = '#include "common/dispatch.hpp"'  # all that a release adds to its kernels
 _EXPORTS = "{ global: gemmery_*; local: *; };\n"
 
 
@@ -52,6 +53,7 @@ def link_release(
 
     dispatch = render(
         "dispatch.cpp",
+        include=DISPATCH_INCLUDE,
         kernels=list(kernel_files),
         tables=tables,
         log_ratio=_log_ratio,

@@ -19,6 +19,9 @@ from gemmery.sweep.expansion import Expansion, Kernel, expand
 from gemmery.sweep.problems import MOST_PROBLEMS, Problem
 from gemmery.sweep.sweeps import Sweep, find_sweep, read_sweep
 
+# In an arch's folder, beside the sweeps' own.
+_KERNELS, _JOURNAL, _VERIFIER = "kernels", "journal.sqlite", "verifier.so"
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -43,14 +46,14 @@ class Selection:
 
     @property
     def verifier(self) -> Path:
-        return self.arch_folder / "verifier.so"
+        return self.arch_folder / _VERIFIER
 
     @property
     def journal(self) -> Path:
-        return self.arch_folder / "journal.sqlite"
+        return self.arch_folder / _JOURNAL
 
     def kernel_file(self, kernel: Kernel, suffix: str) -> Path:
-        return self.arch_folder / "kernels" / (kernel.name + suffix)
+        return self.arch_folder / _KERNELS / (kernel.name + suffix)
 
     def tasks(self) -> list[Task]:
         selected = {
@@ -90,7 +93,7 @@ def select(settings: Settings, workspace: Path, progress: Progress) -> Selection
     families = Families(search_path(workspace, "kernels"))
     sweeps = [read_sweep(path, arch, families, settings.sweep_overrides) for path in paths]
     name = "+".join(path.stem for path in paths)
-    if name in ("kernels", "journal.sqlite", "verifier.so") or name.startswith("."):
+    if name in (_KERNELS, _JOURNAL, _VERIFIER) or name.startswith("."):
         raise InputError(f"{paths[0]}: the build folder keeps the name {name!r}; rename the file")
     if len(name.encode()) > 200:
         name = f"{name[:40]}+{digest(name)[:12]}"

@@ -21,7 +21,7 @@ from gemmery.release.checking import check_release
 from gemmery.release.contents import release_files
 from gemmery.release.export import exported_source
 from gemmery.release.identity import Identity
-from gemmery.release.linking import link_release
+from gemmery.release.linking import DISPATCH_INCLUDE, link_release
 from gemmery.release.selection import Table, select_tables
 from gemmery.run.steps import Steps
 from gemmery.sweep.expansion import Kernel
@@ -61,9 +61,7 @@ def package(steps: Steps, check: bool) -> None:
         "isa": selection.arch.isa or None,
         "compiler": toolchain.identity,
         "flags": toolchain.flags,
-        "source_sha256": digest(
-            kernel_files, steps.sources.staged('#include "common/dispatch.hpp"')
-        ),
+        "source_sha256": digest(kernel_files, steps.sources.staged(DISPATCH_INCLUDE)),
         "measured_on": sorted({f"{row['device']} ({row['driver']})" for row in rows}),
         "linked_library_checked": check,
         "atomics": steps.settings.atomics,

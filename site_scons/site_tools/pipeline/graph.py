@@ -18,6 +18,7 @@ from gemmery.errors import BuildError
 from gemmery.families import Family
 from gemmery.files import digest
 from gemmery.locations import DATA, PACKAGE
+from gemmery.release.linking import DISPATCH_INCLUDE
 from gemmery.run import closing, shipping
 from gemmery.run.steps import Steps
 
@@ -224,7 +225,7 @@ class Graph:
     def _package(self, measured: bool, after: Sequence[Any]) -> list[Any]:
         identity = shipping.release_identity(self.steps)
         results = self.results[1] if measured else self._file(self.selection.result_files.results)
-        shared = self.steps.sources.included_by('#include "common/dispatch.hpp"')
+        shared = self.steps.sources.included_by(DISPATCH_INCLUDE)
         sources = [
             self._fact("release", f"{identity}, by Gemmery {__version__}"),
             self._fact("atomics", self.steps.settings.atomics),
