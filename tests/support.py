@@ -48,6 +48,9 @@ class Project:
         # No test depends on a time, so this copy spends little on taking them.
         with (folder / "python/gemmery/bench/method.py").open("a") as method:
             method.write('METHODS["cpu"] = Method(1, 0.0005, 0, 3, 0.0005, 0, 2)\n')
+        # Nor does it take turns with other tests' builds.
+        self.locks = folder / "locks"
+        self.edit("python/gemmery/files.py", 'Path("/tmp")', f"Path({str(self.locks)!r})")
 
     def write_sweep(self, *spaces, name="s", problems="32x32x32", **keys):
         sweep = {"dtype": "bf16", "layout": "rcr", "problems": problems, "spaces": spaces, **keys}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parents[1]
+VERIFIER_SOURCE = DATA / "kernels/common/cuda/verifier.cu"
 
 
 def search_path(workspace: Path, folder: str) -> list[Path]:

@@ -164,7 +164,10 @@ def test_without_the_device_stale_kernels_are_left_out(project):
 def test_results_of_format_1_open_whole():
     for name, columns in (("results.csv", RESULT_COLUMNS), ("best.csv", BEST_COLUMNS)):
         path = ROOT / "tests/release/format_1" / name
-        assert read_rows(path, columns) == list(csv.DictReader(path.read_text().splitlines()))
+        stored = csv.DictReader(path.read_text().splitlines())
+        for read, row in zip(read_rows(path, columns), stored, strict=True):
+            assert read.items() >= row.items()
+            assert (read["operation"], read["sizes"]) == ("gemm", "{M}x{N}x{K}".format(**row))
 
 
 def test_newer_or_cut_results_are_refused(tmp_path):

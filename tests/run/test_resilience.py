@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmery.files import device_lock_folder, folder_lock
+from gemmery.files import folder_lock
 from gemmery.machine import compiler_slots
 from support import Project, faulty, finish
 
@@ -162,7 +162,7 @@ def test_nothing_compiles_or_is_timed_while_another_build_times(project, target)
     project.write_sweep(faulty())
     if target == "bench":
         project.scons("kernels")
-    with folder_lock(device_lock_folder("cpu"), lambda: None, threading.Event()):
+    with folder_lock(project.locks / "gemmery-cpu.lock", lambda: None, threading.Event()):
         process = project.start(target)
         assert any(line.startswith("Waiting for another build") for line in process.stderr)
         assert not project.path("s/results.csv").exists()

@@ -75,7 +75,7 @@ def _entries_for(task: Task, libraries: Sequence[Built]) -> list[Entry]:
     entries = []
     for built in libraries:
         kernel = built.kernel
-        if (kernel.family.operation.name, kernel.dtype, kernel.layout) == (
+        if (kernel.operation.name, kernel.dtype, kernel.layout) == (
             task.operation.name, task.case.dtype, task.case.layout,
         ):  # fmt: skip
             entries += [Entry(built, options) for options in kernel.spellings(task.problem.split_k)]
@@ -104,7 +104,7 @@ class Campaign:
         contests = [
             Contest(
                 t,
-                digest(t.operation.name, astuple(t.case), conditions)[:32],
+                digest(t.operation.name, t.operation.source_digest, str(t.case), conditions)[:32],
                 _entries_for(t, libraries),
             )
             for t in tasks

@@ -30,6 +30,10 @@ METHODS = {
     "nvidia": Method(
         10, 0.0005, 0.001, finalists=6, final_replay=0.003, final_pause=0.006, final_rounds=9
     ),
+    # An MI300X's last level is the 256 MB Infinity Cache, so fewer rotations span more.
+    "amd": Method(
+        3, 0.0005, 0.001, finalists=6, final_replay=0.003, final_pause=0.006, final_rounds=9
+    ),
 }
 
 

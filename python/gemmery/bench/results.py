@@ -21,12 +21,13 @@ RESULT_COLUMNS = (
     "kernel", "problem_idx", "M", "N", "K", "device", "latency_ms", "tflops", "non_zero", "max_rel",
     "verified", "status", "detail", "options", "name", "group", "dtype", "layout", "samples",
     "spread", "clock_mhz", "final_ms", "barred", "cost", "registers", "shared_bytes", "spill_bytes",
-    "driver", "compiler", "library_sha256", "format",
+    "driver", "compiler", "library_sha256", "format", "operation", "sizes", "family", "parameters",
+    "reproduce",
 )  # fmt: skip
 BEST_COLUMNS = (
     "M", "N", "K", "kernel", "latency_ms", "tflops", "baseline", "baseline_ms", "speedup",
     "options", "problem_idx", "name", "group", "dtype", "layout", "flops", "bytes", "samples",
-    "spread", "baseline_spread", "clock_mhz", "device", "detail", "format",
+    "spread", "baseline_spread", "clock_mhz", "device", "detail", "format", "operation", "sizes",
 )  # fmt: skip
 
 
@@ -114,14 +115,22 @@ def read_rows(path: Path, columns: Sequence[str]) -> list[Row]:
         version = row.get("format") or ""
         if version.isdecimal() and int(version) > RESULTS_FORMAT:
             raise BuildError(f"{path} has format {version}; upgrade Gemmery to read it")
-        if not version.isdecimal() or any(row.get(column) is None for column in columns):
+        required = columns[: columns.index("format")]
+        if not version.isdecimal() or any(row.get(column) is None for column in required):
             raise BuildError(f"{path}: line {line} is not a whole row of Gemmery's results")
-    return rows
+    return [_with_later_columns(row, columns) for row in rows]
+
+
+def _with_later_columns(row: Row, columns: Sequence[str]) -> Row:
+    """The columns after `format` are absent from older files, which hold only plain GEMMs."""
+    plain = {"operation": "gemm", "sizes": f"{row['M']}x{row['N']}x{row['K']}"}
+    return {**row, **{c: plain.get(c, "") for c in columns if row.get(c) is None}}
 
 
 def _problem_cells(task: Task) -> dict[str, object]:
     problem, case = task.problem, task.case
     sizes = {"M": case.m, "N": case.n, "K": case.k, "dtype": case.dtype, "layout": case.layout}
+    sizes |= {"operation": task.operation.name, "sizes": case.sizes}
     return {"problem_idx": task.index, "name": problem.name, "group": problem.group, **sizes}
 
 
@@ -139,6 +148,8 @@ def _result_rows(contest: Contest) -> Iterator[dict[str, object]]:
             **vars(entry.built.resources),
             "kernel": entry.built.kernel.name,
             "options": entry.options,
+            "family": entry.built.kernel.family.name,
+            "parameters": " ".join(f"{k}={v}" for k, v in entry.built.kernel.parameters.items()),
             "tflops": _tflops(contest.task, entry.screen.latency_ms),
             "verified": entry.screen.status == Status.OK,
             "final_ms": entry.final and entry.final.latency_ms,

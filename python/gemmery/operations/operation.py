@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gemmery.bench.devices.device import Device
 
 ELEMENT_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4}
+Shape = tuple[int, int, int]
 Launch = Callable[[int], object]  # runs once, on the operand set with that index
 
 
@@ -36,9 +37,18 @@ class Case:
     m: int
     n: int
     k: int
+    batch: int = 1
+    groups: tuple[Shape, ...] = ()  # m is then their sum, and n and k their largest
+
+    @property
+    def sizes(self) -> str:
+        """As `problems=` takes them."""
+        shapes = self.groups or ((self.m, self.n, self.k),)
+        sizes = "+".join("x".join(map(str, shape)) for shape in shapes)
+        return sizes if self.batch == 1 else f"{sizes}@{self.batch}"
 
     def __str__(self) -> str:
-        return f"{self.dtype} {self.layout} {self.m}x{self.n}x{self.k}"
+        return f"{self.dtype} {self.layout} {self.sizes}"
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,7 @@ class Operation(ABC):
     name: str
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...]
+    source_digest = ""  # of a user's own definition, so that an edit to it is measured again
 
     @abstractmethod
     def operands(self, case: Case) -> tuple[Operand, ...]:

@@ -1,7 +1,7 @@
 """The last step of every run: what happened, and whether it counts as a success."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 from gemmery.bench.results import BEST_COLUMNS, read_rows
@@ -10,7 +10,7 @@ from gemmery.report.terminal import print_failures, print_winners
 from gemmery.run.steps import Steps
 
 
-def close(steps: Steps, measured: bool, outputs: Sequence[Path]) -> None:
+def close(steps: Steps, wanted: Set[str], measured: bool, outputs: Sequence[Path]) -> None:
     steps.progress.finish()
     failed = {library.stem for library in steps.compile_errors}
     if measured:

@@ -27,9 +27,9 @@ def _number_from(least: int) -> Callable[[str], int]:
     return parse
 
 
-def _seconds(text: str) -> float:
+def _above_zero(text: str) -> float:
     if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) < math.inf:
-        raise ValueError("it must be a number of seconds above 0")
+        raise ValueError("it must be a number above 0")
     return float(text)
 
 
@@ -81,7 +81,7 @@ class Settings:
         lambda text: tuple(map(_number_from(0), text.split(","))),
     )
     timeout: float = _variable(
-        30.0, "seconds for one kernel on one problem (default: 30)", _seconds
+        30.0, "seconds for one kernel on one problem (default: 30)", _above_zero
     )
     flags: tuple[str, ...] = _variable((), "extra compiler flags", _flags)
     debug: bool = _variable(
@@ -93,6 +93,10 @@ class Settings:
     verbose: bool = _variable(False, "1: print each compiler command", _switch)
     release_name: str = _variable("", "the release's and the wheel's name")
     release_version: str = _variable("", "their version")
+    against: str = _variable("", "an earlier results.csv, ours or Composable Kernel's")
+    threshold: float = _variable(
+        3.0, "the percentage by which `compare` lets a time grow (default: 3)", _above_zero
+    )
     atomics: bool = _variable(
         False, "1: a release may use atomic split-K, whose bits vary", _switch
     )

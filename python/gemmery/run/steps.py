@@ -163,12 +163,6 @@ class Steps:
         except (OSError, ValueError, KeyError, TypeError):
             return False  # SCons sees for itself that the file is missing or damaged
 
-    def write_report(self, path: Path) -> None:
-        from gemmery.report.html import render_report  # matplotlib takes a second to import
-
-        title = f"{self.selection.name} on {self.selection.arch.name}"
-        write_atomically(path, render_report(self.selection.result_files, title))
-
     def write_compile_commands(self, path: Path) -> None:
         command = [self.toolchain.compiler, *(f"-I{root}" for root in self.kernel_roots)]
         headers = (self.selection.kernel_file(kernel, ".hpp") for kernel in self.selection.kernels)

@@ -12,6 +12,7 @@ from typing import Any
 from gemmery.archs import Arch
 from gemmery.errors import InputError
 from gemmery.families import Family, Options, Point
+from gemmery.operations.operation import Operation
 from gemmery.sweep.spaces import Space
 from gemmery.sweep.sweeps import Sweep
 
@@ -27,6 +28,15 @@ class Kernel:
     family: Family
     point: Point
     option_sets: dict[str, Options]  # by their spelling
+
+    @property
+    def operation(self) -> Operation:
+        return self.family.operation
+
+    @property
+    def parameters(self) -> dict[str, object]:
+        """The family's own, without the operation, the dtype and the layout."""
+        return {p.name: self.point[p.name] for p in self.family.parameters}
 
     @property
     def dtype(self) -> str:

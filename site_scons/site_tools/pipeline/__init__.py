@@ -34,6 +34,7 @@ TARGETS = {
     "report": "the default: the winners, and the HTML report",
     "package": "the release library, its archive and its wheel",
     "export": "one self-contained source file for each kernel",
+    "compare": "this sweep's results against those of against=",
 }
 
 

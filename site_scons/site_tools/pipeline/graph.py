@@ -17,12 +17,13 @@ from gemmery.codegen.sources import read_source
 from gemmery.errors import BuildError
 from gemmery.families import Family
 from gemmery.files import digest
-from gemmery.locations import DATA, PACKAGE
+from gemmery.locations import PACKAGE, VERIFIER_SOURCE
 from gemmery.release.linking import DISPATCH_INCLUDE
 from gemmery.run import closing, shipping
 from gemmery.run.steps import Steps
 
 from .actions import Step, StepAction
+from .reports import declare_reports
 from .trust import LibraryCache, content_decider
 
 
@@ -51,16 +52,16 @@ class Graph:
             return
         folder = self.selection.folder
         goals, outputs = [*self.headers], []
-        if wanted & {"kernels", "bench", "report", "package"}:
+        if wanted & {"kernels", "bench", "report", "compare", "package"}:
             goals += [*self.verifier, *self.libraries, self._compile_commands()]
-        measured = bool(wanted & {"bench", "report"}) or (
+        measured = bool(wanted & {"bench", "report", "compare"}) or (
             "package" in wanted and self._has_device()
         )
         if measured:
             goals += self.results
-        if "report" in wanted:
-            goals += self._report(folder / "report.html")
-            outputs.append(folder / "report.html")
+        reports = declare_reports(self, wanted)
+        goals += reports
+        outputs += [Path(node.abspath) for node in reports]
         if "package" in wanted:
             goals += self._package(measured, after=goals)
             outputs += [folder / "release", folder / "dist"]
@@ -69,12 +70,14 @@ class Graph:
             outputs.append(folder / "export")
 
         [verdict] = self.env.AlwaysBuild(self.env.Alias("sweep", [], self.action))
-        verdict.attributes.step = Step("", lambda: closing.close(self.steps, measured, outputs))
+        verdict.attributes.step = Step(
+            "", lambda: closing.close(self.steps, wanted, measured, outputs)
+        )
         self.env.Requires(verdict, goals)
         self.env.Default([self.env.Alias(target, verdict) for target in targets])
 
     # Paths become nodes directly: as strings, SCons would expand any `$` in them.
-    def _file(self, path: Path) -> Any:
+    def file(self, path: Path) -> Any:
         if path not in self._files:
             self._files[path] = self.env.fs.File(str(path))
         return self._files[path]
@@ -88,25 +91,25 @@ class Graph:
             node.attributes.step = step
         return nodes
 
-    def _make_whole(
+    def make_whole(
         self, paths: Iterable[Path], sources: Iterable[Any], verb: str, run: Callable[[], None]
     ) -> list[Any]:
         """For files that are replaced at once, so the old ones can stay until then."""
-        return list(self.env.Precious(self._make(map(self._file, paths), sources, Step(verb, run))))
+        return list(self.env.Precious(self._make(map(self.file, paths), sources, Step(verb, run))))
 
-    def _fact(self, name: str, text: object) -> Any:
+    def fact(self, name: str, text: object) -> Any:
         """A value that --debug=explain shows in words."""
         return self.env.Value(f"{name}: {text}")
 
     def _scan(self, node: Any, env: Any, path: Any) -> list[Any]:
         text = read_source(Path(node.abspath)) if node.exists() else ""
-        return [self._file(source.path) for source in self.steps.sources.included_by(text)]
+        return [self.file(source.path) for source in self.steps.sources.included_by(text)]
 
-    def _room(self, name: str) -> list[Any]:
+    def room(self, name: str) -> list[Any]:
         paths = sorted(
             path for pattern in ("*.py", "*.j2") for path in (PACKAGE / name).rglob(pattern)
         )
-        return [self._file(path) for path in paths]
+        return [self.file(path) for path in paths]
 
     @functools.cached_property
     def headers(self) -> list[Any]:
@@ -114,7 +117,7 @@ class Graph:
         for kernel in self.kernels:
             if kernel.family not in self._generators:
                 self._generators[kernel.family] = list(
-                    map(self._file, generator_files(kernel.family))
+                    map(self.file, generator_files(kernel.family))
                 )
             sources = [
                 self.env.Value(traits(kernel, self.selection.arch)),
@@ -128,7 +131,7 @@ class Graph:
     def compiler(self) -> list[Any]:
         toolchain = self.steps.toolchain
         flags = shlex.join((*toolchain.flags, *toolchain.link_flags))
-        return [self._fact("compiler", toolchain.identity), self._fact("flags", flags)]
+        return [self.fact("compiler", toolchain.identity), self.fact("flags", flags)]
 
     def _library(self, target: Any, source: Any) -> Any:
         steps = self.steps
@@ -156,8 +159,8 @@ class Graph:
     def verifier(self) -> list[Any]:
         if self.selection.arch.kind == "cpu":
             return []
-        source = self._file(DATA / "kernels/common/cuda/verifier.cu")
-        return [self._library(self._file(self.selection.verifier), source)]
+        source = self.file(VERIFIER_SOURCE)
+        return [self._library(self.file(self.selection.verifier), source)]
 
     def _compile_commands(self) -> Any:
         path = self.steps.settings.build / "compile_commands.json"
@@ -167,11 +170,11 @@ class Graph:
             str(self.steps.kernel_roots),
         )
         sources = [
-            self._fact("kernels", selected[:12]),
+            self.fact("kernels", selected[:12]),
             *self.compiler,
-            self._file(PACKAGE / "run/steps.py"),
+            self.file(PACKAGE / "run/steps.py"),
         ]
-        nodes = self._make_whole(
+        nodes = self.make_whole(
             [path], sources, "write", lambda: self.steps.write_compile_commands(path)
         )
         return self.env.NoClean(nodes)[0]
@@ -199,43 +202,39 @@ class Graph:
             [sorted((text, dict(o)) for text, o in k.option_sets.items()) for k in self.kernels]
         )
         facts = [
-            self._fact("problems", f"{len(tasks)} ({problems[:12]})"),
-            self._fact("run-time options", options[:12]),
-            self._fact("device", f"{device.model}, {device.driver}"),
-            self._fact(
+            self.fact("problems", f"{len(tasks)} ({problems[:12]})"),
+            self.fact("run-time options", options[:12]),
+            self.fact("device", f"{device.model}, {device.driver}"),
+            self.fact(
                 "baseline",
                 sorted({o.baseline_name(device.kind) for o in {t.operation for t in tasks}}),
             ),
-            self._fact("inputs", f"{settings.init}, seed {settings.seed}"),
-            self._fact("method", f"{METHOD_VERSION}, {METHODS[device.kind]}"),
-            self._file(PACKAGE / "bench/results.py"),
+            self.fact("inputs", f"{settings.init}, seed {settings.seed}"),
+            self.fact("method", f"{METHOD_VERSION}, {METHODS[device.kind]}"),
+            self.file(PACKAGE / "bench/results.py"),
         ]
         sources = [*facts, self.compiler[0], *self.verifier, *self.libraries]
-        nodes = self._make_whole(
+        nodes = self.make_whole(
             [files.run, files.results, files.best], sources, "measure for", steps.measure
         )
         if steps.must_measure():
             self.env.AlwaysBuild(nodes[0])
         return nodes
 
-    def _report(self, path: Path) -> list[Any]:
-        sources = [*self.results, *self._room("report")]
-        return self._make_whole([path], sources, "write", lambda: self.steps.write_report(path))
-
     def _package(self, measured: bool, after: Sequence[Any]) -> list[Any]:
         identity = shipping.release_identity(self.steps)
-        results = self.results[1] if measured else self._file(self.selection.result_files.results)
+        results = self.results[1] if measured else self.file(self.selection.result_files.results)
         shared = self.steps.sources.included_by(DISPATCH_INCLUDE)
         sources = [
-            self._fact("release", f"{identity}, by Gemmery {__version__}"),
-            self._fact("atomics", self.steps.settings.atomics),
-            self._fact("checked on a device", measured),
+            self.fact("release", f"{identity}, by Gemmery {__version__}"),
+            self.fact("atomics", self.steps.settings.atomics),
+            self.fact("checked on a device", measured),
             *self.compiler, results, *self.libraries,
-            *self._room("release"), *self._room("runtime"),
-            *(self._file(source.path) for source in shared),
+            *self.room("release"), *self.room("runtime"),
+            *(self.file(source.path) for source in shared),
         ]  # fmt: skip
         paths = identity.files_in(self.selection.folder)
-        nodes = self._make_whole(
+        nodes = self.make_whole(
             paths, sources, "package", lambda: shipping.package(self.steps, measured)
         )
         self.env.Requires(nodes, after)
@@ -244,11 +243,11 @@ class Graph:
     def _exports(self) -> list[Any]:
         exports = []
         for kernel, header in zip(self.kernels, self.headers, strict=True):
-            target = self._file(shipping.export_path(self.steps, kernel))
+            target = self.file(shipping.export_path(self.steps, kernel))
             step = Step("export", functools.partial(shipping.export, self.steps, kernel))
             exports += self._make([target], [header], step, scan=True)
         generators = [
-            self._file(PACKAGE / name) for name in ("codegen/sources.py", "release/export.py")
+            self.file(PACKAGE / name) for name in ("codegen/sources.py", "release/export.py")
         ]
         self.env.Depends(exports, [*self.compiler, *generators])
         if not GetOption("no_exec"):
@@ -267,7 +266,7 @@ class Graph:
             self.steps.settings.build / "compile_commands.json",
         ]
         doomed = [
-            *map(self._file, files),
+            *map(self.file, files),
             fs.Dir(str(selection.folder)),
             fs.Dir(str(self.local_cache)),
         ]
