@@ -20,7 +20,7 @@ def main() -> None:
     tuned = {Case(c["dtype"], c["layout"], c["M"], c["N"], c["K"]) for c in bench.choices}
     slowdowns, speedups = [], []
     for row in read_rows(arguments.best, BEST_COLUMNS):
-        case = Case(row["dtype"], row["layout"], *(int(row[side]) for side in "MNK"))
+        case = Case(row["dtype"], row["layout"], int(row["M"]), int(row["N"]), int(row["K"]))
         if case in tuned or not row["kernel"]:
             continue
         winner = Binary(str(bench.arch_folder / "kernels" / f"{row['kernel']}.so"))

@@ -3,6 +3,7 @@ format: 1
 
 problems:
   nvidia: ../problems/headline.csv
+  amd: ../problems/headline.csv
   cpu: ../problems/cpu.csv
 
 spaces:
@@ -49,6 +50,41 @@ spaces:
   # Few tiles and a deep K.
   - &deep {<<: *single, tile_n: 128, consumers: 2, evict_first: [false, true], split_k: [2, 3, 5, 8, 11, 16, 22]}
   - {<<: *deep, tile_m: 64, tile_n: 64, consumers: 1, split_k: [2, 4, 8]}
+
+  # NVIDIA GPUs other than Hopper. Those with 99 KB of shared memory reject the largest tiles.
+  - &ampere
+    family: tile
+    arch: [sm_80, sm_86, sm_89, sm_100, sm_120]
+    pipeline: comp_async
+    warp_tile_m: 16
+    warp_tile_n: 16
+    pad_m: true
+    pad_n: true
+    pad_k: true
+    tile_m: 128
+    tile_n: [64, 128]
+    tile_k: [32, 64]
+  - &whole_tiles {<<: *ampere, pad_m: false, pad_n: false, pad_k: false, tile_n: 128}
+  - {<<: *whole_tiles, tile_n: 256, warp_n: 4}
+  - {<<: *whole_tiles, tile_m: 256, warp_m: 4}
+  - {<<: *ampere, tile_m: 64, tile_n: [64, 128], tile_k: 64, split_k: [1, 2, 4, 8]}
+  - {<<: *ampere, tile_m: [16, 32], tile_n: 64, tile_k: 128, warp_m: 1, warp_n: 4, split_k: [1, 2, 4]}
+
+  # AMD. No time has been measured there, so these follow the usual shapes rather than results.
+  - &instinct
+    family: tile
+    arch: amd
+    pipeline: [compv3, compv4]
+    pad_m: true
+    pad_n: true
+    pad_k: true
+    tile_m: 128
+    tile_n: 128
+    tile_k: [32, 64]
+  - &large {<<: *instinct, pad_m: false, pad_n: false, pad_k: false, tile_m: 256, tile_n: [128, 256], tile_k: 32}
+  - {<<: *large, pipeline: compv3, tile_n: 128, tile_k: 64, persistent: [false, true]}
+  - &narrow {<<: *instinct, pipeline: mem, scheduler: [intrawave, interwave], tile_m: 64, tile_n: 64, tile_k: 64, split_k: [1, 2, 4, 8]}
+  - {<<: *narrow, tile_m: [16, 32], tile_k: 128, warp_m: 1, warp_n: 4, warp_tile_m: 16, warp_tile_n: 16, warp_tile_k: 32}
 
   - family: cpu
     block_m: 1024

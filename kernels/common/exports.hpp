@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "common/kernel.hpp"
-#ifdef __CUDACC__
-#include "common/cuda/platform.cuh"
+#ifdef GEMMERY_GPU
+#include "common/gpu/platform.hpp"
 #else
 #include "common/host_platform.hpp"
 #endif
@@ -25,6 +25,10 @@ struct Catalogue {
 };
 
 const Catalogue& catalogue();
+
+inline const char* operation_of(const Call& call) {
+  return call.operation ? call.operation : "gemm";
+}
 
 // The caller's options come last, so they override the tuned ones.
 inline Status set_options(Candidate& candidate, const char* tuned, const char* callers) {
@@ -55,7 +59,7 @@ inline Status resolve(const Call* call, Candidate& candidate, Call& resolved) {
   } else {
     GEMMERY_TRY(catalogue().choose(*call, candidate));
   }
-  const char* operation = call->operation ? call->operation : "gemm";
+  const char* operation = operation_of(*call);
   if (strcmp(operation, candidate.kernel->operation) != 0)
     return fail(GEMMERY_UNSUPPORTED, "operation: this kernel is a %s, not a %s",
                 candidate.kernel->operation, operation);

@@ -20,7 +20,16 @@ typedef enum gemmery_status {
   GEMMERY_DEVICE_ERROR = 3 /* the device is absent, unsuitable or has failed */
 } gemmery_status;
 
-typedef enum gemmery_dtype { GEMMERY_FP16 = 1, GEMMERY_BF16 = 2, GEMMERY_FP32 = 3 } gemmery_dtype;
+typedef enum gemmery_dtype {
+  GEMMERY_FP16 = 1,
+  GEMMERY_BF16 = 2,
+  GEMMERY_FP32 = 3,
+  GEMMERY_E4M3 = 4, /* the OCP encodings of fp8: NVIDIA, and gfx950 */
+  GEMMERY_E5M2 = 5,
+  GEMMERY_E4M3FNUZ = 6, /* gfx942's */
+  GEMMERY_E5M2FNUZ = 7,
+  GEMMERY_INT32 = 8
+} gemmery_dtype;
 
 typedef struct gemmery_tensor {
   void* data;
@@ -36,6 +45,28 @@ typedef struct gemmery_gemm_args {
   float alpha;
   float beta;
 } gemmery_gemm_args;
+
+/* A variant's name, as in "gemm_batched", is in its kernels' traits. Its operands are the As, the
+   Bs, the Ds, A's scales, B's scales and the output, as far as it has them. A grouped GEMM takes
+   that list once for each group; or once, with a rank-3 B, and the groups' int32 ends before the
+   output. Variants take gemmery_gemm_args, or these. */
+typedef struct gemmery_variant_args {
+  gemmery_gemm_args gemm; /* with the size sizeof(gemmery_variant_args) */
+  float op_scale;         /* AddScale's; 1 with gemmery_gemm_args */
+
+  /* Streamed input. The tile row at position t is m = (t + tile_idx_pivot_m) % tiles_m, and it
+     waits until chunk_signals[(m / tiles_per_chunk_m) % num_chunks] is not zero. */
+  const uint32_t* chunk_signals; /* on the device; NULL: nothing waits */
+  uint32_t*
+      status; /* on the device, zeroed by the caller; a wait that gives up writes 1 + its chunk */
+  uint32_t tiles_per_chunk_m;
+  int32_t tile_idx_pivot_m;
+  uint32_t num_chunks;
+  uint32_t rows_per_chunk;       /* in place of tiles_per_chunk_m */
+  uint32_t pivot_rows;           /* in place of tile_idx_pivot_m */
+  uint32_t free_multiprocessors; /* left to the producer */
+  uint32_t timeout_ms;           /* 0: 10,000 */
+} gemmery_variant_args;
 
 /* Zero it, then fill it in. A struct that starts with its size may gain fields at its end. */
 typedef struct gemmery_call {

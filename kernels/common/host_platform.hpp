@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdlib.h>
+#include <time.h>
 
 #include "common/kernel.hpp"
 
@@ -23,7 +24,9 @@ inline Status check_platform() {
   return GEMMERY_OK;
 }
 
-inline Status run_on_host_operands(const Kernel& kernel, Call call) {
+// With `milliseconds`, runs several times and gives the mean.
+inline Status run_on_host_operands(const Kernel& kernel, Call call, float* milliseconds = nullptr) {
+  constexpr int kTimedRuns = 3;
   Plan plan;
   GEMMERY_TRY(kernel.plan(call, plan));
   call.workspace_bytes = plan.workspace_bytes;
@@ -31,7 +34,15 @@ inline Status run_on_host_operands(const Kernel& kernel, Call call) {
   if (plan.workspace_bytes && !call.workspace)
     return fail(GEMMERY_DEVICE_ERROR, "memory: no room for a workspace of %lu bytes",
                 plan.workspace_bytes);
-  const Status status = kernel.run(call);
+  Status status = kernel.run(call);
+  if (milliseconds) {
+    timespec start, end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (int i = 0; i < kTimedRuns && !status; ++i) status = kernel.run(call);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    *milliseconds =
+        ((end.tv_sec - start.tv_sec) * 1e3 + (end.tv_nsec - start.tv_nsec) / 1e6) / kTimedRuns;
+  }
   free(call.workspace);
   return status;
 }

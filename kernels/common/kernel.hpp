@@ -6,9 +6,18 @@
 
 #include "common/gemmery.h"
 
-#ifdef __CUDACC__
+#ifdef __HIP__
+#include "common/gpu/hip.hpp"
+#endif
+
+#if defined(__CUDACC__) || defined(__HIP__)
+#define GEMMERY_GPU 1
+#define GEMMERY_UNROLL _Pragma("unroll")
+#define GEMMERY_DEVICE __device__ __forceinline__
 #define GEMMERY_HOST_DEVICE __host__ __device__ __forceinline__
 #else
+#define GEMMERY_UNROLL _Pragma("GCC unroll 64")
+#define GEMMERY_DEVICE inline
 #define GEMMERY_HOST_DEVICE inline
 #endif
 
@@ -28,6 +37,7 @@ struct Plan {
   // Any estimate that is roughly proportional to the time. Dispatch calibrates it with the
   // measurements of nearby problems.
   float cost = 1;
+  int operands_per_output = 0;  // where the operands are several lists, each ending in an output
 };
 
 struct Kernel {
@@ -49,6 +59,18 @@ __attribute__((format(printf, 2, 3), noinline, cold)) inline Status fail(Status 
   va_end(values);
   return status;
 }
+
+// std::conditional_t, without the time that its header takes.
+template <bool kFirst, class First, class Second>
+struct Choice {
+  using Type = First;
+};
+template <class First, class Second>
+struct Choice<false, First, Second> {
+  using Type = Second;
+};
+template <bool kFirst, class First, class Second>
+using Either = typename Choice<kFirst, First, Second>::Type;
 
 template <class T>
 GEMMERY_HOST_DEVICE constexpr T smaller(T a, T b) {

@@ -10,6 +10,7 @@ struct Work {
   int tile, row, column;
   int split;
   int first_step, end_step;
+  int member = 0;  // of a batch, or of the groups
 };
 
 // First come the units: each of the first `unit_tiles` tiles, cut into `splits` ranges of K.
@@ -17,7 +18,8 @@ struct Work {
 // `stream_workers`, so that the last wave has no idle workers.
 struct TileSchedule {
   int rows, columns, steps;
-  int band;  // tile rows that are walked together, so that a wave's operands stay in L2
+  int members = 1;  // of a batch: each has rows x columns tiles
+  int band;         // tile rows that are walked together, so that a wave's operands stay in L2
   int workers;
   int unit_tiles, splits;
   int stream_workers, stream_share, stream_longer;  // the first `longer` take one step more
@@ -37,9 +39,15 @@ struct TileSchedule {
     if (index % 2) column = columns - 1 - column;  // turn back over what is still cached
   }
 
+  template <bool kBatched>
+  GEMMERY_HOST_DEVICE void place(Work& work) const {
+    if constexpr (kBatched) work.member = unsigned(work.tile) / (rows * columns);
+    place(work.tile - (kBatched ? work.member * rows * columns : 0), work.row, work.column);
+  }
+
   // Cuts every tile into `split_count` units.
   void split(int split_count, int available) {
-    unit_tiles = rows * columns;
+    unit_tiles = rows * columns * members;
     splits = split_count;
     workers = smaller(available, units());
     stream_workers = stream_share = stream_longer = 0;
@@ -48,7 +56,7 @@ struct TileSchedule {
   // Streams the tiles of the last, partial wave, with about `sharers` workers to each at most.
   void stream(int sharers, int available) {
     split(1, available);
-    const int left_over = rows * columns % available;
+    const int left_over = unit_tiles % available;
     if (left_over == 0) return;
     unit_tiles -= left_over;
     stream_workers = smaller(available, left_over * smaller(sharers, steps));
@@ -59,6 +67,7 @@ struct TileSchedule {
 };
 
 // One worker's walk through a schedule.
+template <bool kBatched = false>
 class WorkQueue {
  public:
   GEMMERY_HOST_DEVICE WorkQueue(const TileSchedule& schedule, int worker)
@@ -92,7 +101,7 @@ class WorkQueue {
     } else {
       return false;
     }
-    s.place(work.tile, work.row, work.column);
+    s.place<kBatched>(work);
     return true;
   }
 

@@ -1,7 +1,7 @@
 """The cpu family: packed panels, a register-tiled SIMD micro-kernel, and OpenMP threads."""
 
 from gemmery.archs import Arch
-from gemmery.families import Family, Parameter
+from gemmery.families import Family, Parameter, Tiling
 from gemmery.operations.gemm import GEMM
 
 LARGEST_BLOCK = 8192
@@ -30,7 +30,8 @@ def registers(micro_m: int, micro_vectors: int, arch: Arch) -> str | None:
 
 FAMILY = Family(
     operation=GEMM,
-    general=True,
+    variants=("multi_d", "batched", "grouped"),
+    general={},
     archs=("cpu",),
     parameters=(
         Parameter("block_m", default=1024),
@@ -40,6 +41,7 @@ FAMILY = Family(
         Parameter("micro_vectors", default=2),
     ),
     rules=(block_size, block_depth, registers),
+    tiling=lambda point: Tiling((point["block_m"], point["block_n"], point["block_k"])),
     spell=lambda point: "cpu_{block_m}x{block_n}x{block_k}_{micro_m}x{micro_vectors}".format(
         **point
     ),

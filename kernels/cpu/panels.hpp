@@ -1,6 +1,7 @@
 // Packs parts of A and B as fp32, in the order that the micro-kernel reads them, padded with zeros.
 #pragma once
 
+#include "common/gemm.hpp"
 #include "cpu/vector.hpp"
 
 namespace gemmery::cpu {

@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "common/gemm.hpp"
+#include "common/variant.hpp"
 
 namespace gemmery::cpu {
 
@@ -64,17 +64,47 @@ inline Words narrow(Fp16, Floats value) {
 }
 
 template <class Element>
-inline Floats load_floats(const uint16_t* from, int64_t count) {
+inline Floats load_floats(const typename Element::Bits* from, int64_t count) {
   return widen(Element{}, __builtin_convertvector(load<Halves>(from, count), Words));
 }
 
 template <class Element>
-inline void store_floats(uint16_t* to, int64_t count, Floats value) {
+inline void store_floats(typename Element::Bits* to, int64_t count, Floats value) {
   const Halves halves = __builtin_convertvector(narrow(Element{}, value), Halves);
   if (count >= kLanes)
     memcpy(to, &halves, sizeof halves);
   else
     memcpy(to, &halves, count * 2);
+}
+
+template <>
+inline Floats load_floats<Fp32>(const float* from, int64_t count) {
+  Floats values = {};
+  if (count >= kLanes)
+    memcpy(&values, from, sizeof values);
+  else
+    memcpy(&values, from, count * sizeof(float));
+  return values;
+}
+
+template <>
+inline void store_floats<Fp32>(float* to, int64_t count, Floats value) {
+  if (count >= kLanes)
+    memcpy(to, &value, sizeof value);
+  else
+    memcpy(to, &value, count * sizeof(float));
+}
+
+// Op, lane by lane, which the compiler turns back into vectors where it can.
+template <class Op, int kCount>
+inline Floats apply_to_lanes(float scale, const Floats* inputs) {
+  Floats result;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    float values[kCount];
+    for (int i = 0; i < kCount; ++i) values[i] = inputs[i][lane];
+    result[lane] = apply<Op, kCount>(scale, values);
+  }
+  return result;
 }
 
 template <int kFirst, size_t... kLane>

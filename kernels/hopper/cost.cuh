@@ -9,14 +9,15 @@
 namespace gemmery::hopper {
 
 template <class L>
-float estimate_microseconds(const Gemm& gemm, const TileSchedule& s, int64_t partial_bytes) {
+float estimate_microseconds(const Problem<L>& gemm, const TileSchedule& s, int64_t partial_bytes) {
   constexpr float kProductRate = 3.2e6, kIngestRate = 88e3;  // of one multiprocessor
   constexpr float kL2Rate = 7.7e6, kMemoryRate = 3e6, kPartialRate = 1.5e6;
   constexpr int kMultiprocessors = 132;
   const float rows = smaller<int64_t>(L::kRows, L::kSwap ? gemm.n : gemm.m);
   const float columns = smaller<int64_t>(L::kColumns, L::kSwap ? gemm.m : gemm.n);
   const float step_bytes =
-      2.f * (gemm.m * gemm.k + gemm.n * gemm.k + gemm.m * gemm.n) / s.rows / s.columns / s.steps;
+      2 * ((float(gemm.m) + gemm.n) * gemm.k / L::kPacking + float(gemm.m) * gemm.n) / s.rows /
+      s.columns / s.steps;
 
   // The time of one step, while that many workers are busy.
   const auto step = [&](int busy) {

@@ -5,14 +5,13 @@
 // next tile's first steps, while the tensor cores are busy again.
 #pragma once
 
-#include "common/cuda/convert.cuh"
-#include "hopper/layout.cuh"
+#include "hopper/fusion.cuh"
 
 namespace gemmery::hopper {
 
 template <class L>
 class Epilogue {
-  using Element = typename L::Element;
+  using Element = typename L::Output;
   static constexpr int kChunksAcross = ceil_div(L::kColumns, L::kChunkColumns);
   static constexpr int kChunks = L::kRowBlocks * kChunksAcross;
   static constexpr int kFirstHeld = kChunks - L::kHeldChunks;
@@ -20,41 +19,42 @@ class Epilogue {
   using Rounded = uint32_t[kSquares][4];
 
  public:
-  __device__ Epilogue(const CUtensorMap& map, const Arguments& arguments, SharedMemory<L> shared,
+  __device__ Epilogue(const TensorMaps& maps, const Arguments<L>& arguments, SharedMemory<L> shared,
                       int warp)
-      : map_(map),
+      : maps_(maps),
         arguments_(arguments),
         staging_(shared.staging(warp)),
         loaded_(shared.chunk_loaded(warp)) {}
 
   // (row, column) is the warp's first accumulator. Nothing may be held.
-  __device__ __forceinline__ void accept(typename L::Accumulators& sums, int row, int column) {
-    row_ = row;
-    column_ = column;
-    if (arguments_.alpha != 1) scale(sums);
-    if (arguments_.beta != 0) add_old_output(sums);
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (chunk < kFirstHeld) {
-        Rounded rounded;
-        round(sums, chunk, rounded);
-        stage(rounded, claim_buffer());
-        send(chunk);
-      } else {
-        round(sums, chunk, held_[chunk - kFirstHeld]);
-      }
+  __device__ __forceinline__ void accept(typename L::Accumulators& sums, int member, int row,
+                                         int column) {
+    const auto& problem = arguments_.problem(member);
+    const Scalars& scalars = arguments_.job.scalars;
+    const float factor = common_factor(problem, scalars);
+    if (factor != 1) scale(sums, factor);
+    if constexpr (L::kFuses) fuse_in_place(sums, problem, scalars.op_scale, row, column);
+    if constexpr (L::kStagesOutput) {
+      if (L::kBatching == kGrouped && member != member_)
+        ptx::acquire_tensor_map(&arguments_.maps(maps_, member).c);
+      member_ = member, row_ = row, column_ = column;
+      if (scalars.beta != 0) add_old_output(sums);
+      send_or_hold(sums);
+    } else {
+      store_directly(sums, problem, scalars.beta, row, column);
     }
-    next_held_ = 0;
   }
 
   __device__ bool holding() const { return next_held_ != L::kHeldChunks; }
 
   __device__ __forceinline__ void store_held_chunk() {
-    const uint32_t buffer = claim_buffer();
+    if constexpr (L::kHeldChunks > 0) {
+      const uint32_t buffer = claim_buffer();
 #pragma unroll
-    for (int i = 0; i < L::kHeldChunks; ++i)  // registers take only constant indices
-      if (i == next_held_) stage(held_[i], buffer);
-    send(kFirstHeld + next_held_++);
+      for (int i = 0; i < L::kHeldChunks; ++i)  // registers take only constant indices
+        if (i == next_held_) stage(held_[i], buffer);
+      send(kFirstHeld + next_held_++);
+    }
   }
 
   // Shows the compiler that the held registers are free, which it cannot tell from the counter.
@@ -72,6 +72,24 @@ class Epilogue {
 
  private:
   __device__ static int lane() { return threadIdx.x % 32; }
+
+  __device__ const CUtensorMap* map() const { return &arguments_.maps(maps_, member_).c; }
+  __device__ bool by_tma() const { return L::kBatching == kGrouped || arguments_.c_by_tma; }
+
+  __device__ __forceinline__ void send_or_hold(typename L::Accumulators& sums) {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (chunk < kFirstHeld) {
+        Rounded rounded;
+        round(sums, chunk, rounded);
+        stage(rounded, claim_buffer());
+        send(chunk);
+      } else {
+        round(sums, chunk, held_[chunk - kFirstHeld]);
+      }
+    }
+    next_held_ = 0;
+  }
 
   // Where the width is no multiple of a chunk, the last chunk overlaps the one before it and
   // stores some values twice, so that one tensor map serves.
@@ -96,11 +114,11 @@ class Epilogue {
     return L::kSwap ? offset_of(column + lane() % 8, row) : offset_of(row + lane() % 8, column);
   }
 
-  __device__ __forceinline__ void scale(typename L::Accumulators& sums) const {
+  __device__ __forceinline__ static void scale(typename L::Accumulators& sums, float factor) {
 #pragma unroll
     for (auto& block : sums)
 #pragma unroll
-      for (float& sum : block) sum *= arguments_.alpha;
+      for (float& sum : block) sum *= factor;
   }
 
   __device__ __forceinline__ static void round(const typename L::Accumulators& sums, int chunk,
@@ -108,7 +126,7 @@ class Epilogue {
     const float* from = sums[chunk / kChunksAcross] + first_column(chunk) / 2;
 #pragma unroll
     for (int i = 0; i < 4 * kSquares; ++i)
-      to[i / 4][i % 4] = cuda::pack(Element{}, from[2 * i], from[2 * i + 1]);
+      to[i / 4][i % 4] = pack(Element{}, from[2 * i], from[2 * i + 1]);
   }
 
   __device__ uint32_t claim_buffer() {
@@ -130,13 +148,13 @@ class Epilogue {
     const int2 at = origin(chunk);
     ptx::fence_shared_for_tma();
     __syncwarp();
-    if (!arguments_.c_by_tma) {
+    if (!by_tma()) {
       for_each_element<4>(at, [&](uint16_t* c, uint32_t offset, bool inside) {
         const uint16_t value = ptx::load_shared(buffer + offset);
         if (inside) *c = value;
       });
     } else if (ptx::elect_one()) {
-      ptx::tma_store(&map_, at.x, at.y, buffer,
+      ptx::tma_store(map(), tma_coordinates<L>(at.x, at.y, member_), buffer,
                      ptx::eviction_policy(arguments_.cache.evict_output));
       ptx::tma_store_commit();
     }
@@ -147,7 +165,7 @@ class Epilogue {
   template <int kUnroll, class Visit>
   __device__ __forceinline__ void for_each_element(int2 at, Visit visit) const {
     constexpr int kLanesAcross = L::kChunkLength % 32 ? 16 : 32;
-    const Matrix& c = arguments_.c;
+    const auto c = arguments_.problem(member_).c;
     const int lines = smaller(L::kChunkLines, int(c.lines) - at.y);
     const int x = lane() % kLanesAcross, room = int(c.length) - at.x - x;
     uint16_t* element = c.data + (at.y + lane() / kLanesAcross) * c.pitch + at.x + x;
@@ -165,10 +183,11 @@ class Epilogue {
     const int2 at = origin(chunk);
     ptx::fence_shared_for_tma();
     wait_for_stores();
-    if (arguments_.c_by_tma) {
+    if (by_tma()) {
       if (ptx::elect_one()) {
         ptx::barrier_arrive_expecting(loaded_, L::kChunkBytes);
-        ptx::tma_load(staging_, &map_, at.x, at.y, loaded_, ptx::eviction_policy(false));
+        ptx::tma_load(staging_, map(), tma_coordinates<L>(at.x, at.y, member_), loaded_,
+                      ptx::eviction_policy(false));
       }
       ptx::barrier_wait(loaded_, fetches_++ % 2);
     } else {
@@ -196,16 +215,16 @@ class Epilogue {
         for (int i = 0; i < 8 * kSquares; ++i)
           if (i >= overlapped)
             sums[chunk / kChunksAcross][start + i] +=
-                arguments_.beta * cuda::widen(Element{}, old[i / 8][i / 2 % 4] >> i % 2 * 16);
+                arguments_.job.scalars.beta * widen(Element{}, old[i / 8][i / 2 % 4] >> i % 2 * 16);
       }
     }
   }
 
-  const CUtensorMap& map_;
-  const Arguments& arguments_;
+  const TensorMaps& maps_;
+  const Arguments<L>& arguments_;
   uint32_t staging_, loaded_;
   uint32_t buffer_ = 0, fetches_ = 0;
-  int row_ = 0, column_ = 0;
+  int member_ = -1, row_ = 0, column_ = 0;
   unsigned next_held_ = L::kHeldChunks;
   Rounded held_[larger(L::kHeldChunks, 1)];
 };

@@ -1,23 +1,27 @@
 """The hopper family: TMA, wgmma and warp specialisation. layout.cuh explains rows and columns."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from gemmery.archs import Arch
 from gemmery.codegen.instructions import Wgmma
-from gemmery.families import Family, Options, Parameter, Point
-from gemmery.operations.gemm import GEMM
+from gemmery.families import Family, Options, Parameter, Point, Tiling
+from gemmery.operations.gemm import FP8, GEMM, Gemm
 
 SHARED_BYTES = 227 * 1024
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks: the system keeps 1 KB a block
 MOST_STAGES = 32
 MOST_ACCUMULATORS = 192
 WORKING_REGISTERS = 48  # a consumer's addresses, counters and temporaries
+VARIANT_REGISTERS = 16  # and what it keeps of a batch or a group
 
 
 @dataclass(frozen=True)
 class Block:
     """What one thread block needs, for a point of the sweep."""
 
+    arch: Arch
+    operation: Gemm
     dtype: str
     layout: str
     tile_m: int
@@ -47,12 +51,18 @@ class Block:
         return self.cluster_m if self.swap else self.cluster_n
 
     @property
+    def depth(self) -> int:
+        """In 16-bit units."""
+        return self.tile_k // (2 if self.dtype in FP8 else 1)
+
+    @property
     def row_blocks(self) -> int:
         return self.rows // (64 if self.ping_pong else 64 * self.consumers)
 
     @property
     def accumulators(self) -> int:
-        return self.row_blocks * self.columns // 2
+        """With those of one step, where each is summed apart."""
+        return (self.row_blocks + self.operation.promotes(self.dtype)) * self.columns // 2
 
     @property
     def consumer_registers(self) -> int:
@@ -87,7 +97,11 @@ class Block:
         """The chunks of output that wait in spare registers while the next tile starts."""
         if self.ping_pong or self.consumers == 1 or self.accumulators <= 32:
             return 0
-        spare = max(232 - WORKING_REGISTERS - self.accumulators, 0)
+        operation = self.operation
+        if operation.promotes(self.dtype) or operation.output == "fp32":
+            return 0
+        working = WORKING_REGISTERS + (VARIANT_REGISTERS if operation.batching else 0)
+        spare = max(232 - working - self.accumulators, 0)
         return min(self.chunks, spare // (self.chunk_columns // 4))
 
     @property
@@ -102,7 +116,7 @@ class Block:
 
     def bytes_with(self, staging_buffers: int) -> int:
         warps = 4 * self.consumers
-        stages = self.stages * (self.tile_m + self.tile_n) * self.tile_k * 2
+        stages = self.stages * (self.tile_m + self.tile_n) * self.depth * 2
         staging = warps * staging_buffers * 16 * self.chunk_columns * 2
         return stages + staging + 8 * (2 * self.stages + warps + 2)
 
@@ -131,8 +145,23 @@ def wgmma_shape(
     return None
 
 
-def tile_depth(tile_k: int) -> str | None:
-    return f"tile_k={tile_k} is not a multiple of 64" if tile_k % 64 else None
+def tile_depth(dtype: str, tile_k: int) -> str | None:
+    line = 128 if dtype in FP8 else 64
+    return f"tile_k={tile_k} is not a multiple of {line}" if tile_k % line else None
+
+
+def promoted_steps(operation: Gemm, dtype: str, tile_n: int, tile_k: int) -> str | None:
+    if operation.promotes(dtype) and tile_k != 128:
+        return f"sums are promoted every 128 of K, and tile_k is {tile_k}"
+    if operation.scaling[1] == "block" and 128 % tile_n:
+        return f"tile_n={tile_n} does not divide a block of B's scales, 128"
+    return None
+
+
+def swapped_variant(operation: Gemm, dtype: str, swap: bool) -> str | None:
+    if swap and (features := operation.features(dtype) - {"batched"}):
+        return f"swap is not implemented for {' with '.join(sorted(features))}"
+    return None
 
 
 def transposed_operand(layout: str, tile_m: int, tile_n: int) -> str | None:
@@ -158,8 +187,13 @@ def multicast(tile_m: int, tile_n: int, cluster_m: int, cluster_n: int) -> str |
     return None
 
 
-def registers(tile_m: int, tile_n: int, consumers: int, ping_pong: bool) -> str | None:
+def registers(
+    operation: Gemm, dtype: str, tile_m: int, tile_n: int, swap: bool, consumers: int,
+    ping_pong: bool,
+) -> str | None:  # fmt: skip
     accumulators = tile_m * tile_n // (128 if ping_pong else 128 * consumers)
+    if operation.promotes(dtype):
+        accumulators += (tile_m if swap else tile_n) // 2
     if accumulators > MOST_ACCUMULATORS:
         return f"a thread would hold {accumulators} accumulators; the most is {MOST_ACCUMULATORS}"
     return None
@@ -191,6 +225,16 @@ def template_values(point: Point) -> dict[str, object]:
     return {"block": block, "wgmma": Wgmma(block.columns, block.dtype)}
 
 
+def tiling(point: Point) -> Tiling:
+    block = Block(**point)
+    warps = (4 if block.ping_pong else 4 * block.consumers, 1, 1)
+    instruction = (16, block.columns, 32 if block.dtype in FP8 else 16)
+    if block.swap:
+        warps, instruction = (1, warps[0], 1), (instruction[1], 16, instruction[2])
+    tile = (block.tile_m, block.tile_n, block.tile_k)
+    return Tiling(tile, warps, instruction, block.threads, persistent=True, double_buffer=True)
+
+
 def essential_options(options: Options) -> Options:
     """Without a split there is nothing to reduce."""
     return {k: v for k, v in options.items() if k != "reduction" or options["split_k"] != 1}
@@ -198,7 +242,8 @@ def essential_options(options: Options) -> Options:
 
 FAMILY = Family(
     operation=GEMM,
-    general=True,
+    variants=("streamed", "multi_d", "batched", "grouped", "fp8"),
+    general={},
     archs=("sm_90a",),
     parameters=(
         Parameter("tile_m"),
@@ -222,6 +267,8 @@ FAMILY = Family(
     rules=(
         wgmma_shape,
         tile_depth,
+        promoted_steps,
+        swapped_variant,
         transposed_operand,
         two_teams,
         multicast,
@@ -230,7 +277,8 @@ FAMILY = Family(
         shared_memory,
     ),
     spell=spell,
-    resolve=lambda point: asdict(block_for(point)),
+    resolve=lambda point: vars(block_for(point)),
+    tiling=tiling,
     template_values=template_values,
     dynamic_shared_bytes=lambda point: Block(**point).shared_bytes,
     essential_options=essential_options,

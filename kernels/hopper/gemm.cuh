@@ -3,11 +3,10 @@
 
 #include <time.h>
 
-#include "common/cuda/launch.cuh"
+#include "common/gpu/repack.hpp"
 #include "common/options.hpp"
 #include "hopper/cost.cuh"
 #include "hopper/kernel.cuh"
-#include "hopper/repack.cuh"
 #include "hopper/tensor_map.cuh"
 
 namespace gemmery::hopper {
@@ -26,41 +25,62 @@ inline uint64_t fresh_token() {
 template <class Config>
 class HopperGemm {
   using L = Layout<Config>;
+  static constexpr bool kInGroups = L::kBatching == kGrouped, kInBatch = L::kBatching == kBatched;
+  static constexpr int kStepDepth = L::kDepth * L::kPacking;
   static constexpr int64_t kTileBytes =
       int64_t(L::kClusterSize) * L::kRows * L::kColumns * sizeof(float);
   static constexpr int64_t kMostPartialBytes = 256 << 20;
+  // Groups are known too late, and streamed rows arrive too late, to be copied first.
+  static constexpr bool kRepacks = !kInGroups && !L::kStreamed;
 
  public:
   static Status plan(const Call& call, Plan& plan) {
-    HopperGemm job;
-    GEMMERY_TRY(job.prepare(call));
-    plan.workspace_bytes = job.workspace_.bytes();
-    if (job.multiplies())
-      plan.cost = estimate_microseconds<L>(job.gemm_, job.schedule_, job.partial_bytes_);
+    HopperGemm gemm;
+    GEMMERY_TRY(gemm.prepare(call));
+    plan.workspace_bytes = gemm.workspace_.bytes();
+    if (gemm.job().listed) plan.operands_per_output = Problem<L>::kOperands;
+    if (gemm.multiplies_)
+      plan.cost = estimate_microseconds<L>(gemm.job().whole, gemm.schedule(), gemm.partial_bytes_);
     return GEMMERY_OK;
   }
 
   static Status run(const Call& call) {
-    HopperGemm job;
-    GEMMERY_TRY(job.prepare(call));
-    return job.gemm_.empty() ? GEMMERY_OK : job.launch(call);
+    HopperGemm gemm;
+    GEMMERY_TRY(gemm.prepare(call));
+    return gemm.schedule().workers ? gemm.launch(call) : GEMMERY_OK;
   }
 
  private:
-  struct Input {
-    Matrix given, readable;  // the latter is a copy in the workspace if `repacked`
-    bool repacked;
-    uint64_t offset;
-  };
+  Job<L>& job() { return arguments_.job; }
+  TileSchedule& schedule() { return arguments_.schedule; }
 
-  bool multiplies() const { return !gemm_.empty() && gemm_.k > 0; }
+  template <class Bits>
+  Stack stack(const Lines<Bits>& matrix, int64_t step) {
+    return {matrix.bytes(), sizeof(Bits), kInBatch ? job().members : 0,
+            step * int64_t(sizeof(Bits))};
+  }
 
-  static cuda::Launch launch_shape() {
-    cuda::Launch shape;
+  static gpu::Launch launch_shape() {
+    gpu::Launch shape;
     shape.threads = L::kThreads;
     shape.shared_bytes = L::kSharedBytes;
     shape.cluster = L::kClusterSize;
     return shape;
+  }
+
+  // With one block to a multiprocessor.
+  static Status count_clusters(int device, int& clusters) {
+    const void* const kernel = reinterpret_cast<const void*>(gemm_kernel<L>);
+    GEMMERY_TRY(gpu::allow_shared_memory(kernel, device, L::kSharedBytes));
+    GEMMERY_TRY(gpu::count_multiprocessors(clusters));
+    if constexpr (L::kClusterSize > 1) {
+      int resident;  // fewer where clusters do not divide the chip's groups of multiprocessors
+      gpu::Launch how = launch_shape();
+      how.blocks = clusters / L::kClusterSize * L::kClusterSize;
+      GEMMERY_TRY(gpu::count_resident_clusters(kernel, how, resident));
+      clusters = smaller(clusters / L::kClusterSize, resident);
+    }
+    return GEMMERY_OK;
   }
 
   Status prepare(const Call& call) {
@@ -71,37 +91,84 @@ class HopperGemm {
                               {"pdl", &pdl_, 0, 1},
                               {"lookahead", &lookahead_, 1, 4096},
                               {"evict_first", &evict_first_, 0, 1}};
-    GEMMERY_TRY(read_gemm<Config>(call, gemm_));
+    GEMMERY_TRY(job().read(call, L::kRows));
     GEMMERY_TRY(read_options(call.options, options, sizeof options / sizeof *options));
-    if (gemm_.empty()) return GEMMERY_OK;
+    if (job().empty()) return GEMMERY_OK;
+    if (!L::kSplits && split_k_ > 1)
+      return fail(GEMMERY_UNSUPPORTED, "split_k: grouped and streamed GEMMs are not split");
+    if constexpr (kInGroups)
+      for (int i = 0; i < job().known_count(); ++i) GEMMERY_TRY(plan_operands(job().known(i)));
+    else
+      GEMMERY_TRY(plan_operands(job().whole));
 
-    static cuda::PerDevice resident_clusters;
+    static gpu::PerDevice resident_clusters;
     int available;
-    GEMMERY_TRY(resident_clusters.get(available, [](int device, int& clusters) {
-      return cuda::prepare_persistent(gemm_kernel<L>, launch_shape(), device, clusters);
-    }));
-    GEMMERY_TRY(plan_schedule(available));
-    if (multiplies()) {
-      left_ = plan_input(L::kSwap ? gemm_.b : gemm_.a);
-      right_ = plan_input(L::kSwap ? gemm_.a : gemm_.b);
+    GEMMERY_TRY(resident_clusters.get(available, count_clusters));
+    if constexpr (L::kStreamed) GEMMERY_TRY(job().streaming.spare(available, L::kClusterSize, 1));
+    if constexpr (kInGroups)
+      return plan_groups(available);
+    else
+      return plan_schedule(available);
+  }
+
+  Status plan_operands(const Problem<L>& p) {
+    if (p.empty()) return GEMMERY_OK;
+    // A store that ends inside a 16-byte unit is left to ordinary instructions.
+    arguments_.c_by_tma =
+        L::kStagesOutput && stack(p.c, job().c_step).addressable() && p.n % 8 == 0;
+    if constexpr (L::kFuses || !L::kStagesOutput)
+      if (!outputs_in_runs(p, 2))
+        return fail(GEMMERY_UNSUPPORTED,
+                    "alignment: this variant needs an even N, and aligned pairs in C and the Ds");
+    if constexpr (L::kScalingA == kByBlock)
+      if (p.m * p.scales_a.row_stride + ceil_div(p.k, kScaleBlock) * p.scales_a.column_stride >
+          INT32_MAX)
+        return fail(GEMMERY_UNSUPPORTED, "extent: A's scales span more than 2^31 elements");
+    if (kInGroups && p.k == 0)
+      return fail(GEMMERY_UNSUPPORTED, "shape: a group with outputs has K = 0");
+    if (p.k == 0) return GEMMERY_OK;
+    multiplies_ = true;
+    const bool a_fits = stack(p.a[0], job().a_step).addressable();
+    const bool b_fits = stack(p.b[0], job().b_step).addressable();
+    if constexpr (kRepacks) {
+      if (!a_fits) repack_a_.plan(p.a[0], job().members, job().a_step, workspace_);
+      if (!b_fits) repack_b_.plan(p.b[0], job().members, job().b_step, workspace_);
+    } else if (!a_fits || !b_fits || (kInGroups && L::kStagesOutput && !arguments_.c_by_tma)) {
+      return fail(GEMMERY_UNSUPPORTED,
+                  "alignment: this variant needs lines that start on 16 bytes");
     }
     return GEMMERY_OK;
   }
 
+  // The schedule only stands for the groups in the estimate: the kernel walks the table.
+  Status plan_groups(int available) {
+    const gpu::TileShape tile = {L::kRows * L::kClusterRows, L::kColumns * L::kClusterColumns,
+                                 kStepDepth, int(ceil_div(order_, L::kClusterRows))};
+    int64_t tiles;
+    GEMMERY_TRY(table_.plan(job(), tile, workspace_, tiles));
+    TileSchedule& s = schedule();
+    s.rows = tiles, s.columns = s.band = 1, s.steps = ceil_div(job().whole.k + 1, kStepDepth);
+    s.split(1, available);
+    return GEMMERY_OK;
+  }
+
   Status plan_schedule(int available) {
-    TileSchedule& s = schedule_;
-    s.rows = ceil_div(L::kSwap ? gemm_.n : gemm_.m, L::kRows * L::kClusterRows);
-    s.columns = ceil_div(L::kSwap ? gemm_.m : gemm_.n, L::kColumns * L::kClusterColumns);
-    s.steps = ceil_div(gemm_.k, L::kDepth);
+    const Problem<L>& p = job().whole;
+    TileSchedule& s = schedule();
+    s.rows = ceil_div(L::kSwap ? p.n : p.m, L::kRows * L::kClusterRows);
+    s.columns = ceil_div(L::kSwap ? p.m : p.n, L::kColumns * L::kClusterColumns);
+    s.steps = ceil_div(p.k, kStepDepth);
+    s.members = job().members;
     s.band = smaller<int>(s.rows, ceil_div(order_, L::kClusterRows));
-    const int64_t tiles = int64_t(s.rows) * s.columns;
+    const double tiles = double(s.rows) * s.columns * s.members;
     if (tiles * split_k_ > INT32_MAX / 2 || int64_t(s.steps) * available > INT32_MAX)
-      return fail(GEMMERY_UNSUPPORTED, "tiles: %ld tiles of %d steps are too many", tiles, s.steps);
+      return fail(GEMMERY_UNSUPPORTED, "tiles: %.0f tiles of %d steps are too many", tiles,
+                  s.steps);
 
     s.split(1, available);
-    if (split_k_ == 1 || !multiplies()) return GEMMERY_OK;
+    if (split_k_ == 1 || !multiplies_) return GEMMERY_OK;
     if (split_k_ > s.steps)
-      return fail(GEMMERY_UNSUPPORTED, "split_k: K has only %d steps of %d", s.steps, L::kDepth);
+      return fail(GEMMERY_UNSUPPORTED, "split_k: K has only %d steps of %d", s.steps, kStepDepth);
     if (reduction_ == kStreamK) {
       s.stream(split_k_, available);
       partial_bytes_ = s.stream_workers * kTileBytes;
@@ -109,7 +176,7 @@ class HopperGemm {
           workspace_.add(s.stream_workers * L::kClusterSize * L::kTeamWarps * sizeof(uint64_t));
     } else {
       s.split(split_k_, available);
-      partial_bytes_ = tiles * layers() * kTileBytes;
+      partial_bytes_ = int64_t(tiles) * layers() * kTileBytes;
       if (partial_bytes_ > kMostPartialBytes)
         return fail(GEMMERY_UNSUPPORTED,
                     "split_k: the partial sums would take %ld MiB, and the most is %ld",
@@ -119,99 +186,95 @@ class HopperGemm {
     return GEMMERY_OK;
   }
 
-  CacheAdvice cache_advice(int rows, int columns) const {
+  CacheAdvice cache_advice() {
     constexpr int64_t kLargeOutput = 16 << 20;  // elements: more than L2 would keep for a reader
     const auto turn_mask = [](int sharers) { return (1 << (31 - __builtin_clz(sharers | 1))) - 1; };
-    const TileSchedule& s = schedule_;
+    const TileSchedule& s = schedule();
+    const Problem<L>& p = job().whole;
+    const int rows = L::kSwap ? p.n : p.m, columns = L::kSwap ? p.m : p.n;
     const int first_wave = smaller(s.workers, s.rows * s.columns);
     CacheAdvice advice;
     advice.lookahead_steps = ceil_div(lookahead_ * 1024, L::kStageBytes);
     advice.left_turns = turn_mask(smaller(s.columns, first_wave / s.band));
     advice.right_turns = turn_mask(smaller(s.band, first_wave));
-    advice.prefetch = pdl_;
+    advice.prefetch = pdl_ && !kInGroups;
     // The larger operand, if no later wave reads it again, should not push the rest out of L2.
-    advice.evict_left = evict_first_ && rows >= columns && s.columns * s.band <= s.workers;
-    advice.evict_right = evict_first_ && columns >= rows && s.rows <= s.band;
-    advice.evict_output = evict_first_ && gemm_.m * gemm_.n >= kLargeOutput;
+    const bool evicts = evict_first_ && L::kBatching == kSingle;
+    advice.evict_left = evicts && rows >= columns && s.columns * s.band <= s.workers;
+    advice.evict_right = evicts && columns >= rows && s.rows <= s.band;
+    advice.evict_output = evict_first_ && int64_t(p.m) * p.n * s.members >= kLargeOutput;
     return advice;
   }
 
-  int layers() const { return reduction_ == kAtomic ? 1 : schedule_.splits; }
+  int layers() { return reduction_ == kAtomic ? 1 : schedule().splits; }
 
-  Input plan_input(const Matrix& matrix) {
-    Input input = {matrix, matrix, !tma_can_address(matrix), 0};
-    if (input.repacked) {
-      input.readable.pitch = round_up(matrix.length, matrix.length < kLine ? 8 : kLine);
-      input.offset = workspace_.add(matrix.lines * input.readable.pitch * sizeof(uint16_t));
-    }
-    return input;
+  Status launch_reduction(int layer_count, void* stream) {
+    const unsigned blocks = schedule().unit_tiles * kTileBytes / sizeof(float4) / kReduceThreads;
+    if constexpr (kInGroups)
+      return GEMMERY_OK;  // never split, and never without a step
+    else
+      return gpu::launch(reduce_partials<L>, {blocks, kReduceThreads, stream, pdl_ != 0},
+                         arguments_, layer_count);
   }
 
-  Status make_readable(Input& input, char* workspace, void* stream) const {
-    if (!input.repacked) return GEMMERY_OK;
-    input.readable.data = reinterpret_cast<uint16_t*>(workspace + input.offset);
-    const unsigned blocks = ceil_div(input.given.lines * input.readable.pitch / 8, kRepackThreads);
-    return cuda::launch(repack<L>, {blocks, kRepackThreads, stream, pdl_ != 0}, input.given,
-                        input.readable);
-  }
-
-  Status launch_reduction(const Arguments& arguments, int layer_count, void* stream) const {
-    const unsigned blocks = schedule_.unit_tiles * kTileBytes / sizeof(float4) / kReduceThreads;
-    return cuda::launch(reduce_partials<L>, {blocks, kReduceThreads, stream, pdl_ != 0}, arguments,
-                        layer_count);
+  Status encode_maps(TensorMaps& maps, char* workspace) {
+    const Problem<L>& p = job().whole;
+    Stack a = stack(p.a[0], job().a_step), b = stack(p.b[0], job().b_step),
+          c = stack(p.c, job().c_step);
+    // The groups' own maps are copies of these, pointed elsewhere.
+    if constexpr (kInGroups) a.first = b.first = c.first = {workspace, 1, kLineBytes, kLineBytes};
+    TensorMapEncoder encoder;
+    GEMMERY_TRY(encoder.open());
+    GEMMERY_TRY(encoder.encode_operand<typename L::Left>(maps.left, L::kSwap ? b : a));
+    GEMMERY_TRY(encoder.encode_operand<typename L::Right>(maps.right, L::kSwap ? a : b));
+    maps.c = maps.left.slice;  // all are prefetched, so none may be invalid
+    if (!arguments_.c_by_tma) return GEMMERY_OK;
+    return encoder.encode(maps.c, c, L::kChunkLines, 2 * L::kChunkLength);
   }
 
   Status launch(const Call& call) {
     char* workspace = nullptr;
     GEMMERY_TRY(workspace_.locate(call, workspace));
-    Arguments arguments = {};
-    arguments.schedule = schedule_;
-    arguments.rows = L::kSwap ? gemm_.n : gemm_.m;
-    arguments.columns = L::kSwap ? gemm_.m : gemm_.n;
-    arguments.c = gemm_.c;
-    arguments.alpha = gemm_.alpha;
-    arguments.beta = gemm_.beta;
-    if (!multiplies()) return launch_reduction(arguments, 0, call.stream);
+    if (!multiplies_) return launch_reduction(0, call.stream);
 
-    // A store that ends inside a 16-byte unit is left to ordinary instructions.
-    arguments.c_by_tma = tma_can_address(gemm_.c) && gemm_.n % 8 == 0;
-    arguments.cache = cache_advice(arguments.rows, arguments.columns);
-    arguments.reduction = Reduction(reduction_);
-    arguments.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
-    arguments.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
-    if (schedule_.stream_workers) arguments.token = fresh_token();
-
-    GEMMERY_TRY(make_readable(left_, workspace, call.stream));
-    GEMMERY_TRY(make_readable(right_, workspace, call.stream));
+    arguments_.cache = cache_advice();
+    arguments_.reduction = Reduction(reduction_);
+    arguments_.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
+    arguments_.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
+    if (schedule().stream_workers) arguments_.token = fresh_token();
+    if constexpr (kRepacks) {
+      GEMMERY_TRY(repack_a_.run(job().whole.a[0], job().a_step, workspace, call.stream, pdl_));
+      GEMMERY_TRY(repack_b_.run(job().whole.b[0], job().b_step, workspace, call.stream, pdl_));
+    }
     TensorMaps maps = {};
-    TensorMapEncoder encoder;
-    GEMMERY_TRY(encoder.open());
-    GEMMERY_TRY(encoder.encode_operand<typename L::Left>(maps.left, left_.readable));
-    GEMMERY_TRY(encoder.encode_operand<typename L::Right>(maps.right, right_.readable));
-    maps.c = maps.left.slice;  // all are prefetched, so none may be invalid
-    if (arguments.c_by_tma)
-      GEMMERY_TRY(encoder.encode(maps.c, gemm_.c, L::kChunkLines, L::kChunkLength));
+    GEMMERY_TRY(encode_maps(maps, workspace));
+    if constexpr (kInGroups) {
+      GEMMERY_TRY(table_.write(job(), maps, workspace, call.stream, pdl_));
+      arguments_.table = table_.entries(workspace);
+    }
 
-    const bool split = schedule_.splits > 1;
-    cuda::Launch how = launch_shape();
-    how.blocks = schedule_.workers * L::kClusterSize;
+    const bool split = schedule().splits > 1;
+    gpu::Launch how = launch_shape();
+    how.blocks = schedule().workers * L::kClusterSize;
     how.stream = call.stream;
     how.overlap_previous = pdl_;
     if (split && reduction_ == kAtomic) {
-      GEMMERY_TRY_CUDA(cudaMemsetAsync(arguments.partials, 0, partial_bytes_,
-                                       static_cast<cudaStream_t>(call.stream)));
+      GEMMERY_TRY_GPU(MemsetAsync(arguments_.partials, 0, partial_bytes_,
+                                  static_cast<gpu::Stream>(call.stream)));
       how.overlap_previous = false;  // only a kernel can be overlapped
     }
-    GEMMERY_TRY(cuda::launch(gemm_kernel<L>, how, arguments, maps));
-    return split ? launch_reduction(arguments, layers(), call.stream) : GEMMERY_OK;
+    GEMMERY_TRY(gpu::launch(gemm_kernel<L>, how, arguments_, maps));
+    return split ? launch_reduction(layers(), call.stream) : GEMMERY_OK;
   }
 
   // The defaults are those of family.py.
   int split_k_ = 1, reduction_ = kTwoStage, order_ = 16, pdl_ = 0, lookahead_ = 96,
       evict_first_ = 0;
-  Gemm gemm_;
-  TileSchedule schedule_;
-  Input left_, right_;
+  bool multiplies_ = false;
+  Arguments<L> arguments_ = {};
+  gpu::Repacking<L, kInBatch> repack_a_, repack_b_;
+  struct NoTable {};
+  Either<kInGroups, gpu::GroupTable<L, TableEntry<L>>, NoTable> table_;
   WorkspaceLayout workspace_;
   int64_t partial_bytes_ = 0;
   uint64_t partials_offset_ = 0, flags_offset_ = 0;

@@ -20,28 +20,31 @@ __device__ __forceinline__ void init_barriers(SharedMemory<L> shared) {
   ptx::fence_barrier_init();
 }
 
-template <class L>
-__device__ __forceinline__ void produce(Loader<L>& loader, WorkQueue& queue, Work work) {
-  ptx::wait_for_previous_grid();
+template <class L, class Queue>
+__device__ __forceinline__ void produce(Loader<L>& loader, Queue& queue, Work work) {
+  gpu::wait_for_previous_grid();
   do loader.load(work, queue.exhausted());
   while (queue.next(work));
   if constexpr (L::kClusterSize > 1) loader.outwait_cluster();
 }
 
 template <class L>
-__device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments& arguments,
+__device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<L>& arguments,
                                         SharedMemory<L> shared, int warp) {
   const BlockPlace<L> place(blockIdx.x);
   const int team = warp / L::kTeamWarps, team_warp = warp % L::kTeamWarps;
   Multiplier<L> multiplier(shared, team_warp);
-  Epilogue<L> epilogue(maps.c, arguments, shared, warp);
+  Epilogue<L> epilogue(maps, arguments, shared, warp);
   const Partials<L> partials(arguments, place, team_warp);
-  WorkQueue queue(arguments.schedule, place.worker);
+  auto queue = arguments.queue(place.worker);
   typename L::Accumulators sums;
-  ptx::wait_for_previous_grid();
+  gpu::wait_for_previous_grid();
   for (unsigned turn = 0;; ++turn) {
     Work work;
     const bool working = queue.next(work);
+    const auto row = [&] {
+      return place.first_row(work.row, arguments.job.streaming) + L::first_row(team_warp, 0);
+    };
     if (working) {
       const int steps = work.end_step - work.first_step;
       if constexpr (L::kPingPong) {
@@ -52,18 +55,24 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments&
         }
         if (turn > 0) ptx::barrier_wait(shared.turn(team), (turn - 1) / 2 % 2);
       }
-      multiplier.start(sums, steps, [&] {
-        if (epilogue.holding()) epilogue.store_held_chunk();
-      });
+      if constexpr (L::kDs > 0)
+        prefetch_ds(arguments.problem(work.member), row(), place.first_column(work.column));
+      if constexpr (L::kPromotes) {
+        multiplier.promote_each_step(
+            sums, work, {arguments.problem(work.member), row(), place.first_column(work.column)});
+      } else {
+        multiplier.start(sums, steps, [&] {
+          if (epilogue.holding()) epilogue.store_held_chunk();
+        });
+      }
       if (L::kPingPong && threadIdx.x % 32 == 0) ptx::barrier_arrive(shared.turn(team ^ 1));
-      multiplier.finish(sums);
+      if constexpr (!L::kPromotes) multiplier.finish(sums);
     }
 #pragma unroll 1
     while (epilogue.holding()) epilogue.store_held_chunk();
     if (!working) break;
     if (partials.settle(sums, work))
-      epilogue.accept(sums, place.first_row(work.row) + L::first_row(team_warp, 0),
-                      place.first_column(work.column));
+      epilogue.accept(sums, work.member, row(), place.first_column(work.column));
     else
       epilogue.forget_held();
   }
@@ -72,28 +81,30 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments&
 
 template <class L>
 __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
-    gemm_kernel(const __grid_constant__ Arguments arguments,
+    gemm_kernel(const __grid_constant__ Arguments<L> arguments,
                 const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char shared_bytes[];
   const SharedMemory<L> shared{uint32_t(__cvta_generic_to_shared(shared_bytes))};
   // The shuffle tells the compiler that a warp agrees on it, so descriptors use uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp == 0) init_barriers(shared);
-  if (warp == 1 && threadIdx.x % 32 < sizeof maps / sizeof maps.c)
+  if (L::kBatching != kGrouped && warp == 1 && threadIdx.x % 32 < sizeof maps / sizeof maps.c)
     ptx::prefetch_tensor_map(&maps.left.slice + threadIdx.x % 32);
   __syncwarp();
   if constexpr (L::kClusterSize > 1) ptx::cluster_arrive();
 
   // The caches are cold, so finding the first tile is slow enough to be worth overlapping.
   const BlockPlace<L> place(blockIdx.x);
-  WorkQueue queue(arguments.schedule, place.worker);
+  auto queue = arguments.queue(place.worker);
   Loader<L> loader(maps, arguments, shared, place);
   Work first;
-  queue.next(first);
+  if constexpr (L::kBatching == kGrouped) gpu::wait_for_previous_grid();  // for the table
+  const bool idle = !queue.next(first) && L::kBatching == kGrouped;
   if constexpr (L::kClusterSize > 1)
     ptx::cluster_wait();
   else
     __syncthreads();
+  if (idle) return;  // the host had only a bound on the groups' tiles
 
   if (warp >= L::kConsumerWarps) {
     if constexpr (L::kConsumerRegisters > 0) ptx::shrink_registers<L::kProducerRegisters>();

@@ -7,13 +7,15 @@
 
 #include <cuda.h>
 
-#include "common/gemm.hpp"
+#include "common/gpu/groups.hpp"
+#include "common/job.hpp"
 #include "common/tile_schedule.hpp"
 #include "hopper/ptx.cuh"
 
 namespace gemmery::hopper {
 
-constexpr int kLine = 64;  // elements in the 128-byte line that the swizzle permutes
+// Elements in the 128-byte line that the swizzle permutes. Depths count a pair of fp8 as one.
+constexpr int kLine = 64;
 constexpr int kLineBytes = 128;
 
 enum Reduction { kTwoStage, kAtomic, kStreamK };
@@ -34,18 +36,77 @@ struct CacheAdvice {
   bool evict_left, evict_right, evict_output;
 };
 
+// A group, with the host's maps pointed at its matrices.
+template <class L>
+struct TableEntry : gpu::Group<L> {
+  using Template = TensorMaps;
+  alignas(128) TensorMaps maps;
+
+  __device__ void complete(const TensorMaps& from) {
+    const Problem<L>& p = this->problem;
+    if (p.empty()) return;
+    maps = from;
+    retarget<typename L::Left>(maps.left, p.a[0]);
+    retarget<typename L::Right>(maps.right, p.b[0]);
+    if constexpr (L::kStagesOutput) retarget(maps.c, p.c, L::kChunkLines);
+    ptx::release_tensor_maps();
+  }
+
+ private:
+  template <class Bits>
+  __device__ static void retarget(CUtensorMap& map, const Lines<Bits>& matrix, int box_lines) {
+    ptx::retarget_tensor_map(&map, matrix.data, matrix.length, matrix.lines, matrix.bytes().pitch,
+                             box_lines);
+  }
+
+  template <class Tile, class Bits>
+  __device__ static void retarget(OperandMaps& maps, const Lines<Bits>& matrix) {
+    retarget(maps.slice, matrix, Tile::kSliceLines);
+    retarget(maps.last_slice, matrix, Tile::last_slice_lines(matrix.lines));
+  }
+};
+
+// What a plain kernel reads comes first, in as few lines of the constant cache as may be.
+template <class L>
 struct Arguments {
   TileSchedule schedule;
-  int rows, columns;
   CacheAdvice cache;
-  Matrix c;
-  float alpha, beta;
   bool c_by_tma;
   Reduction reduction;
   float4* partials;
   uint64_t* flags;
   uint64_t token;  // what a raised flag holds in this launch
+  Job<L> job;
+  const TableEntry<L>* table;
+
+  __device__ __forceinline__ decltype(auto) problem(int member) const {
+    if constexpr (L::kBatching == kGrouped)
+      return (table[member].problem);
+    else if constexpr (L::kBatching == kBatched)
+      return job.member(member);
+    else
+      return (job.whole);
+  }
+
+  __device__ const TensorMaps& maps(const TensorMaps& hosts, int member) const {
+    return L::kBatching == kGrouped ? table[member].maps : hosts;
+  }
+
+  __device__ __forceinline__ auto queue(int worker) const {
+    if constexpr (L::kBatching == kGrouped)
+      return gpu::GroupQueue(table, job.members, schedule.workers, worker);
+    else
+      return WorkQueue<L::kBatching == kBatched>(schedule, worker);
+  }
 };
+
+template <class L>
+__device__ __forceinline__ auto tma_coordinates(int x, int y, int member) {
+  if constexpr (L::kBatching == kBatched)
+    return int3{x, y, member};
+  else
+    return int2{x, y};
+}
 
 // One operand's part of a stage: a slab for each 64 of K. A K-major slab has a line for each row
 // or column. The other order has panels of 64 rows or columns, with a line for each K.
@@ -64,6 +125,10 @@ struct OperandTile {
   // reaches only sums that are never stored.
   __device__ static int bytes_loaded(int present) {
     return kKMajor ? present * kLineBytes : (present + kLine - 1) / kLine * kPanelBytes;
+  }
+
+  GEMMERY_HOST_DEVICE static int last_slice_lines(int lines) {
+    return kKMajor && lines % kSliceLines ? lines % kSliceLines : kSliceLines;
   }
 
   // Calls visit(map, offset in the slab, x, y) for each TMA box of one sharer's slice.
@@ -116,6 +181,13 @@ struct Layout : Config {
   static constexpr int kChunkLines = C::kSwap ? kChunkColumns : 16;
   static constexpr int kChunkLength = C::kSwap ? 16 : kChunkColumns;
 
+  // Only a 16-bit output goes through stmatrix and TMA. fp32 fills whole sectors as it is.
+  static constexpr bool kStagesOutput = sizeof(typename C::Output::Bits) == 2;
+  static constexpr bool kFuses = C::kHasOp || C::kScalingA == kByLine || C::kScalingB == kByLine;
+
+  static constexpr bool kSplits = C::kBatching != kGrouped && !C::kStreamed;
+
+  static constexpr int kPacking = 2 / sizeof(typename C::Element::Bits);
   static constexpr int kSlabs = C::kDepth / kLine;
   static constexpr int kRightOffset = kSlabs * Left::kSlabBytes;
   static constexpr int kStageBytes = kRightOffset + kSlabs * Right::kSlabBytes;
@@ -155,8 +227,9 @@ struct BlockPlace {
       : worker(block / L::kClusterSize), rank(block % L::kClusterSize) {}
   GEMMERY_HOST_DEVICE int row() const { return rank % L::kClusterRows; }
   GEMMERY_HOST_DEVICE int column() const { return rank / L::kClusterRows; }
-  GEMMERY_HOST_DEVICE int first_row(int tile_row) const {
-    return (tile_row * L::kClusterRows + row()) * L::kRows;
+  GEMMERY_HOST_DEVICE int first_row(int tile_row, const Streaming& streaming) const {
+    const int position = tile_row * L::kClusterRows + row();
+    return (L::kStreamed ? streaming.row_at(position) : position) * L::kRows;
   }
   GEMMERY_HOST_DEVICE int first_column(int tile_column) const {
     return (tile_column * L::kClusterColumns + column()) * L::kColumns;

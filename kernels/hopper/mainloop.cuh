@@ -1,6 +1,8 @@
 // The ring of stages: one thread fills it through TMA, and the consumers empty it through wgmma.
 #pragma once
 
+#include "common/gpu/signals.hpp"
+#include "hopper/block_scales.cuh"
 #include "hopper/layout.cuh"
 
 namespace gemmery::hopper {
@@ -25,32 +27,36 @@ class Loader {
   using Left = typename L::Left;
   using Right = typename L::Right;
 
+  static constexpr int kLineDepth = kLine * L::kPacking;
+
   // The rows or columns of a tile that lie inside the matrix.
   struct Span {
     int origin, present;
   };
 
  public:
-  __device__ Loader(const TensorMaps& maps, const Arguments& arguments, SharedMemory<L> shared,
+  __device__ Loader(const TensorMaps& maps, const Arguments<L>& arguments, SharedMemory<L> shared,
                     BlockPlace<L> place)
       : maps_(maps), arguments_(arguments), shared_(shared), place_(place) {}
 
   // Safe while the previous kernel still writes the operands: every write passes through L2.
   __device__ void prefetch(const Work& work) const {
     const Span rows = rows_of(work), columns = columns_of(work);
-    const auto fetch = [](const CUtensorMap* map, int, int x, int y) {
-      ptx::tma_prefetch(map, x, y);
+    const auto fetch = [&](bool left) {
+      return [z = layer(work, left)](const CUtensorMap* map, int, int x, int y) {
+        ptx::tma_prefetch(map, tma_coordinates<L>(x, y, z));
+      };
     };
     const int end =
         smaller(work.end_step, work.first_step + arguments_.cache.lookahead_steps) * L::kSlabs;
 #pragma unroll 1
     for (int slab = work.first_step * L::kSlabs; slab < end; ++slab) {
       if (((slab ^ work.column) & arguments_.cache.left_turns) == 0)
-        Left::for_each_box(maps_.left, rows.origin, rows.present, slab * kLine, place_.column(),
-                           fetch);
+        Left::for_each_box(maps_.left, rows.origin, rows.present, slab * kLineDepth,
+                           place_.column(), fetch(true));
       if (((slab ^ work.row) & arguments_.cache.right_turns) == 0)
-        Right::for_each_box(maps_.right, columns.origin, columns.present, slab * kLine,
-                            place_.row(), fetch);
+        Right::for_each_box(maps_.right, columns.origin, columns.present, slab * kLineDepth,
+                            place_.row(), fetch(false));
     }
   }
 
@@ -65,19 +71,22 @@ class Loader {
     const uint16_t same_column = ((1 << L::kClusterRows) - 1)
                                  << (place_.column() * L::kClusterRows);
     const Span rows = rows_of(work), columns = columns_of(work);
+    const TensorMaps& maps = arguments_.maps(maps_, work.member);
+    await_operands(maps, work, rows);
     const uint64_t left_policy = ptx::eviction_policy(arguments_.cache.evict_left);
     const uint64_t right_policy = ptx::eviction_policy(arguments_.cache.evict_right);
     const int bytes =
         L::kSlabs * (Left::bytes_loaded(rows.present) + Right::bytes_loaded(columns.present));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, ring_.advance()) {
-      if (step == handover) ptx::launch_next_grid();
+      if (step == handover) gpu::launch_next_grid();
 
       wait_until_empty();
       ptx::barrier_arrive_expecting(shared_.full(ring_.stage), bytes);
-      load_operand<Left>(maps_.left, 0, rows, step, place_.column(), same_row, left_policy);
-      load_operand<Right>(maps_.right, L::kRightOffset, columns, step, place_.row(), same_column,
-                          right_policy);
+      load_operand<Left>(maps.left, 0, rows, layer(work, true), step, place_.column(), same_row,
+                         left_policy);
+      load_operand<Right>(maps.right, L::kRightOffset, columns, layer(work, false), step,
+                          place_.row(), same_column, right_policy);
     }
   }
 
@@ -92,10 +101,32 @@ class Loader {
     return {origin, larger(smaller(extent, limit - origin), 0)};
   }
   __device__ Span rows_of(const Work& work) const {
-    return clip(place_.first_row(work.row), L::kRows, arguments_.rows);
+    const auto& p = arguments_.problem(work.member);
+    return clip(place_.first_row(work.row, arguments_.job.streaming), L::kRows,
+                L::kSwap ? p.n : p.m);
   }
   __device__ Span columns_of(const Work& work) const {
-    return clip(place_.first_column(work.column), L::kColumns, arguments_.columns);
+    const auto& p = arguments_.problem(work.member);
+    return clip(place_.first_column(work.column), L::kColumns, L::kSwap ? p.m : p.n);
+  }
+
+  // A batch may share one matrix.
+  __device__ int layer(const Work& work, bool left) const {
+    return (left != L::kSwap ? arguments_.job.a_step : arguments_.job.b_step) ? work.member : 0;
+  }
+
+  __device__ __forceinline__ void await_operands(const TensorMaps& maps, const Work& work,
+                                                 Span rows) {
+    if constexpr (L::kStreamed) {
+      constexpr int kNanoseconds = 1000000;
+      if (waiter_.wait(arguments_.job.streaming, kNanoseconds, rows.origin / L::kRows))
+        ptx::fence_global_for_tma();
+    } else if constexpr (L::kBatching == kGrouped) {
+      if (work.member == acquired_) return;
+      acquired_ = work.member;
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i) ptx::acquire_tensor_map(&maps.left.slice + i);
+    }
   }
 
   __device__ void wait_until_empty() const {
@@ -103,27 +134,30 @@ class Loader {
   }
 
   template <class Tile>
-  __device__ void load_operand(const OperandMaps& maps, int offset, Span span, int step, int sharer,
-                               uint16_t sharers, uint64_t policy) const {
+  __device__ void load_operand(const OperandMaps& maps, int offset, Span span, int z, int step,
+                               int sharer, uint16_t sharers, uint64_t policy) const {
     const uint32_t full = shared_.full(ring_.stage);
 #pragma unroll
     for (int slab = 0; slab < L::kSlabs; ++slab) {
       const uint32_t to = shared_.stage(ring_.stage) + offset + slab * Tile::kSlabBytes;
-      Tile::for_each_box(maps, span.origin, span.present, step * L::kDepth + slab * kLine, sharer,
-                         [&](const CUtensorMap* map, int box, int x, int y) {
+      Tile::for_each_box(maps, span.origin, span.present, (step * L::kSlabs + slab) * kLineDepth,
+                         sharer, [&](const CUtensorMap* map, int box, int x, int y) {
+                           const auto at = tma_coordinates<L>(x, y, z);
                            if constexpr (Tile::kSharers > 1)
-                             ptx::tma_multicast(to + box, map, x, y, full, sharers, policy);
+                             ptx::tma_multicast(to + box, map, at, full, sharers, policy);
                            else
-                             ptx::tma_load(to + box, map, x, y, full, policy);
+                             ptx::tma_load(to + box, map, at, full, policy);
                          });
     }
   }
 
   const TensorMaps& maps_;
-  const Arguments& arguments_;
+  const Arguments<L>& arguments_;
   SharedMemory<L> shared_;
   BlockPlace<L> place_;
   RingPosition<L::kStages> ring_;
+  gpu::ChunkWaiter waiter_;
+  int acquired_ = -1;
 };
 
 template <class L>
@@ -160,23 +194,65 @@ class Multiplier {
       for (float& sum : block) ptx::pin(sum);
   }
 
+  // In place of `start` and `finish`: each step is summed apart, and then added in fp32. The other
+  // consumer keeps the tensor cores busy meanwhile.
+  __device__ __forceinline__ void promote_each_step(typename L::Accumulators& sums,
+                                                    const Work& work, BlockScales<L> scales) {
+#pragma unroll
+    for (auto& block : sums)
+#pragma unroll
+      for (float& sum : block) sum = 0;
+    int step = work.first_step;
+    scales.load(step);
+#pragma unroll 1
+    do {
+      float factors[L::kRowBlocks][2];
+      scales.multiply_out(factors);
+      scales.load(smaller(step + 1, work.end_step - 1));
+      ptx::barrier_wait(shared_.full(ring_.stage), ring_.lap);
+#pragma unroll
+      for (int block = 0; block < L::kRowBlocks; ++block) {
+        float part[4 * L::kColumnGroups];
+        ptx::wgmma_fence();
+#pragma unroll
+        for (int k = 0; k < L::kDepth; k += 16) issue(part, block, k, k > 0);
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<0>();
+        if (block == L::kRowBlocks - 1) {
+          ring_.advance();
+          release_previous_stage();
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * L::kColumnGroups; ++i) {
+          ptx::pin(part[i]);
+          sums[block][i] += factors[block][i / 2 % 2] * part[i];
+        }
+      }
+    } while (++step < work.end_step);
+  }
+
   __device__ void skip(int steps) { ring_.skip(steps); }
 
  private:
   // A tile's first wgmma overwrites the accumulators, which saves zeroing them.
   __device__ __forceinline__ void issue(typename L::Accumulators& sums, bool accumulate) const {
-    // In a descriptor's units, and without the bits that name the block in its cluster.
-    const uint32_t stage = (shared_.base & 0x3ffff) / 16 + ring_.stage * (L::kStageBytes / 16);
-    const uint32_t left = stage + left_offset_ / 16, right = stage + L::kRightOffset / 16;
     ptx::wgmma_fence();
 #pragma unroll
     for (int k = 0; k < L::kDepth; k += 16)
 #pragma unroll
       for (int block = 0; block < L::kRowBlocks; ++block)
-        L::template multiply<!L::Left::kKMajor, !L::Right::kKMajor>(
-            sums[block], L::Left::descriptor(left + block * (64 * kLineBytes / 16), k),
-            L::Right::descriptor(right, k), accumulate || k > 0);
+        issue(sums[block], block, k, accumulate || k > 0);
     ptx::wgmma_commit();
+  }
+
+  __device__ __forceinline__ void issue(float (&sums)[4 * L::kColumnGroups], int block, int k,
+                                        bool accumulate) const {
+    // In a descriptor's units, and without the bits that name the block in its cluster.
+    const uint32_t stage = (shared_.base & 0x3ffff) / 16 + ring_.stage * (L::kStageBytes / 16);
+    const uint32_t left = stage + left_offset_ / 16, right = stage + L::kRightOffset / 16;
+    L::template multiply<!L::Left::kKMajor, !L::Right::kKMajor>(
+        sums, L::Left::descriptor(left + block * (64 * kLineBytes / 16), k),
+        L::Right::descriptor(right, k), accumulate);
   }
 
   // Every block of the cluster writes into this stage, so each is told.

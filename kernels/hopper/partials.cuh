@@ -2,7 +2,7 @@
 // the registers hold them, so that every access is a coalesced 16 bytes.
 #pragma once
 
-#include "common/cuda/convert.cuh"
+#include "common/epilogue.hpp"
 #include "hopper/layout.cuh"
 
 namespace gemmery::hopper {
@@ -14,14 +14,14 @@ class Partials {
   static constexpr int kQuads = L::kRowBlocks * L::kColumnGroups;  // float4s in a thread
   static constexpr int kBlockQuads = kThreads * kQuads;
 
-  __device__ Partials(const Arguments& arguments, BlockPlace<L> place, int team_warp)
+  __device__ Partials(const Arguments<L>& arguments, BlockPlace<L> place, int team_warp)
       : arguments_(arguments), place_(place), warp_(team_warp) {}
 
   // Gives up this worker's share of a tile, or completes it with the others' shares.
   // True if the sums are now the whole tile's.
   __device__ __forceinline__ bool settle(typename L::Accumulators& sums, const Work& work) const {
     const TileSchedule& schedule = arguments_.schedule;
-    if (work.first_step == 0 && work.end_step == schedule.steps) return true;
+    if (!L::kSplits || (work.first_step == 0 && work.end_step == schedule.steps)) return true;
     if (arguments_.reduction == kAtomic) {
       float4* const to = slot(work.tile);
 #pragma unroll
@@ -82,7 +82,7 @@ class Partials {
     }
   }
 
-  const Arguments& arguments_;
+  const Arguments<L>& arguments_;
   BlockPlace<L> place_;
   int warp_;
 };
@@ -94,20 +94,20 @@ constexpr int kLayersAtOnce = 16;  // the kernel is bound by latency, so its loa
 // With no layers it computes C = beta C.
 template <class L>
 __global__ void __launch_bounds__(kReduceThreads)
-    reduce_partials(const __grid_constant__ Arguments arguments, int layers) {
+    reduce_partials(const __grid_constant__ Arguments<L> arguments, int layers) {
   using P = Partials<L>;
-  using Element = typename L::Element;
   constexpr int kBlocksPerTile = P::kBlockQuads / kReduceThreads;
-  ptx::launch_next_grid();
+  gpu::launch_next_grid();
   const BlockPlace<L> place(blockIdx.x / kBlocksPerTile);
   const int index = blockIdx.x % kBlocksPerTile * kReduceThreads + threadIdx.x;
   const int quad = index / P::kThreads, thread = index % P::kThreads;
-  int row, column;
-  arguments.schedule.place(place.worker, row, column);
-  row = place.first_row(row) + L::first_row(thread / 32, quad / L::kColumnGroups) + thread % 32 / 4;
-  column = place.first_column(column) + quad % L::kColumnGroups * 8 + thread % 4 * 2;
+  Work work = {place.worker};
+  arguments.schedule.template place<L::kBatching == kBatched>(work);
+  const int row = place.first_row(work.row, arguments.job.streaming) +
+                  L::first_row(thread / 32, quad / L::kColumnGroups) + thread % 32 / 4;
+  const int column = place.first_column(work.column) + quad % L::kColumnGroups * 8 + thread % 4 * 2;
 
-  ptx::wait_for_previous_grid();
+  gpu::wait_for_previous_grid();
   const float4* from = arguments.partials + int64_t(blockIdx.x) * kReduceThreads + threadIdx.x;
   float sums[4] = {};
 #pragma unroll 1
@@ -120,16 +120,13 @@ __global__ void __launch_bounds__(kReduceThreads)
     for (const float4& share : shares)
       sums[0] += share.x, sums[1] += share.y, sums[2] += share.z, sums[3] += share.w;
   }
-  const Matrix& c = arguments.c;
+  const auto& p = arguments.problem(work.member);
+  const float factor = common_factor(p, arguments.job.scalars);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int r = row + i / 2 * 8, s = column + i % 2;
     const int line = L::kSwap ? s : r, x = L::kSwap ? r : s;
-    if (line >= c.lines || x >= c.length) continue;
-    uint16_t& element = c.data[line * c.pitch + x];
-    float value = arguments.alpha * sums[i];
-    if (arguments.beta != 0) value += arguments.beta * cuda::widen(Element{}, element);
-    element = cuda::pack(Element{}, value, 0);
+    if (line < p.m && x < p.n) finish<1>(p, arguments.job.scalars, factor, line, x, sums + i);
   }
 }
 

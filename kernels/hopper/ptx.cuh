@@ -21,10 +21,6 @@ GEMMERY_PTX void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 GEMMERY_PTX void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
-GEMMERY_PTX void wait_for_previous_grid() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-GEMMERY_PTX void launch_next_grid() {
-  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-}
 
 template <int kRegisters>
 GEMMERY_PTX void grow_registers() {
@@ -73,15 +69,21 @@ GEMMERY_PTX void barrier_wait(uint32_t barrier, uint32_t parity) {
       : "memory");
 }
 
-// TMA. Coordinates are (along a line, line).
+// TMA. Coordinates are (along a line, line), and then the matrix of a batch.
 
 GEMMERY_PTX void prefetch_tensor_map(const void* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-GEMMERY_PTX void tma_prefetch(const void* map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(x),
-               "r"(y)
+GEMMERY_PTX void tma_prefetch(const void* map, int2 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(at.x),
+               "r"(at.y)
+               : "memory");
+}
+
+GEMMERY_PTX void tma_prefetch(const void* map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map),
+               "r"(at.x), "r"(at.y), "r"(at.z)
                : "memory");
 }
 
@@ -94,29 +96,55 @@ GEMMERY_PTX uint64_t eviction_policy(bool evict_first) {
   return evict_first ? first : unchanged;
 }
 
-GEMMERY_PTX void tma_load(uint32_t to, const void* map, int x, int y, uint32_t barrier,
+GEMMERY_PTX void tma_load(uint32_t to, const void* map, int2 at, uint32_t barrier,
                           uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(map), "r"(x), "r"(y), "r"(barrier), "l"(policy)
+      "l"(map), "r"(at.x), "r"(at.y), "r"(barrier), "l"(policy)
       : "memory");
 }
 
-GEMMERY_PTX void tma_multicast(uint32_t to, const void* map, int x, int y, uint32_t barrier,
+GEMMERY_PTX void tma_load(uint32_t to, const void* map, int3 at, uint32_t barrier,
+                          uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+GEMMERY_PTX void tma_multicast(uint32_t to, const void* map, int2 at, uint32_t barrier,
                                uint16_t blocks, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
-      "l"(map), "r"(x), "r"(y), "r"(barrier), "h"(blocks), "l"(policy)
+      "l"(map), "r"(at.x), "r"(at.y), "r"(barrier), "h"(blocks), "l"(policy)
       : "memory");
 }
 
-GEMMERY_PTX void tma_store(const void* map, int x, int y, uint32_t from, uint64_t policy) {
+GEMMERY_PTX void tma_multicast(uint32_t to, const void* map, int3 at, uint32_t barrier,
+                               uint16_t blocks, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(blocks), "l"(policy)
+      : "memory");
+}
+
+GEMMERY_PTX void tma_store(const void* map, int2 at, uint32_t from, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], "
       "%4;" ::"l"(map),
-      "r"(x), "r"(y), "r"(from), "l"(policy)
+      "r"(at.x), "r"(at.y), "r"(from), "l"(policy)
+      : "memory");
+}
+
+GEMMERY_PTX void tma_store(const void* map, int3 at, uint32_t from, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], "
+      "[%4], %5;" ::"l"(map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(from), "l"(policy)
       : "memory");
 }
 
@@ -130,6 +158,31 @@ GEMMERY_PTX void tma_store_wait_read() {
 
 GEMMERY_PTX void fence_shared_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Extends what this thread has acquired to the reads of its later TMA loads.
+GEMMERY_PTX void fence_global_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
+// Points a two-dimensional map in global memory at another matrix.
+GEMMERY_PTX void retarget_tensor_map(void* map, const void* data, uint32_t length, uint32_t lines,
+                                     uint64_t pitch_bytes, uint32_t box_lines) {
+  asm volatile(
+      "tensormap.replace.tile.global_address.global.b1024.b64 [%0], %1;\n"
+      "tensormap.replace.tile.global_dim.global.b1024.b32 [%0], 0, %2;\n"
+      "tensormap.replace.tile.global_dim.global.b1024.b32 [%0], 1, %3;\n"
+      "tensormap.replace.tile.global_stride.global.b1024.b64 [%0], 0, %4;\n"
+      "tensormap.replace.tile.box_dim.global.b1024.b32 [%0], 1, %5;" ::"l"(map),
+      "l"(data), "r"(length), "r"(lines), "l"(pitch_bytes), "r"(box_lines)
+      : "memory");
+}
+
+GEMMERY_PTX void release_tensor_maps() {
+  asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
+}
+
+// Each block that uses a map from global memory needs this, even in a later kernel.
+GEMMERY_PTX void acquire_tensor_map(const void* map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
 }
 
 // wgmma
@@ -184,6 +237,10 @@ GEMMERY_PTX void store_shared(uint32_t to, uint16_t value) {
 }
 
 // Global memory
+
+GEMMERY_PTX void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 GEMMERY_PTX void store_release(uint64_t* to, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");

@@ -1,10 +1,23 @@
 // Describes a matrix to TMA.
 #pragma once
 
-#include "common/cuda/device.cuh"
+#include "common/gpu/device.hpp"
 #include "hopper/layout.cuh"
 
 namespace gemmery::hopper {
+
+// A matrix, or with a `count`, a batch of them `step` bytes apart.
+struct Stack {
+  Lines<char> first;
+  int element_bytes, count;
+  int64_t step;
+
+  // TMA takes 16-byte aligned bases and strides, the latter under 2^40 bytes.
+  bool addressable() const {
+    return first.starts_aligned(16) && step % 16 == 0 &&
+           larger(first.pitch, step) < int64_t(1) << 40;
+  }
+};
 
 // Looked up through the runtime, so that the library links and loads without a driver.
 class TensorMapEncoder {
@@ -13,39 +26,46 @@ class TensorMapEncoder {
     static void* entry_point;
     void* found = __atomic_load_n(&entry_point, __ATOMIC_RELAXED);
     if (!found) {
-      GEMMERY_TRY_CUDA(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000,
-                                                        cudaEnableDefault));
+      GEMMERY_TRY_GPU(
+          GetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault));
       if (!found) return fail(GEMMERY_DEVICE_ERROR, "driver: it is too old for tensor maps");
       __atomic_store_n(&entry_point, found, __ATOMIC_RELAXED);
     }
     encode_ = reinterpret_cast<decltype(encode_)>(found);
     // The driver wants a current context, which a new thread lacks until this call.
     int device;
-    GEMMERY_TRY_CUDA(cudaGetDevice(&device));
-    return cuda::status_of(cudaSetDevice(device));
+    GEMMERY_TRY_GPU(GetDevice(&device));
+    return gpu::status_of(cudaSetDevice(device));
   }
 
-  // A box is `lines` lines of `length` elements. Whole 128-byte lines are swizzled. Loads beyond
-  // the matrix give zeros and stores there are dropped, which takes care of partial tiles.
-  Status encode(CUtensorMap& map, const Matrix& matrix, int lines, int length) const {
-    const cuuint64_t extents[] = {cuuint64_t(matrix.length), cuuint64_t(matrix.lines)};
-    const cuuint64_t pitch_bytes[] = {cuuint64_t(matrix.pitch) * 2};
-    const cuuint32_t box[] = {cuuint32_t(length), cuuint32_t(lines)}, steps[] = {1, 1};
-    const CUresult result =
-        encode_(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, matrix.data, extents, pitch_bytes, box,
-                steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                length == kLine ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  // A box is `lines` lines of `box_bytes`. Whole 128-byte lines are swizzled. Loads beyond the
+  // matrix give zeros and stores there are dropped, which takes care of partial tiles.
+  Status encode(CUtensorMap& map, const Stack& stack, int lines, int box_bytes) const {
+    const Lines<char>& first = stack.first;
+    const cuuint64_t extents[] = {cuuint64_t(first.length / stack.element_bytes),
+                                  cuuint64_t(first.lines),
+                                  cuuint64_t(stack.step ? stack.count : 1)};
+    const cuuint64_t strides[] = {cuuint64_t(first.pitch),
+                                  cuuint64_t(stack.step ? stack.step : first.pitch)};
+    const cuuint32_t box[] = {cuuint32_t(box_bytes / stack.element_bytes), cuuint32_t(lines), 1};
+    const cuuint32_t steps[] = {1, 1, 1};
+    const CUresult result = encode_(
+        &map,
+        stack.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        stack.count ? 3 : 2, first.data, extents, strides, box, steps,
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        box_bytes == kLineBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result == CUDA_SUCCESS) return GEMMERY_OK;
     return fail(GEMMERY_DEVICE_ERROR, "cuda: cuTensorMapEncodeTiled gave error %d", int(result));
   }
 
   template <class Tile>
-  Status encode_operand(OperandMaps& maps, const Matrix& matrix) const {
-    GEMMERY_TRY(encode(maps.slice, matrix, Tile::kSliceLines, kLine));
+  Status encode_operand(OperandMaps& maps, const Stack& stack) const {
+    GEMMERY_TRY(encode(maps.slice, stack, Tile::kSliceLines, kLineBytes));
     maps.last_slice = maps.slice;
-    const int rest = Tile::kKMajor ? matrix.lines % Tile::kSliceLines : 0;
-    return rest ? encode(maps.last_slice, matrix, rest, kLine) : GEMMERY_OK;
+    const int rest = Tile::last_slice_lines(stack.first.lines);
+    return rest < Tile::kSliceLines ? encode(maps.last_slice, stack, rest, kLineBytes) : GEMMERY_OK;
   }
 
  private:

@@ -8,6 +8,7 @@ from gemmery.runtime import (
     Library,
     LoadError,
     OperandError,
+    Preshuffled,
     UnsupportedError,
     load,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "Library",
     "LoadError",
     "OperandError",
+    "Preshuffled",
     "UnsupportedError",
     "load",
     "toolpath",

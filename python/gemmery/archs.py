@@ -1,5 +1,6 @@
 """The architectures that a sweep can be built for."""
 
+import re
 from dataclasses import dataclass, replace
 
 from gemmery.errors import InputError, unknown
@@ -12,15 +13,24 @@ class Arch:
     kind: str  # nvidia, amd or cpu
     isa: str = ""  # the cpu's resolved instruction set
     capabilities: range = range(0)  # the NVIDIA GPUs that run it, as in 90 for 9.0
+    shared_bytes: int = 0  # the most for one block
+    fp8: str = ""  # the encoding that its matrix instruction takes: ocp or fnuz
+    chiplets: int = 1
 
 
 _NEWER = 1000  # a library with PTX runs on every later GPU
 ARCHS = {
     arch.name: arch
     for arch in (
-        Arch("sm_90a", "nvidia", capabilities=range(90, 91)),
-        *(Arch(f"sm_{n}", "nvidia", capabilities=range(n, _NEWER)) for n in (80, 86, 89, 100, 120)),
-        *(Arch(name, "amd") for name in ("gfx90a", "gfx942", "gfx950")),
+        Arch("sm_90a", "nvidia", "", range(90, 91), 227 << 10, "ocp"),
+        Arch("sm_80", "nvidia", "", range(80, _NEWER), 163 << 10),
+        Arch("sm_86", "nvidia", "", range(86, _NEWER), 99 << 10),
+        Arch("sm_89", "nvidia", "", range(89, _NEWER), 99 << 10, "ocp"),
+        Arch("sm_100", "nvidia", "", range(100, _NEWER), 227 << 10, "ocp"),
+        Arch("sm_120", "nvidia", "", range(120, _NEWER), 99 << 10, "ocp"),
+        Arch("gfx90a", "amd", shared_bytes=64 << 10),
+        Arch("gfx942", "amd", shared_bytes=64 << 10, fp8="fnuz", chiplets=8),
+        Arch("gfx950", "amd", shared_bytes=160 << 10, fp8="ocp", chiplets=8),
         Arch("cpu", "cpu"),
     )
 }
@@ -28,6 +38,8 @@ KINDS = tuple(dict.fromkeys(arch.kind for arch in ARCHS.values()))
 
 
 def arch_named(name: str, isa: str = "") -> Arch:
+    if re.fullmatch(r"gfx1[0-2]\w\w", name):
+        raise InputError(f"arch={name} has WMMA and no MFMA, and Gemmery has no kernels for that")
     if name not in ARCHS:
         raise InputError(unknown("arch", name, ARCHS))
     if name != "cpu":

@@ -1,30 +1,33 @@
 """The contract that a kernel family meets, and the loading of one from its folder."""
 
-import sys
-import traceback
-import types
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gemmery.errors import InputError, unknown
-from gemmery.operations.operation import Operation
+from gemmery.operations.operation import Operation, Shape
+from gemmery.operations.ops import Op, ops_in
+from gemmery.parameters import Parameter, Value
+from gemmery.plugins import load_module
 
-Value = int | bool | str
-Point = Mapping[str, Any]  # dtype, layout and the compile-time parameters
+__all__ = ["Families", "Family", "Options", "Parameter", "Point", "Tiling", "Value"]
+
+Point = Mapping[str, Any]  # arch, operation, dtype, layout and the compile-time parameters
 Options = Mapping[str, Value]  # the run-time parameters
 
 
 @dataclass(frozen=True)
-class Parameter:
-    """One of `choices` where there are any; else a positive whole number, or one of `words`."""
+class Tiling:
+    """For Composable Kernel's queries, and for saying which tiles of a result are wrong."""
 
-    name: str
-    default: Value | None = None
-    choices: tuple[Value, ...] = ()
-    words: tuple[str, ...] = ()
-    most: int | None = None
+    tile: Shape = (0, 0, 0)
+    warps: Shape = (0, 0, 0)
+    warp_tile: Shape = (0, 0, 0)
+    threads: int = 0
+    persistent: bool = False
+    double_buffer: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +35,8 @@ class Family:
     """A folder's `family.py` defines one as FAMILY, beside its `kernel.hpp.j2`.
 
     A rule returns why a point is illegal, or None. Its arguments name what it looks at: any
-    parameters, `dtype`, `layout` and `arch`, or `**point`. Expansion calls it as soon as those are
-    fixed, and so rejects whole branches of a space at once.
+    parameters, `arch`, `operation`, `dtype` and `layout`, or `**point`. Expansion calls it as soon
+    as those are fixed, and so rejects whole branches of a space at once.
     """
 
     operation: Operation
@@ -47,7 +50,10 @@ class Family:
     dynamic_shared_bytes: Callable[[Point], int] = lambda point: 0
     essential_options: Callable[[Options], Options] = dict  # drops those that have no effect
     repeatable: Callable[[Mapping[str, str]], bool] = lambda options: True
-    general: bool = False  # with no options set, its kernels take every shape and alignment
+    tiling: Callable[[Point], Tiling] = lambda point: Tiling()
+    variants: tuple[str, ...] = ()  # the features of its operation that it serves
+    # The values with which a kernel takes every shape and alignment, if any kernel does.
+    general: Mapping[str, Value] | None = None
     folder: Path = field(default_factory=Path)  # set on loading
 
     @property
@@ -80,6 +86,11 @@ class Families:
             file.parent.name: file for root in reversed(roots) for file in root.glob("*/family.py")
         }
         self._loaded: dict[str, Family] = {}
+        self._roots = tuple(roots)
+
+    @property
+    def ops(self) -> dict[str, Op]:
+        return ops_in(self._roots)
 
     def named(self, name: str) -> Family:
         if name not in self._files:
@@ -90,16 +101,12 @@ class Families:
 
 
 def _load(file: Path) -> Family:
-    # Executed from source: cached bytecode would miss an edit that keeps the size and the time.
-    module = types.ModuleType(f"gemmery_family_{file.parent.name}")
-    sys.modules[module.__name__] = module
-    try:
-        exec(compile(file.read_bytes(), file, "exec"), module.__dict__)
-    except Exception as error:
-        raise InputError(
-            f"{file}: {''.join(traceback.format_exception(error, limit=-1))}"
-        ) from None
+    module, source_digest = load_module(file)
     family = getattr(module, "FAMILY", None)
     if not isinstance(family, Family):
         raise InputError(f"{file} must define FAMILY = Family(...)")
-    return replace(family, folder=file.parent)
+    operation = family.operation
+    if type(operation).__module__ == module.__name__:
+        operation = copy.copy(operation)
+        object.__setattr__(operation, "source_digest", source_digest)
+    return replace(family, operation=operation, folder=file.parent)

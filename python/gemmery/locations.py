@@ -1,16 +1,21 @@
 """Where the kernels, the sweeps and the SCons tool are: in the wheel, or in the checkout."""
 
+import os
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
 DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parents[1]
-VERIFIER_SOURCE = DATA / "kernels/common/cuda/verifier.cu"
+VERIFIER_SOURCE = DATA / "kernels/common/gpu/verifier.cu"
 
 
 def search_path(workspace: Path, folder: str) -> list[Path]:
     """A workspace's own `kernels` or `configs` come before the shipped ones."""
     candidates = dict.fromkeys([workspace.resolve() / folder, DATA / folder])
     return [path for path in candidates if path.is_dir()]
+
+
+def rocm_roots() -> list[Path]:
+    return [Path(root) for root in (os.environ.get("ROCM_PATH"), "/opt/rocm") if root]
 
 
 def toolpath() -> list[str]:

@@ -17,5 +17,5 @@ FAMILY = Family(
     options=(Parameter("noisy", default=False, choices=(False, True)),),
     spell=lambda point: "faulty_{fault}_{copy}".format(**point),
     repeatable=lambda options: "noisy" not in options,
-    general=True,
+    general={},
 )

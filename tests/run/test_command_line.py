@@ -41,7 +41,7 @@ def test_list_prints_only_names_and_needs_no_compiler(checkout, monkeypatch):
         (["arch=sm90a"], "Did you mean 'sm_90a'?"),
         (["arch=gfx942"], "none is for arch=gfx942"),
         (["layout=rcc"], "column-major C"),
-        (["timeout=0"], "seconds above 0"),
+        (["timeout=0"], "a number above 0"),
         (["max_kernels=-1"], "whole number from 1"),
         (["problems=4x4"], "is not MxNxK"),
         (["flags='"], "No closing quotation"),

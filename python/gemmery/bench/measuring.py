@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from gemmery.bench.devices.device import Comparison
 from gemmery.bench.method import METHODS, Measurement, Status
+from gemmery.bench.mismatches import UNKNOWN_TILE
 from gemmery.bench.workload import Dataset, Workload, WrongResult
 from gemmery.operations.operation import Launch
 from gemmery.runtime.abi import Binary, PlannedCall
@@ -18,25 +20,39 @@ _MOST_LAUNCHES = 1024
 class Contender:
     """A library's call, planned for a workload."""
 
-    def __init__(self, workload: Workload, binary: Binary, options: str) -> None:
-        addresses = workload.timed.sets[0]
-        views = [operand.view(at) for operand, at in zip(workload.operands, addresses, strict=True)]
-        self.call = PlannedCall(binary, views, operation=workload.operation.name, options=options)
+    def __init__(
+        self, workload: Workload, binary: Binary, options: str, kernel: str | None = None
+    ) -> None:
+        operation = workload.operation
+        views, arguments = operation.call(workload.case, workload.timed.sets[0])
+        self.call = PlannedCall(
+            binary, views, arguments, operation=operation.name, kernel=kernel, options=options
+        )
         self.workspace_bytes = self.call.choice.workspace_bytes
+        self.tile = tuple(binary.traits[self.call.choice.kernel].get("tile", UNKNOWN_TILE))
         self._workload = workload
         workload.reserve_workspace(self.workspace_bytes)
 
     def launch_on(self, dataset: Dataset) -> Launch:
         workload, run = self._workload, self.call.run
-        return lambda i: run(dataset.sets[i], workload.device.stream, workload.workspace.address())
+        sets = [workload.operand_addresses(buffers) for buffers in dataset.sets]
+        return lambda i: run(sets[i], workload.device.stream, workload.workspace.address())
+
+
+def verify(workload: Workload, contender: Contender) -> tuple[Comparison, float]:
+    """Raises WrongResult unless it is right on both sets of inputs. Also gives a rough time."""
+    for dataset in (workload.integers, workload.timed):
+        result = workload.verify(
+            dataset, contender.launch_on(dataset), contender.workspace_bytes, contender.tile
+        )
+    return result
 
 
 def screen(workload: Workload, contender: Contender) -> Measurement:
     """Raises WrongResult unless the candidate is right, alone and in back-to-back launches."""
     method, space = METHODS[workload.device.kind], contender.workspace_bytes
     launch = contender.launch_on(workload.timed)
-    workload.verify(workload.integers, contender.launch_on(workload.integers), space)
-    comparison, rough = workload.verify(workload.timed, launch, space)
+    comparison, rough = verify(workload, contender)
 
     samples: list[float] = []
     launches = _launches(workload, rough, method.screen_replay)
@@ -48,7 +64,7 @@ def screen(workload: Workload, contender: Contender) -> Measurement:
             workload.flush_cache()
             samples.append(sample())
     clock = workload.device.clock_mhz()
-    workload.check_output(workload.timed, space)
+    workload.check_output(workload.timed, space, contender.tile)
     if not workload.inputs_intact():
         raise WrongResult("it wrote to its inputs")
     return replace(
@@ -102,8 +118,9 @@ def _launches(workload: Workload, seconds: float, replay_seconds: float) -> int:
 def summarise(workload: Workload, samples: Sequence[float], clock_mhz: int | None) -> Measurement:
     lower, median, upper = statistics.quantiles(samples, method="inclusive")
     info, operation, case = workload.device.info, workload.operation, workload.case
+    is_fp8 = "fp8" in operation.features(case.dtype)
     for amount, peak, unit in (
-        (operation.flops(case), info.peak_flops, "TFLOP/s"),
+        (operation.flops(case), info.peak_flops * (2 if is_fp8 else 1), "TFLOP/s"),
         (operation.bytes_moved(case), info.peak_bytes, "TB/s"),
     ):
         if peak is not None and amount > peak * median:

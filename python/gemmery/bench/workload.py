@@ -1,11 +1,14 @@
 """One problem's operands and references, kept on the device from one kernel to the next."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmery.bench.devices.device import Comparison, Device
 from gemmery.bench.method import METHODS, MOST_SETS, Inputs
+from gemmery.bench.mismatches import UNKNOWN_TILE, describe_mismatches
 from gemmery.operations.operation import Case, Launch, Operand, Operation, numpy_type
 from gemmery.runtime import DeviceError, UnsupportedError
 
@@ -68,17 +71,26 @@ class Dataset:
 
 
 class Workload:
-    def __init__(self, device: Device, operation: Operation, case: Case, inputs: Inputs) -> None:
+    def __init__(
+        self,
+        device: Device,
+        operation: Operation,
+        case: Case,
+        inputs: Inputs,
+        rotating: bool = True,
+    ) -> None:
+        """Without `rotating`, it serves only to verify."""
         self.device, self.operation, self.case = device, operation, case
         self.operands = operation.operands(case)
-        footprint = operation.bytes_moved(case)
-        rotation_bytes = METHODS[device.kind].rotations * device.info.cache_bytes
-        self.set_count = min(-(-rotation_bytes // footprint), MOST_SETS)
+        footprint = sum(operand.bytes for operand in self.operands)
+        rotation_bytes = METHODS[device.kind].rotations * device.info.cache_bytes * rotating
+        self.set_count = min(max(-(-rotation_bytes // footprint), 1), MOST_SETS)
         self.needs_flush = self.set_count * footprint < rotation_bytes
         references = 2 * 4 * self.operands[-1].elements
         require_memory(device, (self.set_count + 1) * footprint + references + rotation_bytes)
 
         self._buffers: list[Buffer] = []
+        self._addresses: dict[tuple[int, ...], list[int]] = {}
         self.workspace = self._buffer(0)
         self._eviction = self._buffer(rotation_bytes if self.needs_flush else 0)
         self._output = self._buffer(self.operands[-1].bytes, self.set_count)
@@ -95,7 +107,10 @@ class Workload:
         inputs = []
         for index, operand in enumerate(self.operands[:-1]):
             buffer = self._buffer(operand.bytes, copies)
-            if init == "identity" and index == 0:
+            given = self.operation.given_values(self.case, operand, init, seed << 8 | index)
+            if given is not None:
+                self.device.upload(buffer.address(), given)
+            elif init == "identity" and index == 0:
                 self._write_identity(operand, buffer.address())
             else:
                 integers = init == "integers"
@@ -108,7 +123,7 @@ class Workload:
         sets = [tuple(b.address(copy) for b in (*inputs, self._output)) for copy in range(copies)]
         reference = self._buffer(4 * self.operands[-1].elements)
         self.operation.write_reference(self.device, self.case, sets[0][:-1], reference.address())
-        return Dataset(inputs, reference, init != "random", sets)
+        return Dataset(inputs, reference, self.operation.is_exact(init), sets)
 
     def _write_identity(self, operand: Operand, address: int) -> None:
         flat = np.zeros(operand.elements, numpy_type(operand.dtype))
@@ -120,6 +135,13 @@ class Workload:
 
     def _checksum_references(self) -> list[int]:
         return [dataset.reference.checksum() for dataset in (self.integers, self.timed)]
+
+    def operand_addresses(self, buffers: tuple[int, ...]) -> list[int]:
+        """Those that a call lists, for one of a dataset's sets."""
+        if buffers not in self._addresses:
+            views, _ = self.operation.call(self.case, buffers)
+            self._addresses[buffers] = [view.address for view in views]
+        return self._addresses[buffers]
 
     def reserve_workspace(self, size: int) -> None:
         if size > self.workspace.size:
@@ -136,14 +158,20 @@ class Workload:
         self.workspace.poison(workspace_bytes)
 
     def verify(
-        self, dataset: Dataset, launch: Launch, workspace_bytes: int
+        self,
+        dataset: Dataset,
+        launch: Launch,
+        workspace_bytes: int,
+        tile: tuple[int, int] = UNKNOWN_TILE,
     ) -> tuple[Comparison, float]:
         """Runs once and checks the result. Also gives a rough time."""
         self.poison(workspace_bytes)
         seconds = self.device.time_once(launch)
-        return self.check_output(dataset, workspace_bytes), seconds
+        return self.check_output(dataset, workspace_bytes, tile), seconds
 
-    def check_output(self, dataset: Dataset, workspace_bytes: int) -> Comparison:
+    def check_output(
+        self, dataset: Dataset, workspace_bytes: int, tile: tuple[int, int]
+    ) -> Comparison:
         output = self.operands[-1]
         if side := self._output.breach(output.bytes):
             raise WrongResult(f"it wrote {side} of {output.name}")
@@ -158,17 +186,17 @@ class Workload:
             return comparison
         if self._checksum_references() != self._reference_checksums:
             raise DeviceError("a stray write damaged the reference")
-        first = comparison.first_mismatch
-        found = self.device.download(
-            found_at + first * numpy_type(output.dtype).itemsize, 1, output.dtype
-        )
-        expected = self.device.download(expected_at + first * 4, 1, "fp32")
         raise WrongResult(
             f"{comparison.mismatches} of {output.elements} elements "
             f"{'differ in the exact check' if dataset.exact else 'are out of tolerance'}; "
-            f"the first is at {divmod(first, output.shape[1])}: "
-            f"{float(found[0]):g}, not {float(expected[0]):g}"
+            + describe_mismatches(*self.download_outputs(dataset), tolerance, tile)
         )
+
+    def download_outputs(self, dataset: Dataset) -> tuple[NDArray[Any], NDArray[Any]]:
+        """What the last launch wrote, and the reference."""
+        output = self.operands[-1]
+        reference = replace(output, dtype="fp32").download(self.device, dataset.reference.address())
+        return output.download(self.device, self._output.address()), reference
 
     def inputs_intact(self) -> bool:
         return self._checksum_inputs() == self._input_checksums

@@ -9,20 +9,47 @@ from gemmery.archs import Arch
 from gemmery.codegen.rendering import TEMPLATES, environment
 from gemmery.errors import InputError
 from gemmery.families import Family
+from gemmery.locations import PACKAGE
 from gemmery.sweep.expansion import Kernel
 
 
 def traits(kernel: Kernel, arch: Arch) -> str:
-    """All that the header depends on besides files. The library reports it too."""
-    family = kernel.family
-    identity = {"operation": family.operation.name, "family": family.name, "arch": arch.name}
-    return json.dumps({**identity, **({"isa": arch.isa} if arch.isa else {}), **kernel.point})
+    """What the library reports about the kernel."""
+    identity = {"operation": kernel.operation.name, "family": kernel.family.name, "arch": arch.name}
+    identity |= {"isa": arch.isa} if arch.isa else {}
+    values = {key: value for key, value in kernel.point.items() if key not in identity}
+    if all(tile := kernel.family.tiling(kernel.point).tile[:2]):
+        values["tile"] = tile
+    return json.dumps(identity | values | kernel.operation.traits(kernel.dtype))
+
+
+def header_facts(kernel: Kernel, arch: Arch) -> str:
+    """All that the header depends on besides files."""
+    return " ".join([traits(kernel, arch), *kernel.operation.headers()])
+
+
+def _registry_entry(kernel: Kernel) -> str:
+    """As Composable Kernel's dispatcher describes a kernel."""
+    tiling = kernel.family.tiling(kernel.point)
+    shapes = {"tile": tiling.tile, "wave": tiling.warps, "warp_tile": tiling.warp_tile}
+    algorithm = {
+        **{f"{key}_shape": dict(zip("mnk", shape, strict=True)) for key, shape in shapes.items()},
+        "block_size": tiling.threads,
+        "persistent": tiling.persistent,
+        "double_buffer": tiling.double_buffer,
+        "preshuffle": False,
+        "transpose_c": False,
+    }
+    return json.dumps({"identifier": kernel.name, "name": kernel.name, "algorithm": algorithm})
 
 
 def generator_files(family: Family) -> list[Path]:
     own = [family.folder / "family.py", *sorted(family.folder.glob("*.j2"))]
     modules = [TEMPLATES.parent / f"{name}.py" for name in ("headers", "instructions", "rendering")]
-    return [*own, *modules, *sorted(TEMPLATES.iterdir())]
+    definitions = [
+        PACKAGE / f"operations/{name}.py" for name in ("operation", "gemm_variant", "elementwise")
+    ]
+    return [*own, *modules, *definitions, PACKAGE / "archs.py", *sorted(TEMPLATES.iterdir())]
 
 
 def render_header(kernel: Kernel, arch: Arch) -> str:
@@ -35,7 +62,8 @@ def render_header(kernel: Kernel, arch: Arch) -> str:
                 **kernel.point,
                 **family.template_values(kernel.point),
                 name=kernel.name,
-                operation=family.operation.name,
+                tiling=family.tiling(kernel.point),
+                registry_entry=_registry_entry(kernel),
                 traits=traits(kernel, arch),
             )
         )

@@ -4,24 +4,28 @@ from dataclasses import dataclass
 
 from gemmery.codegen.rendering import environment
 
-_PTX_TYPES = {"fp16": "f16", "bf16": "bf16"}
+_PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "fp8": "e4m3", "bf8": "e5m2"}
 
 
 @dataclass(frozen=True)
 class Wgmma:
-    """A warpgroup's 64 x n x 16 product, from shared memory into fp32 registers."""
+    """A warpgroup's 64 x n x 32 byte product, from shared memory into fp32 registers."""
 
     n: int
     dtype: str
 
     @property
+    def k(self) -> int:
+        return 16 if self.dtype.endswith("16") else 32
+
+    @property
     def name(self) -> str:
-        return f"wgmmaM64N{self.n}K16{_PTX_TYPES[self.dtype].upper()}"
+        return f"wgmmaM64N{self.n}K{self.k}{_PTX_TYPES[self.dtype].upper()}"
 
     @property
     def mnemonic(self) -> str:
         operand = _PTX_TYPES[self.dtype]
-        return f"wgmma.mma_async.sync.aligned.m64n{self.n}k16.f32.{operand}.{operand}"
+        return f"wgmma.mma_async.sync.aligned.m64n{self.n}k{self.k}.f32.{operand}.{operand}"
 
     @property
     def accumulators(self) -> int:

@@ -19,4 +19,5 @@ def environment(*folders: Path) -> jinja2.Environment:
         auto_reload=False,
     )
     jinja.filters["cpp"] = json.dumps  # its strings, numbers and booleans are C++ literals too
+    jinja.filters["title_case"] = lambda words: "".join(map(str.capitalize, words.split("_")))
     return jinja

@@ -47,12 +47,14 @@ def _choices(table: Table) -> list[dict[str, object]]:
         {
             "dtype": table.dtype,
             "layout": table.layout,
-            **dict(zip("MNK", shape, strict=True)),
-            **dict(zip(("kernel", "options"), table.winner(shape), strict=True)),
+            **dict(zip("MNK", (case.m, case.n, case.k), strict=True)),
+            "operation": table.operation.name,
+            "sizes": case.sizes,
+            **dict(zip(("kernel", "options"), table.winner(case), strict=True)),
             "measurements": [
                 {"kernel": name, "options": options, **asdict(t)}
                 for (name, options), t in timings.items()
             ],
         }
-        for shape, timings in table.timings.items()
+        for case, timings in table.timings.items()
     ]

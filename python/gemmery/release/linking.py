@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from gemmery.codegen.sources import SourceTree
 from gemmery.errors import BuildError
 from gemmery.machine import usable_cores
+from gemmery.operations.operation import Shape
 from gemmery.release.identity import Identity
 from gemmery.release.rendering import render
-from gemmery.release.selection import Shape, Table, Timing
+from gemmery.release.selection import Table, Timing
 from gemmery.toolchains.compiling import Compile
 from gemmery.toolchains.toolchain import OUTPUT, CompileRequest, Toolchain
 

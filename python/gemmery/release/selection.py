@@ -1,16 +1,22 @@
 """Picks, from stored results, the kernels that earn a place in a release."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gemmery.bench.campaign import Built
 from gemmery.bench.method import FAILURES, Status
 from gemmery.bench.results import Row
-from gemmery.errors import BuildError
+from gemmery.bench.trials import is_plain_gemm
+from gemmery.errors import BuildError, InputError
+from gemmery.operations.operation import Case, Operation
+from gemmery.sweep.documents import Entry
+from gemmery.sweep.problems import read_problems
 
-Shape = tuple[int, int, int]
+Kind = tuple[str, str, str]  # an operation's name, a dtype and a layout
 Contestant = tuple[str, str]  # a kernel's name, and run-time options
 # Finalists this close are equals. Keeping both gives dispatch more tiles to fit unseen shapes with.
 _TIE = 1.01
@@ -30,14 +36,20 @@ class Timing:
 
 @dataclass(frozen=True)
 class Table:
-    """What dispatch knows about one dtype and layout."""
+    """What dispatch knows about one operation, dtype and layout."""
 
+    operation: Operation
     dtype: str
     layout: str
     contestants: list[Contestant]
-    timings: dict[Shape, dict[Contestant, Timing]]
+    timings: dict[Case, dict[Contestant, Timing]]
 
-    def winner(self, shape: Shape) -> Contestant:
+    @property
+    def first_type(self) -> str:
+        """Of the first operand, by which dispatch tells tables apart."""
+        return self.operation.operands(next(iter(self.timings)))[0].dtype
+
+    def winner(self, shape: Case) -> Contestant:
         return _fastest(self.timings[shape])
 
 
@@ -56,60 +68,73 @@ def select_tables(
     if stale:
         note(f"{len(stale)} kernels have changed since they were measured, and are left out.")
 
-    timings: dict[tuple[str, str], dict[Shape, dict[Contestant, Timing]]] = {
-        (built.kernel.dtype, built.kernel.layout): defaultdict(dict) for built in libraries.values()
+    timings: dict[Kind, dict[Case, dict[Contestant, Timing]]] = {
+        built.kernel.kind: defaultdict(dict) for built in libraries.values()
     }
     for row in rows:
         kernel = libraries[row["kernel"]].kernel
         if row["status"] != Status.OK or kernel.name in unfit or kernel.name in stale:
             continue
         if atomics or kernel.family.is_repeatable(row["options"]):
-            shape, timing = _read_timing(row)
-            by_contestant = timings[kernel.dtype, kernel.layout][shape]
+            shape, timing = _read_timing(row, kernel.dtype, kernel.layout)
+            by_contestant = timings[kernel.kind][shape]
             known = by_contestant.get((kernel.name, row["options"]))  # a shape with a pinned twin
             if known is None or timing.rank < known.rank:
                 by_contestant[kernel.name, row["options"]] = timing
-    return [_table(*kind, timings[kind], libraries) for kind in sorted(timings)]
+    operations = {
+        built.kernel.operation.name: built.kernel.operation for built in libraries.values()
+    }
+    return [_table(operations[k[0]], *k[1:], timings[k], libraries) for k in sorted(timings)]
 
 
-def _read_timing(row: Row) -> tuple[Shape, Timing]:
+@functools.cache
+def _case(sizes: str, dtype: str, layout: str) -> Case:
+    [problem] = read_problems(Entry([sizes], "sizes"), Path())
+    return problem.case(dtype, layout)
+
+
+def _read_timing(row: Row, dtype: str, layout: str) -> tuple[Case, Timing]:
     try:
         final = float(row["final_ms"]) if row["final_ms"] else None
         timing = Timing(float(row["latency_ms"]), final, float(row["cost"]))
         if not all(0 < value < math.inf for value in (timing.screen_ms, timing.cost, final or 1)):
             raise ValueError("a time is not above 0")
-        return (int(row["M"]), int(row["N"]), int(row["K"])), timing
-    except ValueError as error:
+        return _case(row["sizes"], dtype, layout), timing
+    except (ValueError, InputError) as error:
         raise BuildError(f"results.csv is damaged in a row of {row['kernel']}: {error}") from None
 
 
 def _table(
+    operation: Operation,
     dtype: str,
     layout: str,
-    timings: Mapping[Shape, dict[Contestant, Timing]],
+    timings: Mapping[Case, dict[Contestant, Timing]],
     libraries: Mapping[str, Built],
 ) -> Table:
     measured = {contestant for by_contestant in timings.values() for contestant in by_contestant}
-    general = {name for name, _ in measured if libraries[name].kernel.family.general}
-    if not general:
+    general = {name for name, _ in measured if libraries[name].kernel.is_general}
+    if not general and (not measured or is_plain_gemm(operation, dtype)):
+        wanted = " that takes any shape" * is_plain_gemm(operation, dtype)
         raise BuildError(
-            f"nothing to package for {dtype} {layout}: a release needs a verified, unchanged "
-            "kernel that takes any shape, and each such kernel has failed, is stale or is "
+            f"nothing to package for {operation.name} {dtype} {layout}: a release needs a "
+            f"verified, unchanged kernel{wanted}, and each such kernel has failed, is stale or is "
             "not selected"
         )
     names = {_fastest(by_contestant)[0] for by_contestant in timings.values()}
     for by_contestant in timings.values():
         finals = [(t.final_ms, name) for (name, _), t in by_contestant.items() if t.final_ms]
         names |= {name for ms, name in finals if ms <= min(finals)[0] * _TIE}
-    if not names & general:
+    if general and not names & general:
         largest = max(
-            (s for s in timings if any(c[0] in general for c in timings[s])), key=math.prod
+            (s for s in timings if any(c[0] in general for c in timings[s])),
+            key=lambda case: math.prod(operation.dispatch_shape(case)),
         )
         names.add(_fastest({c: t for c, t in timings[largest].items() if c[0] in general})[0])
     contestants = {contestant for contestant in measured if contestant[0] in names}
-    contestants.add((min(names & general), ""))  # with no options it declines nothing
+    if general:
+        contestants.add((min(names & general), ""))  # with no options it declines nothing
     kept = {
         s: {c: t for c, t in sorted(timings[s].items()) if c in contestants}
         for s in sorted(timings)
     }
-    return Table(dtype, layout, sorted(contestants), kept)
+    return Table(operation, dtype, layout, sorted(contestants), kept)

@@ -1,9 +1,10 @@
 """What a command line selects: an arch, kernels, problems, and where their files go."""
 
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
-from gemmery.archs import Arch, arch_named, best_arch_for
+from gemmery.archs import ARCHS, Arch, arch_named, best_arch_for
 from gemmery.bench.campaign import Task
 from gemmery.bench.devices.discovery import visible_gpu
 from gemmery.bench.results import ResultFiles
@@ -11,11 +12,10 @@ from gemmery.errors import InputError
 from gemmery.families import Families
 from gemmery.files import digest
 from gemmery.locations import search_path
-from gemmery.operations.operation import Case
 from gemmery.progress import Progress
 from gemmery.run.settings import Settings
 from gemmery.runtime import DeviceError
-from gemmery.sweep.expansion import Expansion, Kernel, expand
+from gemmery.sweep.expansion import Expansion, Kernel, add_general_kernels, expand
 from gemmery.sweep.problems import MOST_PROBLEMS, Problem
 from gemmery.sweep.sweeps import Sweep, find_sweep, read_sweep
 
@@ -53,12 +53,10 @@ class Selection:
         return self.arch_folder / _JOURNAL
 
     def kernel_file(self, kernel: Kernel, suffix: str) -> Path:
-        return self.arch_folder / _KERNELS / (kernel.name + suffix)
+        return self.arch_folder / _KERNELS / kernel.subfolder / (kernel.name + suffix)
 
     def tasks(self) -> list[Task]:
-        selected = {
-            (k.family.operation.name, k.dtype, k.layout) for k in self.expansion.kernels.values()
-        }
+        selected = {kernel.kind for kernel in self.expansion.kernels.values()}
         indices: dict[Problem, int] = {}
         tasks: dict[tuple[object, ...], Task] = {}
         for sweep in self.sweeps:
@@ -67,15 +65,16 @@ class Selection:
                     f"{sweep.path}: it has no problems for {self.arch.name}; "
                     "add some, or pass problems="
                 )
-            operation = sweep.spaces[0].family.operation
-            kinds = [
-                (operation.name, d, layout)
-                for d in sorted(sweep.dtypes)
-                for layout in sorted(sweep.layouts)
-            ]
-            for kind in filter(selected.__contains__, kinds):
+            operations = sorted(sweep.operations, key=lambda operation: operation.name)
+            for operation, dtype, layout in product(
+                operations, sorted(sweep.dtypes), sorted(sweep.layouts)
+            ):
+                if (kind := (operation.name, dtype, layout)) not in selected:
+                    continue
                 for problem in sweep.problems:
-                    case = Case(kind[1], kind[2], problem.m, problem.n, problem.k)
+                    case = problem.case(dtype, layout)
+                    if reason := operation.problem_refusal(case):
+                        raise InputError(f"{sweep.path}: the problem {case.sizes:.80}: {reason}")
                     index = indices.setdefault(problem, len(indices))
                     tasks.setdefault((kind, problem), Task(operation, case, problem, index))
         if len(indices) > MOST_PROBLEMS:
@@ -85,7 +84,9 @@ class Selection:
         return list(tasks.values())
 
 
-def select(settings: Settings, workspace: Path, progress: Progress) -> Selection:
+def select(
+    settings: Settings, workspace: Path, progress: Progress, packaging: bool = False
+) -> Selection:
     configs = search_path(workspace, "configs")
     names = [settings.sweep] if Path(settings.sweep).is_file() else settings.sweep.split(",")
     paths = list(dict.fromkeys(find_sweep(name.strip(), configs) for name in names))
@@ -98,6 +99,8 @@ def select(settings: Settings, workspace: Path, progress: Progress) -> Selection
     if len(name.encode()) > 200:
         name = f"{name[:40]}+{digest(name)[:12]}"
     expansion = expand(sweeps, arch, settings.only, settings.max_kernels)
+    for added in add_general_kernels(expansion) if packaging else ():
+        progress.note(f"A release needs a kernel that takes any shape, so {added} is added.")
     return Selection(
         arch, name, sweeps, expansion, settings.build / (arch.name + "-debug" * settings.debug)
     )
@@ -111,7 +114,7 @@ def _default_arch(settings: Settings, progress: Progress) -> str:
             raise InputError(f"devices={settings.devices[0]}: {error}") from None
         progress.note(f"No GPU found ({error}), so arch=cpu.")
         return "cpu"
-    arch = best_arch_for(gpu.capability)
+    arch = ARCHS.get(gpu.arch) or best_arch_for(gpu.capability)
     name = arch.name if arch else "cpu"
-    progress.note(f"Found {gpu.model} (sm_{gpu.capability}), so arch={name}.")
+    progress.note(f"Found {gpu.model} ({gpu.arch}), so arch={name}.")
     return name

@@ -110,6 +110,6 @@ def export(steps: Steps, kernel: Kernel) -> None:
 
 def drop_unselected_exports(steps: Steps) -> None:
     """The sweep's folder shows the last command's selection."""
-    for path in (steps.selection.folder / "export").glob(f"gemm_*{steps.toolchain.suffix}"):
+    for path in (steps.selection.folder / "export").glob(f"*{steps.toolchain.suffix}"):
         if path.stem not in steps.selection.expansion.kernels:
             path.unlink()

@@ -4,6 +4,7 @@ from .abi import Choice
 from .errors import DeviceError, GemmeryError, LoadError, OperandError, UnsupportedError
 from .library import Library
 from .loading import load
+from .preshuffling import Preshuffled
 
 __all__ = [
     "Choice",
@@ -12,6 +13,7 @@ __all__ = [
     "Library",
     "LoadError",
     "OperandError",
+    "Preshuffled",
     "UnsupportedError",
     "load",
 ]

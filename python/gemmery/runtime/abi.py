@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from ctypes import c_char, c_char_p, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any, ClassVar, NamedTuple
 
+from .dtypes import DTYPE_CODES
 from .errors import DeviceError, GemmeryError, LoadError, OperandError, UnsupportedError
 
 ABI_VERSION = 1
-DTYPE_CODES = {"fp16": 1, "bf16": 2, "fp32": 3}
+MOST_DIMENSIONS = 4
 _ERRORS: dict[int, type[GemmeryError]] = {1: UnsupportedError, 2: OperandError, 3: DeviceError}
 
 
@@ -36,13 +37,29 @@ class _Tensor(ctypes.Structure):
         ("data", c_void_p),
         ("dtype", c_int32),
         ("rank", c_int32),
-        ("extent", c_int64 * 4),
-        ("stride", c_int64 * 4),
+        ("extent", c_int64 * MOST_DIMENSIONS),
+        ("stride", c_int64 * MOST_DIMENSIONS),
     )
 
 
 class _GemmArguments(ctypes.Structure):
     _fields_ = (("size", c_uint32), ("alpha", c_float), ("beta", c_float))
+
+
+class _VariantArguments(ctypes.Structure):
+    _fields_ = (
+        ("gemm", _GemmArguments),
+        ("op_scale", c_float),
+        ("chunk_signals", c_void_p),
+        ("status", c_void_p),
+        ("tiles_per_chunk_m", c_uint32),
+        ("tile_idx_pivot_m", c_int32),
+        ("num_chunks", c_uint32),
+        ("rows_per_chunk", c_uint32),
+        ("pivot_rows", c_uint32),
+        ("free_multiprocessors", c_uint32),
+        ("timeout_ms", c_uint32),
+    )
 
 
 class _Call(ctypes.Structure):
@@ -72,6 +89,11 @@ class _Choice(ctypes.Structure):
 
 def gemm_arguments(alpha: float, beta: float) -> ctypes.Structure:
     return _GemmArguments(ctypes.sizeof(_GemmArguments), alpha, beta)
+
+
+def variant_arguments(alpha: float = 1, beta: float = 0, **fields: float) -> ctypes.Structure:
+    gemm = _GemmArguments(ctypes.sizeof(_VariantArguments), alpha, beta)
+    return _VariantArguments(gemm, **{"op_scale": 1, **fields})
 
 
 class Binary:
@@ -116,6 +138,8 @@ class PlannedCall:
         kernel: str | None = None,
         options: str | None = None,
     ) -> None:
+        if any(len(operand.shape) > MOST_DIMENSIONS for operand in operands):
+            raise OperandError(f"rank: an operand has more than {MOST_DIMENSIONS} dimensions")
         self._binary = binary
         self._arguments = arguments  # the call holds only its address
         tensors = (_Tensor * len(operands))(

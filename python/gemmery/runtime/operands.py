@@ -3,12 +3,12 @@
 import math
 from itertools import pairwise
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from .abi import Binary, PlannedCall, View, gemm_arguments
+from .dtypes import FRAMEWORK_NAMES
 from .errors import OperandError, UnsupportedError
 
-_DTYPES = {"float16": "fp16", "bfloat16": "bf16"}
 PLACEHOLDER_ADDRESS = 1 << 62  # aligned, and beyond any real operand
 
 
@@ -19,19 +19,13 @@ class Settings(NamedTuple):
     options: str | None = None
 
 
-def dtype_named(operand: str, framework_name: str) -> str:
-    if framework_name not in _DTYPES:
-        raise UnsupportedError(f"dtype: {operand} is {framework_name}, not float16 or bfloat16")
-    return _DTYPES[framework_name]
-
-
 def output_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     if len(a) < 1 or len(b) != 2 or a[-1] != b[0]:
         raise OperandError(f"shape: a is {a} and b is {b}; they must be (..., K) and (K, N)")
     return (*a[:-1], b[1])
 
 
-def _as_matrix(operand: str, view: View) -> View:
+def as_matrix(operand: str, view: View) -> View:
     """Folds the leading dimensions into one."""
     rows = math.prod(view.shape[:-1])
     leading = [(n, s) for n, s in zip(view.shape[:-1], view.strides[:-1], strict=True) if n != 1]
@@ -45,36 +39,43 @@ def _as_matrix(operand: str, view: View) -> View:
     return view._replace(shape=(rows, view.shape[-1]), strides=strides)
 
 
-def plan_gemm(
-    binary: Binary, a: View, b: View, out: View | None, settings: Settings
-) -> PlannedCall:
-    """With no `out`, plans for a new, contiguous one."""
-    shape = output_shape(a.shape, b.shape)
+def check_settings(settings: Settings) -> None:
     for name, scalar in (("alpha", settings.alpha), ("beta", settings.beta)):
         if not isinstance(scalar, Real):
             raise OperandError(f"scalar: {name} is a {type(scalar).__name__}, not a real number")
     for name, text in (("kernel", settings.kernel), ("options", settings.options)):
         if not isinstance(text, str | None):
             raise OperandError(f"type: {name} is a {type(text).__name__}, not a str")
+
+
+def plan_gemm(
+    binary: Binary, a: View, b: View, out: View | None, settings: Settings
+) -> PlannedCall:
+    """With no `out`, plans for a new, contiguous one."""
+    for name, view in (("a", a), ("b", b), ("out", out)):
+        if view and view.dtype not in ("fp16", "bf16"):
+            raise UnsupportedError(
+                f"dtype: {name} is {FRAMEWORK_NAMES[view.dtype]}, not float16 or bfloat16"
+            )
+    shape = output_shape(a.shape, b.shape)
+    check_settings(settings)
     if out is None:
         c = View(PLACEHOLDER_ADDRESS, a.dtype, (math.prod(shape[:-1]), shape[-1]), (shape[-1], 1))
     elif out.shape != shape:
         raise OperandError(f"shape: out is {out.shape}, and the product is {shape}")
     else:
-        c = _as_matrix("out", out)
+        c = as_matrix("out", out)
     return PlannedCall(
         binary,
-        (_as_matrix("a", a), b, c),
+        (as_matrix("a", a), b, c),
         gemm_arguments(settings.alpha, settings.beta),
         kernel=settings.kernel,
         options=settings.options,
     )
 
 
-def require_same_kind(kind: type, **operands: object) -> None:
-    for name, operand in operands.items():
-        if operand is not None and not isinstance(operand, kind):
-            raise OperandError(
-                f"type: {name} is a {type(operand).__module__}.{type(operand).__name__}, "
-                f"and a is a {kind.__module__}.{kind.__name__}"
-            )
+def refuse_kind(kind: type, name: str, operand: object) -> NoReturn:
+    raise OperandError(
+        f"type: {name} is a {type(operand).__module__}.{type(operand).__name__}, "
+        f"and a is a {kind.__module__}.{kind.__name__}"
+    )

@@ -5,14 +5,16 @@ which cost more host time.
 """
 
 import threading
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from .abi import Binary, PlannedCall, View
+from .dtypes import FRAMEWORK_NAMES, dtype_named
 from .errors import DeviceError, OperandError
-from .operands import Settings, dtype_named, output_shape, plan_gemm, require_same_kind
+from .operands import Settings, output_shape, plan_gemm, refuse_kind
 
 _MOST_PLANS = 1024
 _NAMESPACE = __name__.replace(".", "_")  # each release's wheel registers its own
@@ -26,21 +28,55 @@ class _Plans(threading.local):
 _plans = _Plans()
 
 
+def _view(operand: str, tensor: Any, first: Any) -> View:
+    if not isinstance(tensor, torch.Tensor):
+        refuse_kind(torch.Tensor, operand, tensor)
+    if tensor.device != first.device:
+        raise DeviceError(f"device: {operand} is on {tensor.device}, and a is on {first.device}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise OperandError(f"strides: {operand} is not a dense tensor")
+    dtype = dtype_named(operand, str(tensor.dtype).removeprefix("torch."))
+    return View(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride())
+
+
+def view(operand: str, tensor: Any, first: Any) -> View:
+    """For the variants, which record no gradients."""
+    found = _view(operand, tensor, first)
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise OperandError(
+            f"grad: {operand} requires grad, and only a plain gemm records any; "
+            "call under torch.no_grad()"
+        )
+    return found
+
+
+def empty(first: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    return torch.empty(shape, dtype=getattr(torch, FRAMEWORK_NAMES[dtype]), device=first.device)
+
+
+@contextmanager
+def writing(binary: Binary, first: Any, outputs: Sequence[Any]) -> Iterator[None]:
+    # PyTorch for ROCm calls its GPUs "cuda" too.
+    here = "cpu" if first.is_cpu else first.is_cuda and ("gfx" if torch.version.hip else "sm_")
+    if not here or not binary.arch.startswith(here):
+        built = "ROCm" if torch.version.hip else "CUDA"
+        where = f"{first.device} of PyTorch for {built}" if first.is_cuda else first.device
+        raise DeviceError(f"device: a is on {where}, and this library is for {binary.arch}")
+    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+        yield
+    for out in outputs:
+        torch.autograd.graph.increment_version(out)
+
+
+def launch(call: PlannedCall, first: Any, addresses: Sequence[int]) -> None:
+    workspace = torch.empty(call.choice.workspace_bytes, dtype=torch.uint8, device=first.device)
+    stream = torch.cuda.current_stream().cuda_stream if first.is_cuda else 0
+    call.run(addresses, stream, workspace.data_ptr())
+
+
 def plan(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> PlannedCall:
-    require_same_kind(torch.Tensor, b=b, out=out)
-    if a.device.type != ("cpu" if binary.arch == "cpu" else "cuda"):
-        raise DeviceError(f"device: a is on {a.device}, and this library is for {binary.arch}")
-
-    def view(operand: str, tensor: Any) -> View:
-        if tensor.device != a.device:
-            raise DeviceError(f"device: {operand} is on {tensor.device}, and a is on {a.device}")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise OperandError(f"strides: {operand} is not a dense tensor")
-        dtype = dtype_named(operand, str(tensor.dtype).removeprefix("torch."))
-        return View(tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride())
-
-    views = view("a", a), view("b", b), None if out is None else view("out", out)
-    with torch.cuda.device(a.device) if a.is_cuda else nullcontext():
+    with writing(binary, a, ()):
+        views = _view("a", a, a), _view("b", b, a), None if out is None else _view("out", out, a)
         return plan_gemm(binary, *views, settings)
 
 
@@ -130,8 +166,10 @@ _gemm_operator.register_autograd(_gradients, setup_context=_save_operands)
 
 
 def gemm(binary: Binary, a: Any, b: Any, out: Any, settings: Settings) -> Any:
-    if not isinstance(b, torch.Tensor) or not (out is None or isinstance(out, torch.Tensor)):
-        require_same_kind(torch.Tensor, b=b, out=out)
+    if not isinstance(b, torch.Tensor):
+        refuse_kind(torch.Tensor, "b", b)
+    if not (out is None or isinstance(out, torch.Tensor)):
+        refuse_kind(torch.Tensor, "out", out)
     tracked = torch.is_grad_enabled() and (
         a.requires_grad or b.requires_grad or (out is not None and out.requires_grad)
     )

@@ -31,7 +31,27 @@ class Kernel:
 
     @property
     def operation(self) -> Operation:
-        return self.family.operation
+        operation: Operation = self.point["operation"]
+        return operation
+
+    @property
+    def kind(self) -> tuple[str, str, str]:
+        """Kernels of one kind compete."""
+        return self.operation.name, self.dtype, self.layout
+
+    @property
+    def is_general(self) -> bool:
+        """Whether, with no options set, it takes all that its family can."""
+        general = self.family.general
+        return general is not None and self.point.items() >= general.items()
+
+    @property
+    def subfolder(self) -> str:
+        """Keeps apart the kernels whose names leave out a parameter in which they differ."""
+        unnamed = (p for p in self.family.parameters if not p.in_name)
+        return "-".join(
+            f"{p.name}_{self.point[p.name]}" for p in unnamed if self.point[p.name] != p.default
+        )
 
     @property
     def parameters(self) -> dict[str, object]:
@@ -90,7 +110,11 @@ def expand(
                 name = _name(space.family, point)
                 if known := expansion.kernels.get(name):
                     if known.family is not space.family or known.point != point:
-                        raise InputError(f"{source}: two different kernels are named {name}")
+                        differing = [key for key in point if point[key] != known.point.get(key)]
+                        raise InputError(
+                            f"{source}: two different kernels are named {name}; they differ in "
+                            f"{', '.join(differing) or 'family'}, so sweep them one at a time"
+                        )
                     known.option_sets = known.option_sets | option_sets
                 elif len(expansion.kernels) != most and any(fnmatchcase(name, g) for g in globs):
                     expansion.kernels[name] = Kernel(name, space.family, point, option_sets)
@@ -106,9 +130,25 @@ def expand(
     return expansion
 
 
+def add_general_kernels(expansion: Expansion) -> list[str]:
+    """Gives each kind that lacks one a general twin of its first kernel. Returns their names."""
+    served = {kernel.kind for kernel in expansion.kernels.values() if kernel.is_general}
+    added = []
+    for kernel in list(expansion.kernels.values()):
+        if kernel.kind not in served and kernel.family.general is not None:
+            served.add(kernel.kind)
+            point = {**kernel.point, **kernel.family.general}
+            added.append(name := _name(kernel.family, point))
+            expansion.kernels[name] = Kernel(name, kernel.family, point, kernel.option_sets)
+    return added
+
+
 def _check_size(sweeps: Sequence[Sweep], source: str) -> None:
     points = sum(
-        len(sweep.dtypes) * len(sweep.layouts) * space.size(space.family.parameters)
+        len(sweep.operations)
+        * len(sweep.dtypes)
+        * len(sweep.layouts)
+        * space.size(space.family.parameters)
         for sweep in sweeps
         for space in sweep.spaces
     )
@@ -130,7 +170,7 @@ def _option_sets(space: Space) -> dict[str, Options]:
 
 
 def _name(family: Family, point: Point) -> str:
-    name = f"{family.operation.name}_{point['dtype']}_{point['layout']}_{family.spell(point)}"
+    name: str = point["operation"].kernel_name(point["dtype"], point["layout"], family.spell(point))
     if len(name) > LONGEST_NAME or not re.fullmatch(r"\w+", name, re.ASCII):
         raise InputError(
             f"{family.folder}: the kernel name {name!r} must be at most {LONGEST_NAME} letters, "
@@ -146,6 +186,7 @@ def _legal_points(
     family = space.family
     axes: dict[str, Sequence[Any]] = {
         "arch": (arch,),
+        "operation": sweep.operations,
         "dtype": sweep.dtypes,
         "layout": sweep.layouts,
     }
@@ -153,9 +194,16 @@ def _legal_points(
     names, values = list(axes), list(axes.values())
     points_below = [math.prod(map(len, values[depth + 1 :])) for depth in range(len(names))]
     rules_at: list[list[tuple[Callable[..., str | None], list[str]]]] = [[] for _ in names]
-    for rule in family.rules:
+
+    def variant(operation: Operation, dtype: str, layout: str) -> str | None:
+        lacking = " or ".join(sorted(operation.features(dtype) - set(family.variants)))
+        return operation.refusal(dtype, layout) or (
+            lacking and f"{family.name} has no {lacking} kernels"
+        )
+
+    for rule in (variant, *family.rules):
         signature = inspect.getfullargspec(rule)
-        needs = [*signature.args, *(names[1:] if signature.varkw else ())]
+        needs = [*signature.args, *(names if signature.varkw else ())]
         if stray := set(needs) - set(names):
             raise InputError(f"{family.folder}: the rule {rule.__name__} takes the unknown {stray}")
         rules_at[max(map(names.index, needs), default=0)].append((rule, needs))
@@ -173,6 +221,6 @@ def _legal_points(
                 if depth + 1 < len(names):
                     yield from descend(depth + 1)
                 else:
-                    yield family.resolve({name: bound[name] for name in names[1:]})
+                    yield family.resolve(dict(bound))
 
     return descend(0)

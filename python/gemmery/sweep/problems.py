@@ -4,16 +4,18 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gemmery.errors import InputError
+from gemmery.operations.operation import Case, Shape
 from gemmery.sweep.documents import Entry, read_document, read_text
 
 MOST_PROBLEMS = 10_000
+MOST_MEMBERS = 65_536  # of a batch, or groups
 _LARGEST_SIDE = 2**31 - 1
-_COLUMNS = ("m", "n", "k", "name", "group", "split_k")
-_INLINE = re.compile(r"\s*-?[\d.]+\s*[xX×][-\d.,;\sxX×]*")  # noqa: RUF001
+_COLUMNS = ("m", "n", "k", "name", "group", "split_k", "batch_count")
+_INLINE = re.compile(r"\s*-?[\d.]+\s*[xX×][-+@\d.,;\sxX×]*")  # noqa: RUF001
 
 
 @dataclass(frozen=True)
@@ -24,23 +26,31 @@ class Problem:
     split_k: int | None = None  # pins the factor
     name: str = field(default="", compare=False)
     group: str = field(default="", compare=False)
+    batch: int = 1
+    groups: tuple[Shape, ...] = ()
+
+    def case(self, dtype: str, layout: str) -> Case:
+        return Case(dtype, layout, self.m, self.n, self.k, self.batch, self.groups)
 
 
-def read_problems(entry: Entry, folder: Path) -> tuple[Problem, ...]:
-    """From a list, inline sizes, or the name of a file, relative to `folder`."""
+def read_problems(entry: Entry, folder: Path, sides: str = "MNK") -> tuple[Problem, ...]:
+    """From a list, inline sizes, or the name of a file, relative to `folder`.
+
+    A side that is not among `sides` may be left out, and is then 1.
+    """
     if not isinstance(entry.value, str) or _INLINE.fullmatch(entry.value):
-        return _collect(entry, _listed(entry))
+        return _collect(entry, _listed(entry, sides))
     path = folder / Path(entry.text()).expanduser()
     if not path.exists():
         raise entry.error(
             f"there is no file {str(path)!r}; give a file, or sizes as in 16x4096x4096"
         )
     if path.suffix.lower() not in (".json", ".yaml", ".yml"):
-        return _collect(Entry("", str(path)), _rows(path))
+        return _collect(Entry("", str(path)), _rows(path, sides))
     document = read_document(path)
     if isinstance(document.value, dict):
         document = document.fields().get("problems", document)
-    return _collect(document, _listed(document))
+    return _collect(document, _listed(document, sides))
 
 
 def _collect(origin: Entry, problems: Iterable[Problem]) -> tuple[Problem, ...]:
@@ -54,39 +64,80 @@ def _collect(origin: Entry, problems: Iterable[Problem]) -> tuple[Problem, ...]:
     return tuple(distinct)
 
 
-def _listed(entry: Entry) -> Iterator[Problem]:
+def _spelled(sides: str) -> str:
+    return " and ".join(filter(None, (", ".join(sides[:-1]), sides[-1])))
+
+
+def _listed(entry: Entry, sides: str) -> Iterator[Problem]:
     for item in entry.items():
         if not isinstance(item.value, str):
-            yield _problem(item, item.fields())
+            yield _problem(item, item.fields(), sides)
             continue
         for sizes in filter(str.strip, re.split("[,;]", item.value)):
-            sides = re.split("[xX×]", sizes)  # noqa: RUF001
-            if len(sides) != 3:
-                raise item.error(f"{sizes!r:.60} is not MxNxK, as in 16x4096x4096")
-            where = f"{item.path} {sizes}".strip()
-            m, n, k = (Entry(s, item.source, where).positive_number(_LARGEST_SIDE) for s in sides)
-            yield Problem(m, n, k)
+            yield _inline(Entry(sizes, item.source, f"{item.path} {sizes:.60}".strip()), sides)
 
 
-def _problem(origin: Entry, fields: dict[str, Entry]) -> Problem:
+def _inline(entry: Entry, sides: str) -> Problem:
+    """MxNxK; with @COUNT, a batch; joined by +, groups."""
+
+    def part(text: object) -> Entry:
+        return Entry(text, entry.source, entry.path)
+
+    sizes, batched, count = entry.value.partition("@")
+    shapes = [re.split("[xX×]", shape) for shape in sizes.split("+")]  # noqa: RUF001
+    if any(not len(sides) <= len(shape) <= 3 for shape in shapes):
+        example = "x".join(("16", "4096", "4096")[: len(sides)])
+        raise entry.error(f"{entry.value!r:.60} is not {'x'.join(sides)}, as in {example}")
+    batch = part(count).positive_number(MOST_MEMBERS) if batched else 1
+    if len(shapes) > 1:
+        return replace(_grouped(part(shapes)), batch=batch)
+    m, n, k, *_ = (part(side).positive_number(_LARGEST_SIDE) for side in (*shapes[0], "1", "1"))
+    return Problem(m, n, k, batch=batch)
+
+
+def _grouped(entry: Entry) -> Problem:
+    """A group may have no rows."""
+    groups = []
+    for group in entry.items():
+        if len(group.items()) != 3:
+            raise group.error("a group is [M, N, K]")
+        rows, *others = group.items()
+        m = rows.whole_number() and rows.positive_number(_LARGEST_SIDE)
+        n, k = (side.positive_number(_LARGEST_SIDE) for side in others)
+        groups.append((m, n, k))
+    total = sum(group[0] for group in groups)
+    if not 0 < total <= _LARGEST_SIDE or len(groups) > MOST_MEMBERS:
+        raise entry.error(f"{len(groups):,} groups with {total:,} rows in all cannot be a problem")
+    return Problem(
+        total, max(g[1] for g in groups), max(g[2] for g in groups), groups=tuple(groups)
+    )
+
+
+def _problem(origin: Entry, fields: dict[str, Entry], sides: str) -> Problem:
     given = {_column_name(key): entry for key, entry in fields.items()}
+    groups = given.get("groups")
     given = {key: entry for key, entry in given.items() if key in _COLUMNS and entry.text()}
-    if missing := [side.upper() for side in "mnk" if side not in given]:
-        raise origin.error(f"{', '.join(missing)} is missing; a problem needs M, N and K")
-    m, n, k = (given[side].positive_number(_LARGEST_SIDE) for side in "mnk")
+    if groups and isinstance(groups.value, list):
+        problem = _grouped(groups)
+    elif missing := [side for side in sides if side.lower() not in given]:
+        raise origin.error(f"{', '.join(missing)} is missing; a problem needs {_spelled(sides)}")
+    else:
+        m, n, k = (given[s].positive_number(_LARGEST_SIDE) if s in given else 1 for s in "mnk")
+        problem = Problem(m, n, k)
     split_k = given["split_k"].positive_number() if "split_k" in given else None
+    batch = given["batch_count"].positive_number(MOST_MEMBERS) if "batch_count" in given else 1
     name, group = (given[key].text() if key in given else "" for key in ("name", "group"))
-    return Problem(m, n, k, split_k, name, group)
+    return replace(problem, split_k=split_k, name=name, group=group, batch=batch)
 
 
 def _column_name(cell: str) -> str:
     return re.sub(r"^split.?k$", "split_k", cell.strip().lower())
 
 
-def _rows(path: Path) -> Iterator[Problem]:
+def _rows(path: Path, sides: str) -> Iterator[Problem]:
     lines = io.StringIO(read_text(path), newline=None).readlines()
     try:
-        first, delimiter, header = _find_header(path, lines)
+        first, delimiter, header = _find_header(path, lines, sides)
         reader = csv.reader(
             lines[first + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True
         )
@@ -103,22 +154,22 @@ def _rows(path: Path) -> Iterator[Problem]:
                 key: Entry(cell, row.source, f"{row.path}, column {key.upper()}")
                 for key, cell in zip(header, cells, strict=False)
             }
-            yield _problem(row, fields)
+            yield _problem(row, fields, sides)
     except csv.Error as error:
         raise InputError(f"{path}: it is not valid CSV: {error}") from None
 
 
-def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names M, N and K. What splits it so is the delimiter."""
+def _find_header(path: Path, lines: list[str], sides: str) -> tuple[int, str, list[str]]:
+    """The first line that names the sides. What splits it so is the delimiter."""
     for index, line in enumerate(lines[:100]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             header = [_column_name(cell) for cell in cells]
-            if not {"m", "n", "k"} <= set(header):
+            if not set(sides.lower()) <= set(header):
                 continue
             if twice := [name for name in _COLUMNS if header.count(name) > 1]:
                 raise InputError(f"{path}: line {index + 1}: the column {twice[0]!r} appears twice")
             return index, delimiter, header
     raise InputError(
-        f"{path}: no header names the columns M, N and K, between commas, semicolons or tabs"
+        f"{path}: no header names the columns {_spelled(sides)}, between commas, semicolons or tabs"
     )

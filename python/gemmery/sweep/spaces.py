@@ -11,6 +11,8 @@ from gemmery.sweep.documents import Entry
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+# A fourth letter is Composable Kernel's, for the Ds.
+_SYNONYMS = {"e4m3": "fp8", "e5m2": "bf8"} | {f"{x}rr": f"{x}r" for x in ("rc", "rr", "cr", "cc")}
 _LONGEST_RANGE = 1_000_000
 ARCH_KEYS = tuple(dict.fromkeys((*ARCHS, *KINDS)))
 
@@ -40,22 +42,27 @@ def read_space(entry: Entry, families: Families) -> Space:
         raise named.error(str(error)) from None
     parameters = (*family.parameters, *family.options)
     fields = entry.fields(("family", "arch", *(parameter.name for parameter in parameters)))
-    values: dict[str, Sequence[Value]] = {}
-    for parameter in parameters:
-        if parameter.name in fields:
-            values[parameter.name] = read_values(fields[parameter.name], parameter)
-        elif parameter.default is None:
-            raise entry.error(
-                f"{parameter.name} is missing; the {name} family has no default for it"
-            )
-        else:
-            values[parameter.name] = (parameter.default,)
+    values = read_parameters(entry, fields, parameters, f"the {name} family")
     archs = (
         read_values(fields["arch"], Parameter("arch", choices=ARCH_KEYS))
         if "arch" in fields
         else ()
     )
     return Space(family, tuple(map(str, archs)), values)
+
+
+def read_parameters(
+    entry: Entry, fields: dict[str, Entry], parameters: Sequence[Parameter], owner: str
+) -> dict[str, Sequence[Value]]:
+    values: dict[str, Sequence[Value]] = {}
+    for parameter in parameters:
+        if parameter.name in fields:
+            values[parameter.name] = read_values(fields[parameter.name], parameter)
+        elif parameter.default is None:
+            raise entry.error(f"{parameter.name} is missing; {owner} has no default for it")
+        else:
+            values[parameter.name] = (parameter.default,)
+    return values
 
 
 def read_values(entry: Entry, parameter: Parameter) -> Sequence[Value]:
@@ -98,7 +105,7 @@ def _value(entry: Entry, parameter: Parameter) -> Value:
         if parameter.words and text.isalpha() and text not in parameter.words:
             raise entry.error(unknown("value", text, (*parameter.words, "or a number")))
         return text if text in parameter.words else entry.positive_number(parameter.most)
-    value: Value = text
+    value: Value = _SYNONYMS.get(text, text) if parameter.name in ("dtype", "layout") else text
     if isinstance(parameter.choices[0], bool):
         value = _BOOLEANS.get(text, text)
     elif isinstance(parameter.choices[0], int):

@@ -8,14 +8,17 @@ from pathlib import Path
 from gemmery.archs import Arch
 from gemmery.errors import InputError, unknown
 from gemmery.families import Families, Parameter
+from gemmery.operations.operation import Operation
 from gemmery.sweep.documents import Entry, read_document
 from gemmery.sweep.problems import Problem, read_problems
 from gemmery.sweep.spaces import ARCH_KEYS, Space, read_space, read_values
+from gemmery.sweep.tile_engine import is_tile_engine_config, translate_tile_engine_config
+from gemmery.sweep.variants import read_variants
 
 SWEEP_FORMAT = 1
 _SUFFIXES = (".yaml", ".yml", ".json")
 _KEYS = (
-    "format", "description", "extends", "dtype", "layout", "spaces", "problems",
+    "format", "description", "extends", "dtype", "layout", "variant", "spaces", "problems",
     "release_name", "release_version",
 )  # fmt: skip
 
@@ -25,6 +28,7 @@ class Sweep:
     """A sweep file, as it applies to one arch."""
 
     path: Path
+    operations: tuple[Operation, ...]  # the variants of one
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...]
     spaces: tuple[Space, ...]
@@ -82,9 +86,20 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
     name, version = (
         fields[k].text() if k in fields else "" for k in ("release_name", "release_version")
     )
-    problems = _problems_for(arch, fields["problems"]) if "problems" in fields else ()
+    problems = (
+        _problems_for(arch, fields["problems"], operation.sides) if "problems" in fields else ()
+    )
+    variants = fields.get("variant", Entry({}, str(path), "variant"))
+    operations = read_variants(variants, operation, arch, families.ops)
     return Sweep(
-        path, tuple(map(str, dtypes)), tuple(map(str, layouts)), spaces, problems, name, version
+        path,
+        operations,
+        tuple(map(str, dtypes)),
+        tuple(map(str, layouts)),
+        spaces,
+        problems,
+        name,
+        version,
     )
 
 
@@ -93,6 +108,8 @@ def _fields(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Entry]:
     if path.resolve() in extended_by:
         raise InputError(f"{path}: it extends itself")
     document = read_document(path)
+    if is_tile_engine_config(document):
+        return translate_tile_engine_config(document)
     version = document.fields().get("format")
     if version is not None and version.positive_number() > SWEEP_FORMAT:
         raise version.error(f"this Gemmery reads up to format {SWEEP_FORMAT}; upgrade it")
@@ -105,11 +122,11 @@ def _fields(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Entry]:
     return _fields(base, (*extended_by, path.resolve())) | fields
 
 
-def _problems_for(arch: Arch, entry: Entry) -> tuple[Problem, ...]:
+def _problems_for(arch: Arch, entry: Entry, sides: str) -> tuple[Problem, ...]:
     # A file is relative to the sweep that names it. The command line's source has no folder.
     folder = Path(entry.source).parent
-    if not isinstance(entry.value, dict) or "m" in entry.fields():
-        return read_problems(entry, folder)
+    if not isinstance(entry.value, dict) or entry.fields().keys() & {"m", "groups"}:
+        return read_problems(entry, folder, sides)
     by_arch = entry.fields(ARCH_KEYS)
     chosen = by_arch.get(arch.name) or by_arch.get(arch.kind)
-    return read_problems(chosen, folder) if chosen else ()
+    return read_problems(chosen, folder, sides) if chosen else ()

@@ -19,10 +19,14 @@ def find_host_compiler() -> tuple[str, str]:
     if compiler is None:
         missing = f"CXX={named} is not a program" if named else "no C++ compiler is on PATH"
         raise BuildError(f"{missing}; install g++ 11 or later, or set CXX")
+    return compiler, compiler_identity(compiler)
+
+
+def compiler_identity(compiler: str) -> str:
     # `-v` rather than `--version`, which starts with whatever name the compiler was called by.
     answer = ask(compiler, "-v")
     lines = [re.search(p, answer, re.MULTILINE) for p in (r"^.*\bversion \d.*", r"^Target: .*")]
-    return compiler, ", ".join(line[0].strip() for line in lines if line)
+    return ", ".join(line[0].strip() for line in lines if line)
 
 
 def host_toolchain(arch: Arch, extra_flags: Sequence[str], debug: bool) -> Toolchain:

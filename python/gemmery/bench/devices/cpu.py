@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.bench.devices.device import Comparison, Device, DeviceInfo, Sampler
+from gemmery.bench.mismatches import judge
 from gemmery.machine import available_memory, usable_cores
 from gemmery.operations.operation import Launch, Tolerance, numpy_type
 from gemmery.runtime.processor import cpu_field
@@ -113,18 +114,14 @@ class CpuDevice(Device):
         self, output: int, dtype: str, reference: int, count: int, tolerance: Tolerance | None
     ) -> Comparison:
         expected = _array_at(reference, count, numpy_type("fp32"))
+        found = _array_at(output, count, numpy_type(dtype))
+        right = judge(found, expected, tolerance)
         with np.errstate(all="ignore"):
-            found = _array_at(output, count, numpy_type(dtype)).astype(np.float32)
-            error, magnitude = np.abs(found - expected), np.abs(expected)
-            if tolerance is None:
-                right = found == expected.astype(numpy_type(dtype)).astype(np.float32)
-            else:
-                right = error <= tolerance.relative * magnitude + tolerance.absolute
-            max_rel = float(error.max() / (magnitude.max() or 1))
+            max_rel = float(
+                np.abs(found.astype(np.float32) - expected).max() / (np.abs(expected).max() or 1)
+            )
         mismatches = count - int(np.count_nonzero(right))
-        return Comparison(
-            mismatches, int(right.argmin()), int(np.count_nonzero(found != 0)), max_rel
-        )
+        return Comparison(mismatches, int(np.count_nonzero(found != 0)), max_rel)
 
     def checksum(self, address: int, size: int) -> int:
         return zlib.crc32((ctypes.c_char * size).from_address(address))

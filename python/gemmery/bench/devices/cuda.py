@@ -1,12 +1,11 @@
-"""An NVIDIA GPU, through the driver API and the verifier's library."""
+"""An NVIDIA GPU, through the driver API."""
 
 import ctypes
 import functools
-import struct
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from ctypes import byref, c_float, c_int64, c_uint64, c_void_p
+from ctypes import byref, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,14 @@ import numpy as np
 from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
-from gemmery.bench.devices.device import Comparison, Device, DeviceInfo, Sampler
-from gemmery.operations.operation import Launch, Tolerance, numpy_type
+from gemmery.bench.devices.device import DeviceInfo, Sampler
+from gemmery.bench.devices.gpu import GpuDevice
+from gemmery.operations.operation import Launch, numpy_type
 from gemmery.runtime import DeviceError
-from gemmery.runtime.abi import DTYPE_CODES, View
 
 # Dense 16-bit FLOP a clock in one multiprocessor, at most, by major compute capability.
 _TENSOR_FLOPS = {8: 2048, 9: 4096, 12: 2048}
 _NEWER_TENSOR_FLOPS = 16384
-_COMPARISON = struct.Struct("<QQQff")
 _NVML_SM_CLOCK = 1
 
 
@@ -72,7 +70,7 @@ def describe_gpu(ordinal: int) -> DeviceInfo:
     )
 
 
-class CudaDevice(Device):
+class CudaDevice(GpuDevice):
     def __init__(self, info: DeviceInfo, verifier: Path) -> None:
         super().__init__(info)
         checked(cu.cuInit(0))
@@ -82,22 +80,12 @@ class CudaDevice(Device):
         self._stream = checked(cu.cuStreamCreate(0))
         self.stream = int(self._stream)
         self._events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
-        self._verifier = ctypes.CDLL(str(verifier))
-        self._result = self.allocate(_COMPARISON.size)
+        self._load_verifier(verifier)
         self._nvml_handle = c_void_p()
         _nvml().nvmlDeviceGetHandleByUUID(info.lock_key.encode(), byref(self._nvml_handle))
 
     def _wait(self) -> None:
         checked(cu.cuStreamSynchronize(self._stream))
-
-    def _verify(self, function: str, *arguments: object) -> None:
-        if error := self._verifier[f"verifier_{function}"](c_void_p(self.stream), *arguments):
-            raise DeviceError(f"cuda: error {error} in the verifier's {function}")
-
-    def _reduce(self, function: str, *arguments: object) -> bytes:
-        self.fill(self._result, 0, _COMPARISON.size)
-        self._verify(function, *arguments, c_void_p(self._result))
-        return self.download(self._result, _COMPARISON.size // 4, "fp32").tobytes()
 
     def free_bytes(self) -> int:
         return int(checked(cu.cuMemGetInfo())[0])
@@ -124,37 +112,6 @@ class CudaDevice(Device):
         checked(cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self._stream))
         self._wait()
         return array
-
-    def randomize(self, address: int, count: int, dtype: str, integers: bool, seed: int) -> None:
-        self._verify(
-            "randomize",
-            c_void_p(address),
-            DTYPE_CODES[dtype],
-            c_int64(count),
-            int(integers),
-            c_uint64(seed),
-        )
-
-    def multiply_plainly(self, a: View, b: View, to: int) -> None:
-        operands = [
-            part for v in (a, b) for part in (c_void_p(v.address), *map(c_int64, v.strides))
-        ]
-        sizes = map(c_int64, (a.shape[0], b.shape[1], a.shape[1]))
-        self._verify("multiply", *operands, c_void_p(to), DTYPE_CODES[a.dtype], *sizes)
-
-    def compare(
-        self, output: int, dtype: str, reference: int, count: int, tolerance: Tolerance | None
-    ) -> Comparison:
-        bounds = (tolerance.relative, tolerance.absolute) if tolerance else (0, 0)
-        result = self._reduce(
-            "compare", c_void_p(output), DTYPE_CODES[dtype], c_void_p(reference), c_int64(count),
-            int(tolerance is None), *map(c_float, bounds),
-        )  # fmt: skip
-        mismatches, non_zero, first_inverted, error, magnitude = _COMPARISON.unpack(result)
-        return Comparison(mismatches, ~first_inverted % 2**64, non_zero, error / (magnitude or 1))
-
-    def checksum(self, address: int, size: int) -> int:
-        return int.from_bytes(self._reduce("checksum", c_void_p(address), c_int64(size // 8)))
 
     def _elapsed(self) -> float:
         self._wait()

@@ -1,7 +1,7 @@
 """What the benchmark asks of a device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from gemmery.operations.operation import Launch, Tolerance
 from gemmery.runtime.abi import View
 
 Sampler = Callable[[], float]  # seconds for one launch, averaged over a replay
+SharedScales = tuple[View, tuple[int, int]] | None  # and the rows and columns that share each
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,17 @@ class DeviceInfo:
     peak_flops: float  # ceilings that no true measurement passes
     peak_bytes: float | None
     ordinal: int = 0
-    capability: int = 0
+    capability: int = 0  # NVIDIA's, as in 90 for 9.0
+    gfx: str = ""  # AMD's
+
+    @property
+    def arch(self) -> str:
+        return self.gfx or f"sm_{self.capability}"
 
 
 @dataclass(frozen=True)
 class Comparison:
     mismatches: int
-    first_mismatch: int
     non_zero: int
     max_rel: float
 
@@ -90,6 +95,6 @@ class Device(ABC):
     @abstractmethod
     def clock_mhz(self) -> int | None: ...
 
-    def multiply_plainly(self, a: View, b: View, to: int) -> None:
+    def multiply_plainly(self, a: View, b: View, to: int, scales: Sequence[SharedScales]) -> None:
         """A reference product in fp32, for devices whose problems are too large for NumPy."""
         raise NotImplementedError(f"{self.kind} uses NumPy's product")

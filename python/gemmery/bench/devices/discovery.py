@@ -2,17 +2,19 @@
 
 import ctypes
 import functools
+import importlib.util
 from pathlib import Path
 
 from gemmery.archs import Arch
 from gemmery.bench.devices.cpu import CpuDevice, describe_cpu
 from gemmery.bench.devices.device import Device, DeviceInfo
+from gemmery.locations import rocm_roots
 from gemmery.runtime import DeviceError
 from gemmery.runtime.processor import supported_instruction_sets
 
 
 @functools.cache
-def visible_gpu(ordinal: int = 0) -> DeviceInfo:
+def _nvidia_gpu(ordinal: int) -> DeviceInfo:
     try:
         ctypes.CDLL("libcuda.so.1")  # first, since the bindings are slow to import
     except OSError:
@@ -22,23 +24,44 @@ def visible_gpu(ordinal: int = 0) -> DeviceInfo:
     return describe_gpu(ordinal)
 
 
+@functools.cache
+def _amd_gpu(ordinal: int) -> DeviceInfo:
+    if importlib.util.find_spec("hip") is None:
+        raise DeviceError("an AMD GPU needs hip-python, which `pip install gemmery[amd]` brings")
+    from gemmery.bench.devices.hip import describe_gpu
+
+    return describe_gpu(ordinal)
+
+
+def visible_gpu(ordinal: int = 0) -> DeviceInfo:
+    """NVIDIA's, or else, where ROCm or its driver is installed, AMD's."""
+    try:
+        return _nvidia_gpu(ordinal)
+    except DeviceError:
+        if not any(path.exists() for path in (Path("/dev/kfd"), *rocm_roots())):
+            raise
+    return _amd_gpu(ordinal)
+
+
 def device_for(arch: Arch, ordinal: int = 0) -> DeviceInfo:
     """Raises DeviceError, with the reason, where nothing here runs that arch."""
     if arch.kind == "cpu":
         if arch.isa not in supported_instruction_sets():
             raise DeviceError(f"this processor cannot run {arch.isa}")
         return describe_cpu()
-    if arch.kind != "nvidia":
-        raise DeviceError(f"Gemmery cannot drive a {arch.name} device")
-    gpu = visible_gpu(ordinal)
-    if gpu.capability not in arch.capabilities:
-        raise DeviceError(f"the {gpu.model} is sm_{gpu.capability}, and cannot run {arch.name}")
+    gpu = _nvidia_gpu(ordinal) if arch.kind == "nvidia" else _amd_gpu(ordinal)
+    if gpu.gfx != arch.name and gpu.capability not in arch.capabilities:
+        raise DeviceError(f"the {gpu.model} is {gpu.arch}, and cannot run {arch.name}")
     return gpu
 
 
 def open_device(info: DeviceInfo, verifier: Path) -> Device:
     if info.kind == "cpu":
         return CpuDevice(info)
+    if info.kind == "amd":
+        from gemmery.bench.devices.hip import HipDevice
+
+        return HipDevice(info, verifier)
     from gemmery.bench.devices.cuda import CudaDevice
 
     return CudaDevice(info, verifier)

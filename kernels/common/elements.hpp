@@ -1,0 +1,116 @@
+// The element types, and the one set of conversions to and from fp32. They round to nearest, ties
+// to even. The vendors' own headers would slow down each kernel's compile.
+#pragma once
+
+#include "common/kernel.hpp"
+
+namespace gemmery {
+
+template <class Storage, gemmery_dtype kCode>
+struct ElementType {
+  using Bits = Storage;
+  static constexpr gemmery_dtype kDtype = kCode;
+};
+
+using Fp32 = ElementType<float, GEMMERY_FP32>;
+using Fp16 = ElementType<uint16_t, GEMMERY_FP16>;
+using Bf16 = ElementType<uint16_t, GEMMERY_BF16>;
+using E4m3 = ElementType<uint8_t, GEMMERY_E4M3>;
+using E5m2 = ElementType<uint8_t, GEMMERY_E5M2>;
+using E4m3fnuz = ElementType<uint8_t, GEMMERY_E4M3FNUZ>;
+using E5m2fnuz = ElementType<uint8_t, GEMMERY_E5M2FNUZ>;
+
+inline const char* dtype_name(int dtype) {
+  static const char* const names[] = {"fp16", "bf16",     "fp32",     "e4m3",
+                                      "e5m2", "e4m3fnuz", "e5m2fnuz", "int32"};
+  return dtype >= GEMMERY_FP16 && dtype <= GEMMERY_INT32 ? names[dtype - GEMMERY_FP16] : "unknown";
+}
+
+inline int dtype_bytes(int dtype) {
+  if (dtype == GEMMERY_FP32 || dtype == GEMMERY_INT32) return 4;
+  return dtype == GEMMERY_FP16 || dtype == GEMMERY_BF16 ? 2 : 1;
+}
+
+template <class To, class From>
+GEMMERY_HOST_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  union {
+    From from;
+    To to;
+  } both = {from};
+  return both.to;
+}
+
+GEMMERY_DEVICE float widen(Fp32, float value) { return value; }
+GEMMERY_DEVICE float narrow(Fp32, float value) { return value; }
+GEMMERY_DEVICE float widen(Bf16, uint16_t bits) { return bit_cast<float>(uint32_t(bits) << 16); }
+
+#ifdef __CUDACC__
+
+GEMMERY_DEVICE float widen(Fp16, uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+GEMMERY_DEVICE uint32_t pack(Bf16, float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+GEMMERY_DEVICE uint32_t pack(Fp16, float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+
+GEMMERY_DEVICE uint16_t narrow(Bf16 type, float value) { return pack(type, value, 0); }
+GEMMERY_DEVICE uint16_t narrow(Fp16 type, float value) { return pack(type, value, 0); }
+
+#else
+
+GEMMERY_DEVICE uint16_t narrow(Bf16, float value) {
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
+}
+
+#if defined(__FLT16_MAX__)
+GEMMERY_DEVICE float widen(Fp16, uint16_t bits) { return bit_cast<_Float16>(bits); }
+GEMMERY_DEVICE uint16_t narrow(Fp16, float value) { return bit_cast<uint16_t>(_Float16(value)); }
+#endif
+
+template <class Element>
+GEMMERY_DEVICE uint32_t pack(Element type, float low, float high) {
+  return narrow(type, low) | uint32_t(narrow(type, high)) << 16;
+}
+
+#endif
+
+// Neighbouring elements, moved by one instruction.
+template <class Element, int kCount>
+struct alignas(smaller<int>(16, kCount * sizeof(typename Element::Bits))) Run {
+  static constexpr bool kPairs = sizeof(typename Element::Bits) == 2 && kCount % 2 == 0;
+  Either<kPairs, uint32_t, typename Element::Bits> words[kPairs ? kCount / 2 : kCount];
+
+  GEMMERY_DEVICE float operator[](int i) const {
+    if constexpr (kPairs)
+      return widen(Element{}, uint16_t(words[i / 2] >> i % 2 * 16));
+    else
+      return widen(Element{}, words[i]);
+  }
+
+  GEMMERY_DEVICE static Run rounded(const float* values) {
+    Run run;
+    GEMMERY_UNROLL
+    for (int i = 0; i < (kPairs ? kCount / 2 : kCount); ++i) {
+      if constexpr (kPairs)
+        run.words[i] = pack(Element{}, values[2 * i], values[2 * i + 1]);
+      else
+        run.words[i] = narrow(Element{}, values[i]);
+    }
+    return run;
+  }
+};
+
+}  // namespace gemmery

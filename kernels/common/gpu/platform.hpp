@@ -1,0 +1,129 @@
+// The exports' view of a GPU.
+#pragma once
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/elements.hpp"
+#include "common/gpu/device.hpp"
+
+namespace gemmery {
+
+#ifdef __HIP__
+
+// The toolchain defines GEMMERY_GFX, as in gfx942. A device's name goes on, as in gfx942:xnack-.
+#define GEMMERY_SPELL_(word) #word
+#define GEMMERY_SPELL(word) GEMMERY_SPELL_(word)
+inline Status check_platform() {
+  static gpu::PerDevice checked;
+  int suitable;
+  return checked.get(suitable, [](int device, int& found) -> Status {
+    hipDeviceProp_t properties;
+    GEMMERY_TRY_GPU(GetDeviceProperties(&properties, device));
+    char* const name = properties.gcnArchName;
+    name[strcspn(name, ":")] = 0;
+    found = strcmp(name, GEMMERY_SPELL(GEMMERY_GFX)) == 0;
+    if (found) return GEMMERY_OK;
+    return fail(GEMMERY_DEVICE_ERROR, "arch: this library is for %s, and the GPU is %s",
+                GEMMERY_SPELL(GEMMERY_GFX), name);
+  });
+}
+
+#else
+
+// The toolchain defines the compute capabilities that the library runs on, as in 90 for 9.0.
+inline Status check_platform() {
+  int capability;
+  GEMMERY_TRY(gpu::compute_capability(capability));
+  if (capability >= GEMMERY_FIRST_SM && capability <= GEMMERY_LAST_SM) return GEMMERY_OK;
+  return fail(GEMMERY_DEVICE_ERROR, "arch: this library is for sm_%d, and the GPU is sm_%d",
+              GEMMERY_FIRST_SM, capability);
+}
+
+#endif
+
+// Moves a vector, a matrix or a stack of them between the host and a dense copy, which the first
+// move allocates. Only its own elements move: the gaps between its lines may be another thread's.
+inline Status move_operand(const Tensor& host, Tensor& copy, bool to_device) {
+  if (host.rank < 1 || host.rank > 3)
+    return fail(GEMMERY_UNSUPPORTED, "rank: only ranks 1 to 3 can be copied");
+  const int last = host.rank - 1;
+  const bool transposed = last && host.extent[last] > 1 && host.stride[last] != 1;
+  const int inner = last - transposed, outer = transposed ? last : last - 1;
+  const auto distinct = [&](int i) -> size_t {
+    return i < 0 ? 1 : host.stride[i] ? host.extent[i] : host.extent[i] > 0;
+  };
+  const size_t element = dtype_bytes(host.dtype), bytes = host.extent[inner] * element;
+  const size_t lines = distinct(outer), layers = distinct(last - 2);
+  if (bytes * lines * layers == 0) return GEMMERY_OK;
+  if (host.extent[inner] > 1 && host.stride[inner] != 1)
+    return fail(GEMMERY_UNSUPPORTED,
+                "strides: an operand with no contiguous side cannot be copied");
+  if (to_device) {
+    GEMMERY_TRY_GPU(Malloc(&copy.data, bytes * lines * layers));
+    if (lines > 1) copy.stride[outer] = host.extent[inner];
+    if (layers > 1) copy.stride[0] = host.extent[inner] * lines;
+  }
+  const size_t pitch = lines > 1 ? host.stride[outer] * element : bytes;
+  for (size_t layer = 0; layer < layers; ++layer) {
+    char* const here = static_cast<char*>(host.data) + layer * host.stride[0] * element;
+    char* const there = static_cast<char*>(copy.data) + layer * lines * bytes;
+    GEMMERY_TRY_GPU(Memcpy2D(to_device ? there : here, to_device ? bytes : pitch,
+                             to_device ? here : there, to_device ? pitch : bytes, bytes, lines,
+                             GEMMERY_RUNTIME(MemcpyDefault)));
+  }
+  return GEMMERY_OK;
+}
+
+// What a call on host operands holds on the device.
+struct DeviceCopies {
+  Tensor* operands;
+  int count = 0;
+  void* workspace = nullptr;
+  GEMMERY_RUNTIME(Event_t) events[2] = {};
+
+  ~DeviceCopies() {
+    for (int i = 0; i < count; ++i) (void)GEMMERY_RUNTIME(Free)(operands[i].data);
+    for (auto event : events)
+      if (event) (void)GEMMERY_RUNTIME(EventDestroy)(event);
+    (void)GEMMERY_RUNTIME(Free)(workspace);
+    free(operands);
+  }
+};
+
+// With `milliseconds`, runs several times and gives the mean, without the copies.
+inline Status run_on_host_operands(const Kernel& kernel, Call call, float* milliseconds = nullptr) {
+  constexpr int kTimedRuns = 20;
+  Plan plan;
+  GEMMERY_TRY(kernel.plan(call, plan));
+  const Tensor* const host = call.operands;
+  DeviceCopies copies = {static_cast<Tensor*>(malloc(call.operand_count * sizeof(Tensor)))};
+  if (!copies.operands) return fail(GEMMERY_DEVICE_ERROR, "memory: the host has none left");
+  for (int i = 0; i < call.operand_count; ++i) {
+    Tensor& copy = copies.operands[copies.count++] = host[i];
+    copy.data = nullptr;
+    GEMMERY_TRY(move_operand(host[i], copy, true));
+  }
+  call.operands = copies.operands;
+  GEMMERY_TRY(kernel.plan(call, plan));  // the copies' alignment decides the workspace
+  GEMMERY_TRY_GPU(Malloc(&copies.workspace, plan.workspace_bytes));
+  call.stream = nullptr;
+  call.workspace = copies.workspace;
+  call.workspace_bytes = plan.workspace_bytes;
+  GEMMERY_TRY(kernel.run(call));
+  if (milliseconds) {
+    for (auto& event : copies.events) GEMMERY_TRY_GPU(EventCreate(&event));
+    GEMMERY_TRY_GPU(EventRecord(copies.events[0], nullptr));
+    for (int i = 0; i < kTimedRuns; ++i) GEMMERY_TRY(kernel.run(call));
+    GEMMERY_TRY_GPU(EventRecord(copies.events[1], nullptr));
+    GEMMERY_TRY_GPU(EventSynchronize(copies.events[1]));
+    GEMMERY_TRY_GPU(EventElapsedTime(milliseconds, copies.events[0], copies.events[1]));
+    *milliseconds /= kTimedRuns;
+  }
+  const int every = plan.operands_per_output ? plan.operands_per_output : call.operand_count;
+  for (int i = every - 1; i < call.operand_count; i += every)
+    GEMMERY_TRY(move_operand(host[i], copies.operands[i], false));
+  return GEMMERY_OK;
+}
+
+}  // namespace gemmery

@@ -1,0 +1,105 @@
+// The matrix layer on NVIDIA: a warp multiplies 16 x 16 x 32 bytes with two mma.sync instructions.
+// Every warp tile is made of those, so its shape does not change the code.
+#pragma once
+
+#include "common/elements.hpp"
+#include "tile/shared_layout.hpp"
+
+namespace gemmery::tile {
+
+GEMMERY_DEVICE uint32_t shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
+// Without `present`, it writes zeros.
+GEMMERY_DEVICE void copy_async(void* to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(present ? 16 : 0));
+}
+
+GEMMERY_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+template <int kPending>
+GEMMERY_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+template <class Element, int kWarpTileSide, int kWarpTileDepth>
+struct MatrixLayer {
+  static constexpr int kSide = 16, kDepth = 32 / sizeof(typename Element::Bits);
+  static constexpr int kSums = 8, kRun = 2;
+  static constexpr bool kTransposes = true, kExchangesHalves = false;
+
+  struct Sums {
+    float values[kSums];
+    GEMMERY_DEVICE float& operator[](int i) { return values[i]; }
+    GEMMERY_DEVICE float operator[](int i) const { return values[i]; }
+  };
+  struct Fragment {
+    uint32_t words[4];
+  };
+
+  GEMMERY_DEVICE static int row(unsigned lane, int sum) { return lane / 4 + sum / 2 % 2 * 8; }
+  GEMMERY_DEVICE static int column(unsigned lane, int sum) {
+    return sum / 4 * 8 + lane % 4 * 2 + sum % 2;
+  }
+
+  GEMMERY_DEVICE static void multiply(Sums& sums, const Fragment& a, const Fragment& b) {
+    instruction(sums.values, a.words, b.words);
+    instruction(sums.values + 4, a.words, b.words + 2);
+  }
+
+  // The rows of A or columns of B from `first`, at one slice of a tile's K. Eight lanes address
+  // each quarter, in the order that the instruction takes that operand.
+  template <bool kIsB, bool kKMajor, int kExtent, int kLineBytes>
+  GEMMERY_DEVICE static Fragment read(const char* tile, unsigned first, int slice, unsigned lane) {
+    using Layout = Swizzled<kLineBytes>;
+    const unsigned side = kIsB ? lane / 16 : lane / 8 % 2, depth = kIsB ? lane / 8 % 2 : lane / 16;
+    Fragment f;
+    if constexpr (kKMajor)
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
+                   : "r"(shared_address(tile) + first * kLineBytes +
+                         Layout::offset(side * 8 + lane % 8, 2 * slice + depth)));
+    else
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
+                   : "r"(shared_address(tile) + slice * 16 * kLineBytes +
+                         Layout::offset(depth * 8 + lane % 8, first / 8 + side)));
+    return f;
+  }
+
+  // A fragment of B, of which load(to, column, k) fetches each piece of neighbouring Ks.
+  template <class Load>
+  GEMMERY_DEVICE static Fragment gather(unsigned lane, Load load) {
+    Fragment fragment;
+    GEMMERY_UNROLL
+    for (int i = 0; i < 4; ++i)
+      load(fragment.words[i], i / 2 * 8 + lane / 4, (i % 2 * 4 + lane % 4) * (kDepth / 8));
+    return fragment;
+  }
+
+  GEMMERY_DEVICE static void sync_lanes() { __syncwarp(); }
+
+  // Warps have no priorities here, and ptxas takes no advice on order.
+  template <bool kMultiplying>
+  GEMMERY_DEVICE static void set_priority() {}
+  template <int kLoads, int kProducts>
+  GEMMERY_DEVICE static void interleave() {}
+
+ private:
+  GEMMERY_DEVICE static void instruction(float* d, const uint32_t* a, const uint32_t* b) {
+#define GEMMERY_MMA(shape, type)                                                      \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (Element::kDtype == GEMMERY_FP16) GEMMERY_MMA("m16n8k16", "f16");
+    if constexpr (Element::kDtype == GEMMERY_BF16) GEMMERY_MMA("m16n8k16", "bf16");
+    if constexpr (Element::kDtype == GEMMERY_E4M3) GEMMERY_MMA("m16n8k32", "e4m3");
+    if constexpr (Element::kDtype == GEMMERY_E5M2) GEMMERY_MMA("m16n8k32", "e5m2");
+#undef GEMMERY_MMA
+  }
+};
+
+}  // namespace gemmery::tile

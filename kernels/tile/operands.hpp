@@ -1,0 +1,238 @@
+// One operand's way from global memory to the matrix instruction. A pipeline calls `fetch` into
+// registers, `commit` into a buffer of shared memory, and `read` for a fragment.
+//
+// No load is under a branch. One that would leave the matrix takes a valid address instead: a row
+// or column beyond it reaches only sums that are never stored, and a K beyond it is zeroed.
+#pragma once
+
+#include "common/gpu/repack.hpp"
+#include "tile/block.hpp"
+
+namespace gemmery::tile {
+
+using gpu::Vector;
+
+template <class B, bool kIsB>
+class SharedOperand {
+  using Element = typename B::Element;
+  using Mma = typename B::Mma;
+  using Op = Either<kIsB, typename B::OpB, typename B::OpA>;
+  static constexpr bool kKMajor = kIsB ? !B::kRowMajorB : B::kRowMajorA;
+  static constexpr bool kHasOp = kIsB ? B::kHasOpB : B::kHasOpA;
+  static constexpr bool kRagged = kIsB ? B::kPadN : B::kRaggedM;
+  static constexpr int kInputs = kIsB ? B::kBs : B::kAs, kExtent = kIsB ? B::kTileN : B::kTileM;
+  static constexpr int kPerVector = 16 / B::kElementBytes;
+  static constexpr int kChunks = (kKMajor ? B::kTileK : kExtent) / kPerVector;
+
+  // In each round a thread takes a unit: one chunk of a line, or of the four that it transposes.
+  static constexpr bool kInterleaved = !kKMajor && !Mma::kTransposes;
+  static constexpr int kUnitLines = kInterleaved ? 4 : 1;
+  static constexpr int kUnits = (kKMajor ? kExtent : B::kTileK) / kUnitLines * kChunks;
+  static constexpr int kRounds = ceil_div(kUnits, B::kThreads);
+
+ public:
+  static constexpr int kBytes = kExtent * B::kTileK * B::kElementBytes;
+  static constexpr int kLoads = kInputs * kRounds * kUnitLines;
+
+  struct Staged {
+    Vector vectors[kRounds][kUnitLines][kInputs];
+    int depth_left;
+  };
+
+  // `origin` is the tile's first row of A or column of B.
+  GEMMERY_DEVICE SharedOperand(const Problem<B>& p, int origin) : k_(p.k) {
+    const unsigned last = (kIsB ? p.n : p.m) - origin - 1;
+    GEMMERY_UNROLL
+    for (int input = 0; input < kInputs; ++input) {
+      const MatrixOf<Element>& matrix = kIsB ? p.b[input] : p.a[input];
+      pitches_[input] = matrix.pitch / kPerVector;
+      origins_[input] =
+          reinterpret_cast<const Vector*>(matrix.data + origin * (kKMajor ? matrix.pitch : 1));
+      GEMMERY_UNROLL
+      for (int round = 0; round < kRounds; ++round) {
+        unsigned line = first_line(round), chunk = unit(round) % kChunks;
+        if (kRagged && kKMajor) line = smaller(line, last);
+        if (kRagged && !kKMajor) chunk = smaller(chunk, last / kPerVector);
+        offsets_[input][round] = line * pitches_[input] + chunk;
+      }
+    }
+  }
+
+  GEMMERY_DEVICE void fetch(Staged& staged, int step) const {
+    staged.depth_left = k_ - step * B::kTileK;
+    GEMMERY_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const int input = i % kInputs, line = i / kInputs % kUnitLines,
+                round = i / kInputs / kUnitLines;
+      staged.vectors[round][line][input] =
+          *source(input, round, line, step, inside(round, line, staged.depth_left));
+    }
+  }
+
+  GEMMERY_DEVICE void commit(const Staged& staged, char* buffer, float op_scale) const {
+    GEMMERY_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      Vector lines[kUnitLines];
+      GEMMERY_UNROLL
+      for (int line = 0; line < kUnitLines; ++line) {
+        lines[line] = combine(staged.vectors[round][line], op_scale);
+        const bool present = inside(round, line, staged.depth_left);
+        GEMMERY_UNROLL
+        for (uint32_t& word : lines[line].words) word = present ? word : 0;
+      }
+      if (!has_unit(round)) continue;
+      if constexpr (kInterleaved)
+        write_transposed(lines, buffer, unit(round));
+      else
+        *reinterpret_cast<Vector*>(buffer + destination(round)) = exchange(lines[0], round);
+    }
+  }
+
+#ifndef __HIP__
+  // One of kSlices shares of a step, straight into shared memory.
+  GEMMERY_DEVICE void copy(char* buffer, int step, int share) const {
+    GEMMERY_UNROLL
+    for (int round = 0; round < kRounds; ++round) {
+      if (round * B::kSlices / kRounds != share || !has_unit(round)) continue;
+      const bool present = inside(round, 0, k_ - step * B::kTileK);
+      copy_async(buffer + destination(round), source(0, round, 0, step, present), present);
+    }
+  }
+#endif
+
+  GEMMERY_DEVICE typename Mma::Fragment read(const char* buffer, int repeat, int slice) const {
+    const unsigned first = (kIsB ? B::warp_column() : B::warp_row()) + repeat * Mma::kSide;
+    return Mma::template read<kIsB, kKMajor, kExtent, kChunks * 16>(buffer, first, slice,
+                                                                    B::lane());
+  }
+
+ private:
+  GEMMERY_DEVICE static bool has_unit(int round) {
+    return (round + 1) * B::kThreads <= kUnits || B::thread() + round * B::kThreads < kUnits;
+  }
+  GEMMERY_DEVICE static unsigned unit(int round) {
+    return has_unit(round) ? B::thread() + round * B::kThreads : 0;
+  }
+  GEMMERY_DEVICE static unsigned first_line(int round) {
+    return unit(round) / kChunks * kUnitLines;
+  }
+
+  GEMMERY_DEVICE static bool inside(int round, int line, int depth_left) {
+    const int depth = kKMajor ? unit(round) % kChunks * kPerVector : first_line(round) + line;
+    return !B::kRaggedK || depth < depth_left;
+  }
+
+  GEMMERY_DEVICE const Vector* source(int input, int round, int line, int step,
+                                      bool present) const {
+    const uint64_t start = uint64_t(step) * (kKMajor ? kChunks : B::kTileK * pitches_[input]);
+    return origins_[input] + start +
+           (present ? offsets_[input][round] + line * pitches_[input] : 0);
+  }
+
+  // Where the swizzle repeats from round to round, that saves a register for each.
+  GEMMERY_DEVICE static unsigned destination(int round) {
+    constexpr bool kRepeats = B::kThreads % (8 * kChunks) == 0;
+    const unsigned index = B::thread() + (kRepeats ? 0 : round * B::kThreads);
+    return Swizzled<kChunks * 16>::offset(index / kChunks, index % kChunks) +
+           (kRepeats ? round * B::kThreads * 16 : 0);
+  }
+
+  GEMMERY_DEVICE static Vector exchange(const Vector& v, int round) {
+    const bool swap = Mma::kExchangesHalves && Swizzled<kChunks * 16>::exchanged(first_line(round));
+    Vector result;
+    GEMMERY_UNROLL
+    for (int i = 0; i < 4; ++i) result.words[i] = swap ? v.words[i ^ 2] : v.words[i];
+    return result;
+  }
+
+  GEMMERY_DEVICE static void write_transposed(const Vector (&lines)[4], char* buffer,
+                                              unsigned unit) {
+    GEMMERY_UNROLL
+    for (int pair = 0; pair < 4; ++pair) {
+      Vector two_rows;
+      GEMMERY_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t low = lines[i % 2 * 2].words[pair], high = lines[i % 2 * 2 + 1].words[pair];
+        two_rows.words[i] = i < 2 ? (low & 0xffff) | high << 16 : low >> 16 | (high & 0xffff0000);
+      }
+      *reinterpret_cast<Vector*>(buffer + Interleaved<kExtent>::offset(0, 8 * unit + 2 * pair)) =
+          two_rows;
+    }
+  }
+
+  // The op's result is rounded to the input type, which is what the instruction takes.
+  GEMMERY_DEVICE static Vector combine(const Vector (&inputs)[kInputs], float op_scale) {
+    if constexpr (kHasOp) {
+      float results[kPerVector];
+      GEMMERY_UNROLL
+      for (int i = 0; i < kPerVector; ++i) {
+        float values[kInputs];
+        GEMMERY_UNROLL
+        for (int j = 0; j < kInputs; ++j)
+          values[j] = bit_cast<Run<Element, kPerVector>>(inputs[j])[i];
+        results[i] = apply<Op, kInputs>(op_scale, values);
+      }
+      return bit_cast<Vector>(Run<Element, kPerVector>::rounded(results));
+    }
+    return inputs[0];
+  }
+
+  const Vector* origins_[kInputs];
+  uint32_t pitches_[kInputs], offsets_[kInputs][kRounds];  // in vectors
+  int k_;
+};
+
+// A B that was reordered beforehand goes straight to the registers. For a warp tile of n by k, its
+// memory is [N / n][K / k][64 / n][n][k n / 64].
+template <class B>
+class PreshuffledOperand {
+  using Mma = typename B::Mma;
+  using Fragment = typename Mma::Fragment;
+  static constexpr unsigned kN = B::kShuffledN, kK = B::kShuffledK, kLaneK = kK * kN / 64;
+
+ public:
+  static constexpr int kBytes = 0, kLoads = B::kAcross * B::kSlices;
+
+  struct Staged {
+    Fragment fragments[B::kAcross][B::kSlices];
+  };
+
+  GEMMERY_DEVICE PreshuffledOperand(const Problem<B>& p, int origin)
+      : data_(p.b[0].data), k_(p.k), n_(p.n), first_(origin + B::warp_column()) {}
+
+  GEMMERY_DEVICE void fetch(Staged& staged, int step) const {
+    GEMMERY_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const int repeat = i / B::kSlices, slice = i % B::kSlices;
+      unsigned first = first_ + repeat * Mma::kSide;
+      if (B::kPadN) first = smaller(first, n_ - Mma::kSide);
+      staged.fragments[repeat][slice] =
+          Mma::gather(B::lane(), [&](auto& piece, unsigned column, unsigned depth) {
+            const unsigned n = first % kN + column,
+                           k = step * B::kTileK + slice * Mma::kDepth + depth;
+            const bool present = !B::kRaggedK || k < k_;
+            const unsigned within = (k / kLaneK * kN + n) * kLaneK + k % kLaneK;
+            load(piece, data_ + uint64_t(first / kN * kN) * k_ + (present ? within : 0));
+            if (!present) piece = {};
+          });
+    }
+  }
+
+  GEMMERY_DEVICE void commit(const Staged& staged, char*, float) { current_ = staged; }
+
+  GEMMERY_DEVICE Fragment read(const char*, int repeat, int slice) const {
+    return current_.fragments[repeat][slice];
+  }
+
+ private:
+  template <class T>
+  GEMMERY_DEVICE static void load(T& to, const void* from) {
+    to = *static_cast<const T*>(from);
+  }
+
+  const typename B::Element::Bits* data_;
+  unsigned k_, n_, first_;
+  Staged current_;
+};
+
+}  // namespace gemmery::tile

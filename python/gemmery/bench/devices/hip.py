@@ -1,0 +1,131 @@
+"""An AMD GPU, through hip-python."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from hip import hip
+from numpy.typing import NDArray
+
+from gemmery.bench.devices.device import DeviceInfo, Sampler
+from gemmery.bench.devices.gpu import GpuDevice
+from gemmery.operations.operation import Launch, numpy_type
+from gemmery.runtime import DeviceError
+
+# Dense 16-bit FLOP a clock in one compute unit, at most.
+_MATRIX_FLOPS = {"gfx90a": 1024, "gfx942": 2048}
+_NEWER_MATRIX_FLOPS = 4096
+# The last-level cache. HIP reports only the L2, and documents that it may report 0.
+_CACHE_BYTES = {"gfx90a": 8 << 20}
+_INFINITY_CACHE_BYTES = 256 << 20
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    error, *values = result
+    if error != hip.hipError_t.hipSuccess:
+        raise DeviceError(f"hip: {error.name}")
+    return values[0] if values else None
+
+
+def _text(field: object) -> str:
+    return (field.decode() if isinstance(field, bytes) else str(field)).partition("\0")[0]
+
+
+def describe_gpu(ordinal: int) -> DeviceInfo:
+    try:
+        count = checked(hip.hipGetDeviceCount())
+        if ordinal >= count:
+            raise DeviceError(f"there is no GPU {ordinal}; {count} are visible")
+        properties = checked(hip.hipGetDeviceProperties(ordinal))
+    except RuntimeError as error:  # how hip-python reports a missing library or function
+        raise DeviceError(f"no HIP runtime of ROCm 6 or later is installed ({error})") from None
+    arch = _text(properties.gcnArchName).partition(":")[0]
+    cycles = properties.multiProcessorCount * properties.clockRate * 1e3
+    bus = properties.pciDomainID, properties.pciBusID, properties.pciDeviceID
+    return DeviceInfo(
+        kind="amd",
+        model=_text(properties.name) or arch,
+        driver=f"HIP {checked(hip.hipDriverGetVersion())}",
+        lock_key="AMD-{:04x}-{:02x}-{:02x}".format(*bus),
+        cache_bytes=_CACHE_BYTES.get(arch, _INFINITY_CACHE_BYTES),
+        peak_flops=cycles * _MATRIX_FLOPS.get(arch, _NEWER_MATRIX_FLOPS),
+        peak_bytes=None,  # the memory clock that HIP reports does not give the data rate
+        ordinal=ordinal,
+        gfx=arch,
+    )
+
+
+class HipDevice(GpuDevice):
+    def __init__(self, info: DeviceInfo, verifier: Path) -> None:
+        super().__init__(info)
+        checked(hip.hipSetDevice(info.ordinal))
+        self._stream = checked(hip.hipStreamCreate())
+        self.stream = int(self._stream)
+        self._events = [checked(hip.hipEventCreate()) for _ in range(2)]
+        self._load_verifier(verifier)
+
+    def _wait(self) -> None:
+        checked(hip.hipStreamSynchronize(self._stream))
+
+    def free_bytes(self) -> int:
+        return int(checked(hip.hipMemGetInfo()))
+
+    def allocate(self, size: int) -> int:
+        return int(checked(hip.hipMalloc(size)))
+
+    def free(self, address: int) -> None:
+        self._wait()
+        checked(hip.hipFree(address))
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        checked(hip.hipMemsetAsync(address, byte, size, self._stream))
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        """Between any two addresses: the runtime tells the host's from the device's."""
+        checked(
+            hip.hipMemcpyAsync(to, source, size, hip.hipMemcpyKind.hipMemcpyDefault, self._stream)
+        )
+
+    def upload(self, to: int, array: NDArray[Any]) -> None:
+        self.copy(to, array.ctypes.data, array.nbytes)
+        self._wait()
+
+    def download(self, address: int, count: int, dtype: str) -> NDArray[Any]:
+        array = np.empty(count, numpy_type(dtype))
+        self.copy(array.ctypes.data, address, array.nbytes)
+        self._wait()
+        return array
+
+    def time_once(self, launch: Launch) -> float:
+        checked(hip.hipEventRecord(self._events[0], self._stream))
+        launch(0)
+        checked(hip.hipEventRecord(self._events[1], self._stream))
+        self._wait()
+        return float(checked(hip.hipEventElapsedTime(*self._events))) / 1e3
+
+    @contextmanager
+    def sampler(self, launch: Launch, sets: int, launches: int) -> Iterator[Sampler]:
+        """The events stand around the graph, since ROCm 6 cannot capture them into it."""
+        launches = -(-launches // sets) * sets  # every replay goes through every set
+        mode = hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal
+        with ExitStack() as cleanup:
+            checked(hip.hipStreamBeginCapture(self._stream, mode))
+            try:
+                for index in range(launches):
+                    launch(index % sets)
+            finally:
+                graph = checked(hip.hipStreamEndCapture(self._stream))
+                cleanup.callback(hip.hipGraphDestroy, graph)
+            executable = checked(hip.hipGraphInstantiateWithFlags(graph, 0))
+            cleanup.callback(hip.hipGraphExecDestroy, executable)
+
+            def replay(index: int) -> None:
+                checked(hip.hipGraphLaunch(executable, self._stream))
+
+            self.time_once(replay)  # the first replay also uploads the graph
+            yield lambda: self.time_once(replay) / launches
+
+    def clock_mhz(self) -> int | None:
+        return None

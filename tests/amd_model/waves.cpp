@@ -1,0 +1,132 @@
+// Runs a grid on one thread. A wave runs alone until the block's next barrier, so one that lacks a
+// barrier always gets ahead of the others and reads or overwrites the wrong data.
+#undef _FORTIFY_SOURCE  // it forbids a jump to another stack
+#include "waves.hpp"
+
+#include <math.h>
+#include <setjmp.h>
+#include <string.h>
+#include <ucontext.h>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace {
+
+constexpr int kLanes = 64, kMostThreads = 1024, kStackBytes = 128 << 10;
+enum State { kReady, kAtBarrier, kDone };
+
+struct Fiber {
+  jmp_buf context;
+  bool started;
+  State state;
+  unsigned products;
+} fibers[kMostThreads];
+
+alignas(64) char stacks[kMostThreads][kStackBytes];
+jmp_buf scheduler;
+const std::function<void()>* body;
+
+void yield(State state) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.state = state;
+  if (!_setjmp(fiber.context)) _longjmp(scheduler, 1);
+}
+
+// A fiber is kept for later blocks, since making one takes a system call.
+void run_lane_forever() {
+  for (;; yield(kDone)) (*body)();
+}
+
+void resume(unsigned thread) {
+  threadIdx.x = thread;
+  if (_setjmp(scheduler)) return;
+  if (fibers[thread].started) _longjmp(fibers[thread].context, 1);
+  fibers[thread].started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[thread], 0, kStackBytes};
+  makecontext(&context, run_lane_forever, 0);
+  setcontext(&context);
+}
+
+// False once it has ended.
+bool run_to_barrier(unsigned first, unsigned end) {
+  for (bool ready = true; ready;) {
+    ready = false;
+    for (unsigned thread = first; thread < end; ++thread) {
+      if (fibers[thread].state == kReady) resume(thread);
+      ready |= fibers[thread].state == kReady;
+    }
+  }
+  bool waiting = false;
+  for (unsigned thread = first; thread < end; ++thread)
+    if (fibers[thread].state == kAtBarrier) waiting = true, fibers[thread].state = kReady;
+  return waiting;
+}
+
+}  // namespace
+
+void run_grid(dim3 grid, dim3 block, const std::function<void()>& lane, char* lds, char* lds_end) {
+  gridDim = grid, blockDim = block, body = &lane;
+  for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
+    if (lds) memset(lds, 0xff, lds_end - lds);
+    for (unsigned i = 0; i < block.x; ++i) fibers[i].state = kReady, fibers[i].products = 0;
+    for (bool running = true; running;) {
+      running = false;
+      for (unsigned first = 0; first < block.x; first += kLanes)
+        running |= run_to_barrier(first, std::min(first + kLanes, block.x));
+    }
+  }
+}
+
+// By gemmery_dtype. Infinities count as not numbers, which no test tells apart.
+float decode(int type, unsigned code) {
+  const struct {
+    int bits, mantissa, bias;
+    unsigned largest;
+  } formats[] = {{}, {16, 10, 15, 0x7bff}, {16, 7, 127, 0x7f7f}, {}, {8, 3, 7, 0x7e},
+                 {8, 2, 15, 0x7b}, {8, 3, 8, 0x7f}, {8, 2, 16, 0x7f}};
+  const auto f = formats[type];
+  const unsigned sign = 1 << (f.bits - 1), magnitude = code & (sign - 1), one = 1 << f.mantissa;
+  if (magnitude > f.largest || (type >= 6 && code == sign)) return NAN;
+  const int exponent = magnitude / one;
+  const float value = ldexpf(magnitude % one + (exponent ? one : 0), std::max(exponent, 1) - f.bias - f.mantissa);
+  return code & sign ? -value : value;
+}
+
+extern "C" {
+
+void model_block_barrier() { yield(kAtBarrier); }
+void model_wave_barrier() { yield(kReady); }
+
+// Where a lane's element lies in the matrix 'A', 'B' or 'D'. An operand has `count` to a lane.
+void model_place(char matrix, int side, int count, int lane, int element, int* row, int* column) {
+  const int across = lane % side, group = lane / side;
+  const int along = matrix == 'D' ? element / 4 * 8 + group * 4 + element % 4 : group * count + element;
+  *row = matrix == 'A' ? across : along;
+  *column = matrix == 'A' ? along : across;
+}
+
+void model_mfma(int side, int type, int count, const void* a, const void* b, float* sums) {
+  // Two sets, since the first lane starts on the next product before the last has ended this one.
+  static float sets[2][2][32][32];
+  auto& [left, right] = sets[fibers[threadIdx.x].products++ % 2];
+  const int lane = threadIdx.x % kLanes;
+  int row, column;
+  for (int e = 0; e < count; ++e) {
+    const auto element = [&](const void* from) {
+      return decode(type, type <= 2 ? static_cast<const uint16_t*>(from)[e] : static_cast<const uint8_t*>(from)[e]);
+    };
+    model_place('A', side, count, lane, e, &row, &column);
+    left[row][column] = element(a);
+    model_place('B', side, count, lane, e, &row, &column);
+    right[row][column] = element(b);
+  }
+  model_wave_barrier();
+  for (int e = 0; e < side * side / kLanes; ++e) {
+    model_place('D', side, count, lane, e, &row, &column);
+    for (int k = 0; k < count * kLanes / side; ++k) sums[e] += left[row][k] * right[k][column];
+  }
+}
+
+}  // extern "C"

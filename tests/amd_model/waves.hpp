@@ -1,0 +1,8 @@
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <functional>
+
+void run_grid(dim3 grid, dim3 block, const std::function<void()>& lane, char* lds, char* lds_end);
+float decode(int type, unsigned code);
