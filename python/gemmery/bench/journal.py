@@ -2,9 +2,11 @@
 
 import json
 import sqlite3
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from gemmery.bench.method import Measurement, Status
 from gemmery.errors import BuildError
@@ -31,43 +33,48 @@ COMMIT;
 
 
 class Journal:
+    """Each device's thread writes to it."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
+        self._turn = threading.Lock()
+
+    def _rows(self, query: str, *values: str) -> list[Any]:
+        with self._turn:
+            return self._database.execute(query, values).fetchall()
 
     def screens(self, setting: str) -> dict[Key, Measurement]:
-        rows = self._database.execute(
-            "SELECT library, options, result FROM screens WHERE setting = ?", (setting,)
-        )
+        rows = self._rows("SELECT library, options, result FROM screens WHERE setting = ?", setting)
         return {
             (library, options): Measurement(**json.loads(result))
             for library, options, result in rows
         }
 
     def record_screen(self, setting: str, key: Key, problem: str, result: Measurement) -> None:
-        with self._database:
+        with self._turn, self._database:
             row = (setting, *key, problem, result.status, json.dumps(vars(result)))
             self._database.execute("INSERT OR REPLACE INTO screens VALUES (?, ?, ?, ?, ?, ?)", row)
             if result.status == Status.WRONG:
                 self._revise()
 
     def final(self, setting: str, contenders: str) -> list[Measurement] | None:
-        row = self._database.execute(
-            "SELECT results FROM finals WHERE setting = ? AND contenders = ?", (setting, contenders)
-        ).fetchone()
-        return None if row is None else [Measurement(**result) for result in json.loads(row[0])]
+        rows = self._rows(
+            "SELECT results FROM finals WHERE setting = ? AND contenders = ?", setting, contenders
+        )
+        return [Measurement(**result) for result in json.loads(rows[0][0])] if rows else None
 
     def record_final(self, setting: str, contenders: str, results: Sequence[Measurement]) -> None:
-        with self._database:
+        with self._turn, self._database:
             row = (setting, contenders, json.dumps([vars(result) for result in results]))
             self._database.execute("INSERT OR REPLACE INTO finals VALUES (?, ?, ?)", row)
 
     def wrong_libraries(self) -> dict[str, str]:
         """Each library that was ever wrong, in any sweep, with one such problem."""
         query = "SELECT library, min(problem) FROM screens WHERE status = 'wrong' GROUP BY library"
-        return dict(self._database.execute(query))
+        return dict(self._rows(query))
 
     def forget(self, setting: str, keys: Iterable[Key]) -> None:
-        with self._database:
+        with self._turn, self._database:
             self._database.executemany(
                 "DELETE FROM screens WHERE setting = ? AND library = ? AND options = ?",
                 ((setting, *key) for key in keys),
@@ -77,7 +84,7 @@ class Journal:
 
     def revision(self) -> int:
         """It changes when a view that was written earlier may have become untrue."""
-        return int(self._database.execute("SELECT number FROM revision").fetchone()[0])
+        return int(self._rows("SELECT number FROM revision")[0][0])
 
     def _revise(self) -> None:
         self._database.execute("UPDATE revision SET number = number + 1")
@@ -87,7 +94,7 @@ class Journal:
 def open_journal(path: Path) -> Iterator[Journal]:
     """The caller holds the build folder's lock."""
     try:
-        with closing(sqlite3.connect(path)) as database:
+        with closing(sqlite3.connect(path, check_same_thread=False)) as database:
             # An exclusive WAL needs no shared memory, so it works on network file systems too.
             for pragma in (
                 "locking_mode = EXCLUSIVE",

@@ -3,12 +3,12 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from gemmery.bench.campaign import Contest, Task
+from gemmery.bench.contests import Contest, Entry, Task
 from gemmery.bench.devices.device import DeviceInfo
 from gemmery.bench.method import FAILURES, METHOD_VERSION, METHODS, Inputs, Status
 from gemmery.errors import BuildError
@@ -16,6 +16,7 @@ from gemmery.files import write_atomically
 
 RESULTS_FORMAT = 1
 Row = Mapping[str, str]
+Reproduce = Callable[[Task, Entry], str]  # the command that shows a failure again
 
 RESULT_COLUMNS = (
     "kernel", "problem_idx", "M", "N", "K", "device", "latency_ms", "tflops", "non_zero", "max_rel",
@@ -58,6 +59,7 @@ class ResultFiles:
         compiler: str,
         inputs: Inputs,
         revision: int,
+        reproduce: Reproduce,
     ) -> None:
         shared = {
             "device": device.model,
@@ -65,11 +67,9 @@ class ResultFiles:
             "compiler": compiler,
             "format": RESULTS_FORMAT,
         }
-        rows = (shared | row for contest in contests for row in _result_rows(contest))
+        rows = (shared | row for contest in contests for row in _result_rows(contest, reproduce))
         write_atomically(self.results, to_csv(RESULT_COLUMNS, rows))
-        write_atomically(
-            self.best, to_csv(BEST_COLUMNS, (shared | _best_row(c, device) for c in contests))
-        )
+        write_atomically(self.best, to_csv(BEST_COLUMNS, (shared | _best_row(c) for c in contests)))
         screens = [
             entry.screen for contest in contests for entry in contest.entries if entry.screen
         ]
@@ -79,7 +79,7 @@ class ResultFiles:
             "device": {k: v for k, v in asdict(device).items() if k not in ("lock_key", "ordinal")},
             "compiler": compiler,
             "method": {"version": METHOD_VERSION, **asdict(METHODS[device.kind]), **asdict(inputs)},
-            "failures": _failures(contests),
+            "failures": _failures(contests, reproduce),
             "barred": {
                 e.built.kernel.name: e.barred for c in contests for e in c.entries if e.barred
             },
@@ -138,7 +138,7 @@ def _tflops(task: Task, latency_ms: float | None) -> float | None:
     return task.operation.flops(task.case) / latency_ms / 1e9 if latency_ms else None
 
 
-def _result_rows(contest: Contest) -> Iterator[dict[str, object]]:
+def _result_rows(contest: Contest, reproduce: Reproduce) -> Iterator[dict[str, object]]:
     problem = _problem_cells(contest.task)
     for entry in contest.entries:
         assert entry.screen is not None
@@ -155,10 +155,11 @@ def _result_rows(contest: Contest) -> Iterator[dict[str, object]]:
             "final_ms": entry.final and entry.final.latency_ms,
             "barred": entry.barred,
             "library_sha256": entry.built.sha256,
+            "reproduce": reproduce(contest.task, entry) if entry.screen.status in FAILURES else "",
         }
 
 
-def _best_row(contest: Contest, device: DeviceInfo) -> dict[str, object]:
+def _best_row(contest: Contest) -> dict[str, object]:
     task, winner, baseline = contest.task, contest.winner, contest.baseline
     row = _problem_cells(task)
     row |= {
@@ -173,13 +174,13 @@ def _best_row(contest: Contest, device: DeviceInfo) -> dict[str, object]:
     if baseline is not None and baseline.latency_ms is None:
         row["detail"] = f"the baseline failed: {baseline.detail}"
     elif baseline is not None and baseline.latency_ms is not None:
-        row["baseline"] = task.operation.baseline_name(device.kind)
+        row["baseline"] = contest.baseline_name
         row |= {"baseline_ms": baseline.latency_ms, "baseline_spread": baseline.spread}
         row["speedup"] = baseline.latency_ms / winner.final.latency_ms
     return row
 
 
-def _failures(contests: Sequence[Contest]) -> list[dict[str, Any]]:
+def _failures(contests: Sequence[Contest], reproduce: Reproduce) -> list[dict[str, Any]]:
     """One for each kernel and kind of failure, with its first cause."""
     failures: dict[tuple[str, str], dict[str, Any]] = {}
     for contest in contests:
@@ -190,6 +191,7 @@ def _failures(contests: Sequence[Contest]) -> list[dict[str, Any]]:
                     "problem": str(contest.task.case),
                     "options": entry.options,
                     "detail": entry.screen.detail,
+                    "reproduce": reproduce(contest.task, entry),
                 }
                 failure = failures.setdefault(
                     (name, status), {"kernel": name, "status": status, "rows": 0, **first}

@@ -1,22 +1,29 @@
 """Starts a worker, watches it, and replaces it when it dies or hangs."""
 
+import io
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, Self
 
-from gemmery.bench.devices.cpu import worker_environment
+import cloudpickle
+
 from gemmery.bench.devices.device import DeviceInfo
 from gemmery.bench.method import Candidate, Inputs, Measurement, Status
+from gemmery.bench.placement import pinned_environment
 from gemmery.bench.worker import Bench
 from gemmery.errors import BuildError, Interrupted
+from gemmery.files import device_lock_folder, folder_lock
 from gemmery.locations import PACKAGE
 from gemmery.operations.operation import Case, Operation
 
@@ -26,16 +33,44 @@ _MOST_LIBRARIES = 2000  # a process never unloads one, and has a limit on its ma
 
 class WorkerFailure(Exception):
     def __init__(self, status: Status, detail: str, running: int | None) -> None:
-        super().__init__(detail)
+        super().__init__(status, detail, running)  # all three, so that it can be pickled
         self.measurement = Measurement(status, detail)
         self.running = running  # the last contender that it announced
 
+    def __str__(self) -> str:
+        return self.measurement.detail
+
+
+class SetupFailure(BuildError):
+    """The device failed before any kernel ran."""
+
+
+class DeviceLost(BuildError):
+    """The device is of no more use in this run."""
+
+
+def pickled(message: object, stand_in: Callable[[object], str | None] = lambda part: None) -> bytes:
+    """By cloudpickle, as a worker cannot import a user's family.py.
+
+    A part for which `stand_in` gives a name is sent as that name.
+    """
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        persistent_id = staticmethod(stand_in)
+
+    buffer = io.BytesIO()
+    try:
+        Pickler(buffer).dump(message)
+    except (pickle.PicklingError, TypeError, ValueError) as error:
+        raise BuildError(f"an operation holds something that cannot be sent: {error}") from None
+    return buffer.getvalue()
+
 
 class _Process:
-    def __init__(self, kind: str) -> None:
+    def __init__(self, device: DeviceInfo) -> None:
         self.connection, theirs = Pipe()
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end)
-        environment = os.environ | (worker_environment() if kind == "cpu" else {})
+        environment = os.environ | pinned_environment(device, os.environ)
         paths = (str(PACKAGE.parent), environment.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         program = "from gemmery.bench.worker import main; main()"
@@ -73,9 +108,10 @@ class Supervisor:
         self, device: DeviceInfo, verifier: Path, timeout: float, stop: threading.Event
     ) -> None:
         self.device = device
+        self.name = f"device {device.ordinal} ({device.model})"
         self._verifier, self._timeout, self._stop = verifier, timeout, stop
         self._worker: _Process | None = None
-        self._prepared: tuple[Operation, Case, Inputs] | None = None
+        self._prepared: tuple[str, str, Case, Inputs] | None = None
         self._refusal: Measurement | None = None
         self._loaded: set[Path] = set()
 
@@ -85,18 +121,25 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._dismiss()
 
+    def claim(
+        self, on_wait: Callable[[], None], give_up: threading.Event
+    ) -> AbstractContextManager[None]:
+        """Keeps other builds off the device."""
+        return folder_lock(device_lock_folder(self.device.lock_key), on_wait, give_up)
+
     def prepare(self, operation: Operation, case: Case, inputs: Inputs) -> Measurement | None:
         """Makes a problem current. Gives the refusal, if it does not fit on the device."""
         if len(self._loaded) > _MOST_LIBRARIES:
             self._dismiss()
-        if self._prepared != (operation, case, inputs):
+        problem = (operation.name, operation.source_digest, case, inputs)
+        if self._prepared != problem:
             try:
                 self._refusal = self.call(Bench.prepare, operation, case, inputs)
             except WorkerFailure as failure:
-                raise BuildError(
+                raise SetupFailure(
                     f"could not set up {case} on the {self.device.model}: {failure}"
                 ) from None
-            self._prepared = (operation, case, inputs)
+            self._prepared = problem
         return self._refusal
 
     def screen(self, candidate: Candidate) -> Measurement:
@@ -112,6 +155,12 @@ class Supervisor:
             self._dismiss()
         return measurement
 
+    def screen_each(
+        self, operation: Operation, case: Case, inputs: Inputs, candidates: Sequence[Candidate]
+    ) -> Iterator[Measurement]:
+        for candidate in candidates:
+            yield self.prepare(operation, case, inputs) or self.screen(candidate)
+
     def final_round(self, finalists: Sequence[Candidate], with_baseline: bool) -> list[Measurement]:
         """Raises WorkerFailure, which names the contender that was running."""
         return list(self.call(Bench.final_round, finalists, with_baseline, timeout=self._timeout))
@@ -121,8 +170,9 @@ class Supervisor:
     ) -> Any:
         """Runs function(bench, *arguments) in the worker."""
         if self._worker is None:
-            self._worker = _Process(self.device.kind)
-            self._exchange(self._worker, (self.device, self._verifier), SETUP_SECONDS)
+            self._worker = _Process(self.device)
+            pinned = replace(self.device, ordinal=0)  # the only one that it sees
+            self._exchange(self._worker, (pinned, self._verifier), SETUP_SECONDS)
         return self._exchange(self._worker, (function, arguments), timeout)
 
     def _exchange(self, worker: _Process, message: object, timeout: float) -> Any:
@@ -130,7 +180,7 @@ class Supervisor:
         deadline = time.monotonic() + timeout
         status, detail = Status.TIMEOUT, f"no result within {timeout:g} s"
         try:
-            worker.connection.send(message)
+            worker.connection.send_bytes(pickled(message))
             while time.monotonic() < deadline:
                 if self._stop.is_set():
                     raise Interrupted

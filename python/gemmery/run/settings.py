@@ -53,6 +53,10 @@ def _folder(text: str) -> Path:
     return path
 
 
+class _AllVisible(tuple[int, ...]):
+    """Its one element is the device that gives arch= its default."""
+
+
 def _variable(default: Any, meaning: str, parse: Callable[[str], Any] = str) -> Any:
     return field(default=default, metadata={"meaning": meaning, "parse": parse})
 
@@ -76,10 +80,11 @@ class Settings:
     build: Path = _variable(Path("build"), "the output folder (default: build)", _folder)
     cache: Path | None = _variable(None, "a folder of libraries shared between checkouts", _folder)
     devices: tuple[int, ...] = _variable(
-        (0,),
-        "GPU ids; the first does the measuring",
+        _AllVisible([0]),
+        "GPU ids, among those visible (default: all)",
         lambda text: tuple(map(_number_from(0), text.split(","))),
     )
+    dask: str = _variable("", "a Dask scheduler's address: compile and measure on its workers")
     timeout: float = _variable(
         30.0, "seconds for one kernel on one problem (default: 30)", _above_zero
     )
@@ -102,6 +107,11 @@ class Settings:
     )
 
     @property
+    def named_devices(self) -> tuple[int, ...]:
+        """Empty, unless devices= was given."""
+        return () if isinstance(self.devices, _AllVisible) else self.devices
+
+    @property
     def sweep_overrides(self) -> dict[str, str]:
         keys = ("dtype", "layout", "problems", "release_name", "release_version")
         return {key: getattr(self, key) for key in keys if getattr(self, key)}
@@ -118,6 +128,11 @@ def read_settings(arguments: Mapping[str, str]) -> Settings:
                 values[name] = variables[name].metadata["parse"](text)
         except ValueError as error:
             raise InputError(f"{name}={text}: {error}") from None
+    if {"dask", "devices"} <= values.keys():
+        raise InputError(
+            "devices= names this machine's GPUs, and dask= uses none of them; "
+            "a worker offers its own with --resources GPU=N"
+        )
     return Settings(**values)
 
 

@@ -3,29 +3,29 @@
 import functools
 import json
 import re
-import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from gemmery.bench.campaign import Built, Campaign
+from gemmery.bench.campaign import Campaign
+from gemmery.bench.contests import Built
 from gemmery.bench.devices.device import DeviceInfo
-from gemmery.bench.devices.discovery import device_for
 from gemmery.bench.journal import open_journal
 from gemmery.bench.method import Inputs
 from gemmery.bench.supervisor import Supervisor
 from gemmery.codegen.headers import render_header
 from gemmery.codegen.sources import SourceTree, locate, read_source
 from gemmery.errors import BuildError
-from gemmery.files import device_lock_folder, folder_lock, write_atomically
+from gemmery.files import write_atomically
 from gemmery.locations import search_path
 from gemmery.progress import Progress
+from gemmery.run.reproducing import Reproducer
 from gemmery.run.selection import Selection
 from gemmery.run.settings import Settings
+from gemmery.run.sites import LocalSite, Site
 from gemmery.runtime import DeviceError
 from gemmery.sweep.expansion import Kernel
-from gemmery.toolchains.compiling import Compile, LocalCompiler
-from gemmery.toolchains.discovery import toolchain_for
+from gemmery.toolchains.compiling import Compile
 from gemmery.toolchains.sealing import read_sealed, seal
 from gemmery.toolchains.toolchain import CompileRequest, Toolchain
 
@@ -34,22 +34,30 @@ _MOST_LOG_LINES = 30
 
 class Steps:
     def __init__(
-        self, settings: Settings, selection: Selection, workspace: Path, progress: Progress
+        self,
+        settings: Settings,
+        selection: Selection,
+        workspace: Path,
+        progress: Progress,
+        site: Site | None = None,
     ) -> None:
         self.settings, self.selection, self.progress = settings, selection, progress
         self.kernel_roots = search_path(workspace, "kernels")
         self.sources = SourceTree(self.kernel_roots)
-        self.stop = threading.Event()
-        self.run_compiler: Compile = LocalCompiler(progress, self.stop)
+        self.site = site or LocalSite(settings, selection, progress)
+        self.stop = self.site.stop
+        self.run_compiler: Compile = self.site.compile
         self.compile_errors: dict[Path, str] = {}
+        self.reproducer = Reproducer(settings, selection.arch)
 
     @functools.cached_property
     def toolchain(self) -> Toolchain:
-        return toolchain_for(self.selection.arch, self.settings.flags, self.settings.debug)
+        return self.site.toolchain()
 
     def device(self) -> DeviceInfo:
+        """One of those that measure. They are all of one model."""
         try:
-            return device_for(self.selection.arch, self.settings.devices[0])
+            return self.site.device()
         except DeviceError as error:
             raise DeviceError(
                 f"cannot measure {self.selection.arch.name} kernels: {error}. "
@@ -121,33 +129,29 @@ class Steps:
             resources = replace(resources, shared_bytes=resources.shared_bytes + dynamic)
         return Built(kernel, path, sealed.sha256, resources)
 
-    def supervisor(self) -> Supervisor:
+    def _require_verifier(self) -> None:
         if error := self.compile_errors.get(self.selection.verifier):
             raise BuildError(f"nothing can be verified, as the verifier failed to compile: {error}")
-        return Supervisor(self.device(), self.selection.verifier, self.settings.timeout, self.stop)
+
+    def supervisor(self) -> Supervisor:
+        self._require_verifier()
+        return self.site.supervisor(self.device())
 
     def claim_device(self, held: ExitStack) -> None:
-        device = self.device()
-
-        def on_wait() -> None:
-            self.progress.note(f"Waiting for another build to finish with the {device.model}")
-
-        held.enter_context(folder_lock(device_lock_folder(device.lock_key), on_wait, self.stop))
+        held.enter_context(self.site.claim(self.device()))
 
     def measure(self) -> None:
+        self._require_verifier()
         selection, inputs = self.selection, Inputs(self.settings.init, self.settings.seed)
-        libraries = [self.built(kernel) for kernel in selection.kernels]
-        with (
-            ExitStack() as held,
-            open_journal(selection.journal) as journal,
-            self.supervisor() as supervisor,
-        ):
-            claim_once = functools.cache(lambda: self.claim_device(held))
-            campaign = Campaign(journal, supervisor, inputs, self.progress, claim_once)
-            contests = campaign.run(selection.tasks(), libraries, self.settings.remeasure)
+        device, libraries = self.device(), [self.built(kernel) for kernel in selection.kernels]
+        with open_journal(selection.journal) as journal, self.site.pool() as pool:
+            campaign = Campaign(journal, pool, device, inputs, self.progress)
+            contests = campaign.run(
+                selection.tasks(), libraries, self.site.baselines(), self.settings.remeasure
+            )
             revision = journal.revision()
         selection.result_files.write(
-            contests, supervisor.device, self.toolchain.identity, inputs, revision
+            contests, device, self.toolchain.identity, inputs, revision, self.reproducer.command
         )
 
     def must_measure(self) -> bool:

@@ -13,6 +13,7 @@ import SCons.SConsign
 from SCons.Script import Exit, GetOption, Help, SetOption
 
 from gemmery import GemmeryError
+from gemmery.cluster import cluster_at
 from gemmery.errors import InputError, unknown
 from gemmery.files import folder_lock
 from gemmery.locations import search_path
@@ -80,6 +81,9 @@ def _declare(env: Any, arguments: Mapping[str, str], targets: list[str]) -> None
 
     progress = Progress(settings.verbose)
     atexit.register(progress.finish)
+    cluster = cluster_at(settings.dask, progress) if settings.dask else None
+    if cluster:
+        settings = cluster.with_arch(settings)
     selection = select(settings, workspace, progress)
     if "list" in targets:
         print("\n".join(selection.expansion.kernels), flush=True)
@@ -88,8 +92,9 @@ def _declare(env: Any, arguments: Mapping[str, str], targets: list[str]) -> None
         if set(targets) == {"list"}:
             Exit(0)
 
-    steps = Steps(settings, selection, workspace, progress)
-    SetOption("num_jobs", usable_cores())
+    SetOption("num_jobs", cluster.capacity() if cluster else usable_cores())
+    site = cluster.site(settings, selection, GetOption("num_jobs")) if cluster else None
+    steps = Steps(settings, selection, workspace, progress, site)
     SetOption("no_progress", True)
     if not GetOption("no_exec"):
         _take_folder(steps)

@@ -201,17 +201,18 @@ class Graph:
         options = digest(
             [sorted((text, dict(o)) for text, o in k.option_sets.items()) for k in self.kernels]
         )
+        operations = sorted({(t.operation.name, t.operation.source_digest) for t in tasks})
         facts = [
             self.fact("problems", f"{len(tasks)} ({problems[:12]})"),
             self.fact("run-time options", options[:12]),
             self.fact("device", f"{device.model}, {device.driver}"),
-            self.fact(
-                "baseline",
-                sorted({o.baseline_name(device.kind) for o in {t.operation for t in tasks}}),
-            ),
+            self.fact("operations", operations),
+            self.fact("baseline", sorted(set(steps.site.baselines().values()))),
+            self.fact("variables", " ".join(steps.reproducer.variables)),
             self.fact("inputs", f"{settings.init}, seed {settings.seed}"),
             self.fact("method", f"{METHOD_VERSION}, {METHODS[device.kind]}"),
             self.file(PACKAGE / "bench/results.py"),
+            self.file(PACKAGE / "run/reproducing.py"),
         ]
         sources = [*facts, self.compiler[0], *self.verifier, *self.libraries]
         nodes = self.make_whole(

@@ -1,0 +1,137 @@
+"""Stand in, on the build's side, for the supervisors on Dask workers."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from gemmery.bench.devices.device import DeviceInfo
+from gemmery.bench.method import Candidate, Inputs, Measurement
+from gemmery.bench.pool import Job, Pool
+from gemmery.bench.supervisor import SETUP_SECONDS, DeviceLost, Supervisor, pickled
+from gemmery.cluster import sessions
+from gemmery.cluster.link import POLL_SECONDS, Link, WorkerGone
+from gemmery.cluster.version import Refused
+from gemmery.errors import Interrupted
+from gemmery.operations.operation import Case, Operation
+from gemmery.runtime import GemmeryError
+
+
+def resource_for(kind: str) -> str:
+    return "CPU" if kind == "cpu" else "GPU"
+
+
+class RemoteSupervisor(Supervisor):
+    """It works only under `claim`. Each library that a call names is sent along, once."""
+
+    def __init__(
+        self,
+        device: DeviceInfo,
+        verifier: Path,
+        timeout: float,
+        link: Link,
+        worker: str,
+        in_flight: threading.Semaphore,
+    ) -> None:
+        super().__init__(device, verifier, timeout, link.stop)
+        self.name = f"device {device.ordinal} of worker {worker}"
+        self._link, self._address, self._in_flight = link, worker, in_flight
+        self._session = uuid.uuid4().hex
+        self._sent: dict[Path, str] = {}
+
+    @contextmanager
+    def claim(self, on_wait: Callable[[], None], give_up: threading.Event) -> Iterator[None]:
+        lease = self._link.start(
+            [self._address], None, sessions.open_session, self._session, self.device, self._timeout
+        )
+        try:
+            with _as_loss():
+                lease.result()
+            if not self._ask(None, sessions.claim_device):
+                on_wait()
+                while not self._ask(None, sessions.claim_device):
+                    if give_up.wait(2 * POLL_SECONDS):
+                        raise Interrupted
+            yield
+        finally:
+            with suppress(GemmeryError):  # the lease does the same, but a moment later
+                self._ask(None, sessions.close_session)
+            lease.release()
+
+    def _ask(self, resource: str | None, function: Callable[..., Any], *arguments: object) -> Any:
+        with self._in_flight, _as_loss():
+            return self._link.start(
+                [self._address], resource, function, self._session, *arguments
+            ).take()
+
+    def _remotely(self, function: Callable[..., Any], *arguments: object) -> Any:
+        libraries = {}
+        if not self._sent and self._verifier.exists():
+            self._sent[self._verifier] = sessions.VERIFIER
+            libraries[sessions.VERIFIER] = self._verifier.read_bytes()
+
+        def name_library(part: object) -> str | None:
+            if not isinstance(part, Path) or part.suffix != ".so":
+                return None
+            if part not in self._sent:
+                name = self._sent[part] = f"{len(self._sent)}/{part.name}"
+                libraries[name] = part.read_bytes()
+            return self._sent[part]
+
+        call = pickled((function, arguments), name_library)
+        return self._ask(resource_for(self.device.kind), sessions.measure, libraries, call)
+
+    def prepare(self, operation: Operation, case: Case, inputs: Inputs) -> Measurement | None:
+        refusal: Measurement | None = self._remotely(Supervisor.prepare, operation, case, inputs)
+        return refusal
+
+    def screen_each(
+        self, operation: Operation, case: Case, inputs: Inputs, candidates: Sequence[Candidate]
+    ) -> Iterator[Measurement]:
+        while candidates:
+            results = self._remotely(sessions.screen_some, operation, case, inputs, candidates)
+            candidates = candidates[len(results) :]
+            yield from results
+
+    def call(
+        self, function: Callable[..., Any], *arguments: object, timeout: float = SETUP_SECONDS
+    ) -> Any:
+        return self._remotely(sessions.call, function, arguments, timeout)
+
+
+@contextmanager
+def _as_loss() -> Iterator[None]:
+    """An OSError here is the worker's, such as its full disk."""
+    try:
+        yield
+    except (WorkerGone, Refused, OSError) as error:
+        raise DeviceLost(str(error)) from None
+
+
+class RoamingSupervisor(Supervisor):
+    """For calls that stand alone: each claims whichever device is free, and outlives its worker."""
+
+    def __init__(
+        self,
+        device: DeviceInfo,
+        verifier: Path,
+        timeout: float,
+        stop: threading.Event,
+        open_pool: Callable[[], Pool],
+    ) -> None:
+        super().__init__(device, verifier, timeout, stop)
+        self._open_pool = open_pool
+
+    def call(
+        self, function: Callable[..., Any], *arguments: object, timeout: float = SETUP_SECONDS
+    ) -> Any:
+        results = []
+
+        def run(supervisor: Supervisor) -> None:
+            results.append(supervisor.call(function, *arguments, timeout=timeout))
+
+        with self._open_pool() as pool:
+            pool.run([Job("call", run)])
+        return results[0]

@@ -1,0 +1,63 @@
+"""The command that shows a failed row again."""
+
+import shlex
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+
+from gemmery.archs import Arch
+from gemmery.bench.contests import Entry, Task
+from gemmery.bench.method import Status
+from gemmery.run.settings import Settings, read_settings
+
+# Every other variable is repeated, unless it has its default.
+_NO_BEARING = {
+    "problems", "only", "max_kernels", "cache", "remeasure", "verbose", "release_name",
+    "release_version", "atomics", "against", "threshold",
+}  # fmt: skip
+_NOT_FOR_COMPILING = {"devices", "timeout", "init", "seed"}
+_NOT_FOR_RUNNING = {"dask"}  # `gemmery run` is for the machine that has the device
+
+
+class Reproducer:
+    def __init__(self, settings: Settings, arch: Arch) -> None:
+        settings, defaults = replace(settings, arch=arch.name, isa=arch.isa), read_settings({})
+        self._words = {
+            name: _word(name, _spell(name, getattr(settings, name)))
+            for name in (variable.name for variable in fields(Settings))
+            if name not in _NO_BEARING and getattr(settings, name) != getattr(defaults, name)
+        }
+
+    @property
+    def variables(self) -> list[str]:
+        """All that the commands take from the command line."""
+        return list(self._words.values())
+
+    def command(self, task: Task, entry: Entry) -> str:
+        only = _word("only", entry.built.kernel.name)
+        if entry.screen and entry.screen.status == Status.BUILD_FAILED:
+            return " ".join(["scons", *self._without(_NOT_FOR_COMPILING), only, "kernels"])
+        row = (only, _word("problems", task.case.sizes), _word("options", entry.options))
+        return " ".join(["gemmery run", *self._without(_NOT_FOR_RUNNING), *row])
+
+    def _without(self, names: set[str]) -> list[str]:
+        return [word for name, word in self._words.items() if name not in names]
+
+
+def _word(name: str, text: str) -> str:
+    return f"{name}={shlex.quote(text)}"
+
+
+def _spell(name: str, value: object) -> str:
+    """As the command line takes it."""
+    match value:
+        case bool():
+            return str(int(value))
+        case float():
+            return np.format_float_positional(value, trim="-")
+        case tuple():
+            return shlex.join(value) if name == "flags" else ",".join(map(str, value))
+        case Path() if value.is_relative_to(Path.cwd()):
+            return str(value.relative_to(Path.cwd()))
+    return str(value)

@@ -1,0 +1,97 @@
+"""Where compilers and kernels run. This machine is the default."""
+
+import functools
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from gemmery.bench.devices.device import DeviceInfo
+from gemmery.bench.placement import make_of, named_devices, visible_devices
+from gemmery.bench.pool import Pool
+from gemmery.bench.supervisor import Supervisor
+from gemmery.operations.operation import Operation
+from gemmery.progress import Progress
+from gemmery.run.selection import Selection
+from gemmery.run.settings import Settings
+from gemmery.toolchains.compiling import Compiled, LocalCompiler
+from gemmery.toolchains.discovery import toolchain_for
+from gemmery.toolchains.toolchain import CompileRequest, Toolchain
+
+
+class Site(Protocol):
+    stop: threading.Event
+
+    def toolchain(self) -> Toolchain: ...
+
+    def compile(self, request: CompileRequest) -> Compiled: ...
+
+    def device(self) -> DeviceInfo:
+        """Raises DeviceError where none runs the arch."""
+
+    def baselines(self) -> Mapping[str, str]:
+        """The vendor library beside the devices, by operation."""
+
+    def pool(self) -> Pool:
+        """All the devices."""
+
+    def supervisor(self, device: DeviceInfo) -> Supervisor:
+        """For a call outside the pool, under `claim`."""
+
+    def claim(self, device: DeviceInfo) -> AbstractContextManager[None]: ...
+
+
+def operations_of(selection: Selection) -> list[Operation]:
+    return list({k.operation.name: k.operation for k in selection.kernels}.values())
+
+
+def baseline_names(operations: Iterable[Operation], kind: str) -> dict[str, str]:
+    return {operation.name: operation.baseline_name(kind) for operation in operations}
+
+
+class LocalSite:
+    def __init__(self, settings: Settings, selection: Selection, progress: Progress) -> None:
+        self.stop = threading.Event()
+        self._settings, self._selection, self._progress = settings, selection, progress
+        self._compiler = LocalCompiler(progress, self.stop)
+        self._retired: list[Supervisor] = []
+
+    def toolchain(self) -> Toolchain:
+        return toolchain_for(self._selection.arch, self._settings.flags, self._settings.debug)
+
+    def compile(self, request: CompileRequest) -> Compiled:
+        return self._compiler(request)
+
+    @functools.cached_property
+    def _devices(self) -> list[DeviceInfo]:
+        if self._settings.named_devices:
+            return named_devices(self._selection.arch, self._settings.named_devices)
+        first, *others = visible_devices(self._selection.arch)
+        for other in others:
+            if make_of(other) != make_of(first):
+                self._progress.note(
+                    f"Leaving out device {other.ordinal} ({other.model}), since times on it cannot "
+                    f"be ranked with those on device {first.ordinal} ({first.model}); see devices="
+                )
+        return [first, *(other for other in others if make_of(other) == make_of(first))]
+
+    def device(self) -> DeviceInfo:
+        retired = [supervisor.device for supervisor in self._retired]
+        return min(self._devices, key=lambda device: device in retired)
+
+    def baselines(self) -> Mapping[str, str]:
+        return baseline_names(operations_of(self._selection), self.device().kind)
+
+    def pool(self) -> Pool:
+        supervisors = [self.supervisor(device) for device in self._devices]
+        pool = Pool(lambda: supervisors, self._progress, self.stop)
+        self._retired = pool.retired
+        return pool
+
+    def supervisor(self, device: DeviceInfo) -> Supervisor:
+        return Supervisor(device, self._selection.verifier, self._settings.timeout, self.stop)
+
+    def claim(self, device: DeviceInfo) -> AbstractContextManager[None]:
+        supervisor = self.supervisor(device)
+        message = f"Waiting for another build to finish with {supervisor.name}"
+        return supervisor.claim(lambda: self._progress.note(message), self.stop)
