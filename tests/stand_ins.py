@@ -1,6 +1,7 @@
 """Makes a test project's cpu appear as several devices, which log what runs on them.
 
 CUDA_VISIBLE_DEVICES lists them. An id's first letter is the model, and a word in it is a fault.
+With a seed other than 0 they only pretend to run kernels, which saves each worker over a second.
 """
 
 import os
@@ -22,9 +23,8 @@ def device_for(arch, ordinal=0):
     name = visible[ordinal]
     if "unfit" in name:
         raise DeviceError(f"{name} cannot run {arch.name}")
-    return replace(
-        describe_cpu(), model=f"Model {name[0]}", lock_key=name, ordinal=ordinal, cache_bytes=1 << 16
-    )
+    small = replace(describe_cpu(), cache_bytes=1 << 16)
+    return replace(small, model=f"Model {name[0]}", lock_key=name, ordinal=ordinal)
 """
 
 _WORKER = """
@@ -56,8 +56,13 @@ class Bench(_Plain):
             raise DeviceError("it has fallen off the bus")
         super().__init__(info, *others)
 
+    def prepare(self, operation, case, inputs):
+        self.sizes = case.sizes
+        self.pretending = inputs.seed or "stalling" in self.device.info.lock_key
+        return None if self.pretending else super().prepare(operation, case, inputs)
+
     def screen(self, candidate):
-        name = _log("screen", self.workload.case.sizes, [candidate.library])
+        name = _log("screen", self.sizes, [candidate.library])
         if "crashing" in name or ("tiring" in name and f"{name}|final" in open(LOG).read()):
             os.abort()
         if "corrupting" in name:
@@ -65,13 +70,19 @@ class Bench(_Plain):
         if "stalling" in name:
             time.sleep(600)
         _await(os.environ.get("AWAIT_IN_SCREEN", "").split())
+        if self.pretending:
+            if "FAULTY_CRASH" in os.environ and "crashes_if_told" in candidate.library.name:
+                os.abort()
+            return Measurement(Status.OK, latency_ms=1.0), True
         return super().screen(candidate)
 
     def final_round(self, finalists, with_baseline):
         contenders = [finalist.library for finalist in finalists] + ["baseline"] * with_baseline
-        if "tiring" in _log("final", self.workload.case.sizes, contenders):
+        if "tiring" in _log("final", self.sizes, contenders):
             os.abort()
         _await(os.environ.get("AWAIT_IN_FINAL", "").split())
+        if self.pretending:
+            return [Measurement(Status.OK, latency_ms=1.0)] * len(contenders)
         return super().final_round(finalists, with_baseline)
 
 

@@ -124,7 +124,8 @@ def test_the_last_devices_failure_ends_the_run_with_its_cause(machine):
 
 def test_an_edit_to_a_familys_own_operation_is_measured_again(machine):
     machine.environment = {"CUDA_VISIBLE_DEVICES": "a1"}
-    machine.scons("bench", "problems=8x8x8")
+    arguments = ("bench", "problems=8x8x8", f"seed={next(SEEDS)}")
+    machine.scons(*arguments)
     assert machine.rows("s/best.csv")[0]["flops"] == "1"
     machine.edit("kernels/faulty/family.py", '"first"', '"second"')
-    assert machine.scons("bench", "problems=8x8x8").did == {"measured": 2, "finals": 1}
+    assert machine.scons(*arguments).did == {"measured": 2, "finals": 1}

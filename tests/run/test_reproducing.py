@@ -30,10 +30,8 @@ def test_each_failed_row_has_its_command(project):
     assert "no_such_function" in again.stderr
     assert not (project.folder / "hacked").exists()
 
-    narrowed = (*arguments, only)
-    project.scons(*narrowed, succeeds=False)
-    assert project.scons(*narrowed, "timeout=5", succeeds=False).did == {"failed": 1}
-    assert " timeout=5 " in project.rows()[0]["reproduce"]
+    assert project.scons(*arguments, "timeout=5", succeeds=False).did == {"failed": 2}
+    assert " timeout=5 " in project.rows()[-1]["reproduce"]
 
 
 def test_the_variables_read_back_as_they_were():

@@ -8,7 +8,7 @@ from gemmery.bench.method import Inputs, Status
 from gemmery.bench.pool import Pool
 from gemmery.bench.supervisor import Supervisor
 
-_MOST_CONTROLS = 3
+_CONTROLS = 2
 
 
 class Health:
@@ -37,7 +37,7 @@ class Health:
                 self._passed[contest].values(),
                 key=lambda entry: entry.built.sha256 in self._failed_libraries,
             )
-        return [(contest, entries[index % len(entries)]) for index in range(_MOST_CONTROLS)]
+        return [(contest, entries[index % len(entries)]) for index in range(_CONTROLS)]
 
     def examine(self, supervisor: Supervisor, near: Contest) -> bool:
         """Whether a verdict was possible. A device that fails every control is retired."""

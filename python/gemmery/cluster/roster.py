@@ -23,6 +23,12 @@ class Offer(Generic[Item]):
     item: Item
 
 
+def commonest(offers: Sequence[Offer[Item]]) -> Offer[Item]:
+    """The name breaks a tie, so that the choice does not change between runs."""
+    votes = Counter(offer.identity for offer in offers)
+    return max(offers, key=lambda offer: (votes[offer.identity], offer.identity))
+
+
 class NoWorker(BuildError):
     pass
 
@@ -54,12 +60,7 @@ class Roster(Generic[Item]):
         """What most have when it is first asked. It holds for the whole build."""
         with self._turn:
             if self._standard is None:
-                offers = self._await(self._all_offers)
-                votes = Counter(offer.identity for _, offer in offers)
-                # The name breaks a tie, so that the choice does not change between runs.
-                self._standard = max(
-                    (offer for _, offer in offers), key=lambda o: (votes[o.identity], o.identity)
-                )
+                self._standard = commonest([offer for _, offer in self._await(self._all_offers)])
                 self.admitted()
             return self._standard
 

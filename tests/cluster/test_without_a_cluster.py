@@ -1,0 +1,35 @@
+import pytest
+
+from gemmery.cluster import cluster_at
+from gemmery.errors import BuildError, InputError
+from gemmery.progress import Progress
+from gemmery.run.settings import Settings, read_settings
+from support import faulty
+
+
+def test_dask_is_needed_only_when_asked_for(project):
+    project.write_sweep(faulty())
+    with (project.folder / "site_scons/site_init.py").open("a") as start:
+        start.write('sys.modules["distributed"] = sys.modules["dask"] = None\n')
+    assert project.scons("headers").did == {}
+    [message] = project.scons("dask=tcp://127.0.0.1", succeeds=False).output.splitlines()
+    assert "pip install 'gemmery[dask]'" in message
+
+
+@pytest.mark.needs("distributed")
+def test_an_address_without_a_port():
+    with pytest.raises(BuildError, match=r"dask=127\.0\.0\.1: cannot connect: .*port"):
+        cluster_at("127.0.0.1", Progress()).with_arch(Settings())
+
+
+@pytest.mark.needs("distributed")
+def test_the_majority_sets_the_standard_and_order_never_does():
+    from gemmery.cluster.roster import Offer, commonest
+
+    for identities, standard in (("aab", "a"), ("baa", "a"), ("ab", "b"), ("ba", "b")):
+        assert commonest([Offer(identity, None) for identity in identities]).identity == standard
+
+
+def test_devices_are_not_for_a_cluster():
+    with pytest.raises(InputError, match="--resources GPU=N"):
+        read_settings({"dask": "tcp://127.0.0.1:8786", "devices": "0"})
