@@ -17,9 +17,17 @@ def test_dask_is_needed_only_when_asked_for(project):
 
 
 @pytest.mark.needs("distributed")
-def test_an_address_without_a_port():
-    with pytest.raises(BuildError, match=r"dask=127\.0\.0\.1: cannot connect: .*port"):
-        cluster_at("127.0.0.1", Progress()).with_arch(Settings())
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [
+        ("127.0.0.1", "missing port"),
+        ("tpc://127.0.0.1", "scheme"),
+        ("tls://127.0.0.1", "a certificate"),
+    ],
+)
+def test_an_address_that_cannot_work(address, words):
+    with pytest.raises(BuildError, match=f"dask={address}: cannot connect: .*{words}"):
+        cluster_at(address, Progress()).with_arch(Settings())
 
 
 @pytest.mark.needs("distributed")

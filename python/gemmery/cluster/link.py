@@ -14,7 +14,8 @@ from typing import Any
 
 import dask
 from dask.utils import parse_timedelta
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, Security
+from distributed.comm import get_address_host_port
 
 from gemmery.bench.supervisor import pickled
 from gemmery.cluster.version import run_if_same, version
@@ -40,17 +41,31 @@ class _Parcel:
         return run_if_same, (version(), self._call)
 
 
+def _connect(address: str) -> Any:
+    for name in ("distributed", "distributed.client"):  # what they would log, the build reports
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
+    try:
+        credentials = Security().get_connection_args("client")
+        if address.startswith("tls://") and credentials["ssl_context"] is None:
+            raise ValueError(
+                "it needs a certificate; set DASK_DISTRIBUTED__COMM__TLS__CA_FILE, "
+                "...__CLIENT__CERT and ...__CLIENT__KEY"
+            )
+        if credentials["require_encryption"] and not address.startswith("tls://"):
+            raise ValueError("Dask is set to require encryption, so it must start with tls://")
+        get_address_host_port(address)  # a Client that fails on it would hang as it is dropped
+        return Client(address, set_as_default=False, direct_to_workers=False)
+    except (OSError, ValueError) as error:
+        cause = f" ({error.__cause__})" if error.__cause__ else ""
+        raise BuildError(f"dask={address}: cannot connect: {error}{cause}") from None
+
+
 class Link:
     def __init__(self, address: str, stop: threading.Event) -> None:
         self.address, self.stop = address, stop
         self.patience: float = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # its errors reach us anyway
-        dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
-        try:
-            self.client = Client(address, set_as_default=False, direct_to_workers=False)
-        except (OSError, ValueError, TypeError, RuntimeError) as error:
-            cause = f" ({error.__cause__})" if error.__cause__ else ""
-            raise BuildError(f"dask={address}: cannot connect: {error}{cause}") from None
+        self.client = _connect(address)
         atexit.register(self._close)
         self._workers = self._roll_call()
         threading.Thread(target=self._watch, daemon=True).start()
