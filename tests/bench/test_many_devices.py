@@ -29,7 +29,8 @@ def bench(machine, devices, *arguments, succeeds=True, **environment):
     """With a new seed, so that the journal has nothing."""
     stand_ins.log_of(machine).write_text("")
     machine.environment = {"CUDA_VISIBLE_DEVICES": devices, **environment}
-    return machine.scons("bench", f"seed={next(SEEDS)}", *arguments, succeeds=succeeds)
+    arguments = ("bench", f"seed={next(SEEDS)}", "timeout=120", *arguments)
+    return machine.scons(*arguments, succeeds=succeeds)
 
 
 def statuses(machine):

@@ -20,7 +20,11 @@ from stand_ins import events, wait_for
 from support import ROOT, Project, faulty, finish, output_of
 
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
-LAPTOP = {"CXX": "no-such-compiler", "CUDA_VISIBLE_DEVICES": ""}
+LAPTOP = {
+    "CXX": "no-such-compiler",
+    "CUDA_VISIBLE_DEVICES": "",
+    "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "120s",
+}
 
 pytestmark = pytest.mark.needs("distributed", "openssl")
 
@@ -66,7 +70,7 @@ class Cluster:
 
     def arguments(self, *arguments):
         self.project.environment = self.tls | LAPTOP
-        return (f"dask={self.address}", *arguments)
+        return (f"dask={self.address}", "timeout=120", *arguments)
 
     def close(self):
         for process in self.processes:
@@ -193,9 +197,3 @@ def test_a_killed_build_frees_its_device(laptop, cluster):
     with folder_lock(laptop.locks / "gemmery-a1.lock", lambda: None, give_up):
         timer.cancel()
         assert not list((cluster.folder / "a1").rglob("*.so"))
-
-
-def test_a_missing_resource_is_named(laptop, cluster):
-    arguments = cluster.arguments("bench", "arch=sm_90a")
-    laptop.environment["DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT"] = "2s"
-    assert "start one with --resources GPU=1" in laptop.scons(*arguments, succeeds=False).stderr

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from gemmery.cluster import cluster_at
@@ -36,6 +38,15 @@ def test_the_majority_sets_the_standard_and_order_never_does():
 
     for identities, standard in (("aab", "a"), ("baa", "a"), ("ab", "b"), ("ba", "b")):
         assert commonest([Offer(identity, None) for identity in identities]).identity == standard
+
+
+@pytest.mark.needs("distributed")
+def test_a_missing_resource_is_named():
+    from gemmery.cluster.roster import Roster
+
+    link = SimpleNamespace(address="there", patience=-1, offering=lambda resource: {})
+    with pytest.raises(BuildError, match="start one with --resources GPU=1"):
+        Roster(link, Progress(), "GPU", list).standard()
 
 
 def test_devices_are_not_for_a_cluster():

@@ -20,12 +20,22 @@ class Job:
 
     problem: str  # a device keeps to one while it can, since setting one up is slow
     run: Callable[[Supervisor], None]
+    is_errand: bool = False  # for one device alone, and dropped with it
+
+
+def _persist(job: Job, supervisor: Supervisor) -> None:
+    for _ in range(_SETUP_TRIES):
+        try:
+            return job.run(supervisor)
+        except SetupFailure as failure:
+            cause = str(failure)
+    raise DeviceLost(cause)
 
 
 @dataclass
 class _Lane:
     supervisor: Supervisor
-    errands: deque[Job] = field(default_factory=deque)  # for this device alone
+    errands: deque[Job] = field(default_factory=deque)
     problem: str | None = None
     busy: bool = False
     retired: bool = False
@@ -83,7 +93,7 @@ class Pool:
         """Once on each of these that is not retired."""
         with self._changed:
             for supervisor in supervisors:
-                self._lanes[supervisor.name].errands.append(Job("", run))
+                self._lanes[supervisor.name].errands.append(Job("", run, is_errand=True))
             self._changed.notify_all()
         self._wait()
 
@@ -153,16 +163,13 @@ class Pool:
                 self._changed.notify_all()
 
     def _work(self, lane: _Lane) -> None:
-        failed_setups = 0
         while job := self._take(lane):
             try:
-                job.run(lane.supervisor)
-                failed_setups = 0
-            except (SetupFailure, DeviceLost) as failure:
-                self._put_back(lane, job)
-                failed_setups += 1
-                if isinstance(failure, DeviceLost) or failed_setups == _SETUP_TRIES:
-                    raise DeviceLost(str(failure)) from None
+                _persist(job, lane.supervisor)
+            except DeviceLost:
+                if not job.is_errand:
+                    self._put_back(job)
+                raise
 
     def _retire(self, lane: _Lane, cause: str) -> None:
         with self._changed:
@@ -172,10 +179,9 @@ class Pool:
             self._progress.note(f"Retired {lane.supervisor.name}, and moved its work: {cause}")
         self._on_retirement(lane.supervisor)
 
-    def _put_back(self, lane: _Lane, job: Job) -> None:
+    def _put_back(self, job: Job) -> None:
         with self._changed:
-            queue = self._queue.setdefault(job.problem, deque()) if job.problem else lane.errands
-            queue.appendleft(job)
+            self._queue.setdefault(job.problem, deque()).appendleft(job)
             self._changed.notify_all()
 
     def _take(self, lane: _Lane) -> Job | None:
