@@ -71,7 +71,7 @@ class Bench(_Plain):
             time.sleep(600)
         _await(os.environ.get("AWAIT_IN_SCREEN", "").split())
         if self.pretending:
-            if "FAULTY_CRASH" in os.environ and "crashes_if_told" in candidate.library.name:
+            if candidate.library.stem == os.environ.get("CRASHING_KERNEL"):
                 os.abort()
             return Measurement(Status.OK, latency_ms=1.0), True
         return super().screen(candidate)

@@ -21,14 +21,14 @@ SEEDS = itertools.count(1)
 def machine(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("machine"))
     stand_ins.install(project)
-    project.write_sweep(faulty("none", "crashes_if_told"), problems="8x8x8,9x8x8,10x8x8,11x8x8")
+    project.write_sweep(faulty(copy=[1, 2]), problems="8x8x8,9x8x8,10x8x8,11x8x8")
     return project
 
 
 def bench(machine, devices, *arguments, succeeds=True, **environment):
     """With a new seed, so that the journal has nothing."""
     stand_ins.log_of(machine).write_text("")
-    machine.environment = {"CUDA_VISIBLE_DEVICES": devices, **environment}
+    machine.environment = {"CUDA_VISIBLE_DEVICES": devices, "OMP_NUM_THREADS": "1", **environment}
     arguments = ("bench", f"seed={next(SEEDS)}", "timeout=120", *arguments)
     return machine.scons(*arguments, succeeds=succeeds)
 
@@ -110,12 +110,14 @@ def test_a_final_round_moves_whole_from_a_failing_device(machine):
 
 
 def test_a_crashing_kernel_retires_no_device(machine):
-    run = bench(
-        machine, "a1,a2", succeeds=False, FAULTY_CRASH="1", AWAIT_IN_SCREEN="a1|screen a2|screen"
-    )
+    sound, crashing = (f"gemm_bf16_rcr_faulty_none_{copy}" for copy in (1, 2))
+    both = "a1|screen a2|screen"
+    run = bench(machine, "a1,a2", succeeds=False, CRASHING_KERNEL=crashing, AWAIT_IN_SCREEN=both)
     assert "Retired" not in run.stderr
-    assert statuses(machine) == {"ok": 4, "crashed": 4}
-    assert all(("crashes" in row["kernel"]) == (row["status"] != "ok") for row in machine.rows())
+    rows = [(row["kernel"], row["status"]) for row in machine.rows()]
+    assert rows == [(sound, "ok"), (crashing, "crashed")] * 4
+    controls = sum(sound in event.libraries[0] for event in events(machine, "screen")) - 4
+    assert controls in (1, 2)
 
 
 def test_the_last_devices_failure_ends_the_run_with_its_cause(machine):

@@ -26,6 +26,13 @@ LAPTOP = {
     "DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "120s",
 }
 
+FRUGAL = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "10s",
+    "OMP_NUM_THREADS": "1",
+}
+
 pytestmark = pytest.mark.needs("distributed", "openssl")
 
 
@@ -43,12 +50,13 @@ class Cluster:
         return dict(line.split("=", 1) for line in lines if line.startswith("DASK_"))
 
     def _start(self, name, arguments, environment):
-        (self.folder / name).mkdir()
+        folder = self.folder / name
+        folder.mkdir()
         with (self.folder / f"{name}.log").open("w") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "dask", *arguments, "--protocol", "tls", *LOOPBACK],
-                cwd=self.folder / name,
-                env=os.environ | self.tls | {"TMPDIR": str(self.folder / name)} | environment,
+                cwd=folder,
+                env=os.environ | self.tls | FRUGAL | {"TMPDIR": str(folder)} | environment,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -69,7 +77,7 @@ class Cluster:
         return process
 
     def arguments(self, *arguments):
-        self.project.environment = self.tls | LAPTOP
+        self.project.environment = self.tls | FRUGAL | LAPTOP
         return (f"dask={self.address}", "timeout=120", *arguments)
 
     def close(self):
@@ -132,7 +140,7 @@ def test_a_sweep_outlives_a_worker_and_matches_a_local_run(laptop, cluster):
     assert f"dask={cluster.address}" in laptop.rows()[0]["reproduce"]
     assert laptop.rows("s/best.csv")[0]["flops"] == "1"
 
-    laptop.environment = {"CUDA_VISIBLE_DEVICES": "a1"}
+    laptop.environment = FRUGAL | {"CUDA_VISIBLE_DEVICES": "a1"}
     assert laptop.scons("bench", "build=local", succeeds=False).did == run.did
     assert outcome(laptop, "build") == outcome(laptop, "local")
     assert [row[2] for row in outcome(laptop, "build")[1]] == [
