@@ -75,7 +75,8 @@ GEMMERY_DEVICE uint16_t narrow(Bf16, float value) {
   return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
 }
 
-#if defined(__FLT16_MAX__)
+// g++ 11 lacks the type. The cpu family has conversions of its own, for whole vectors.
+#ifdef __FLT16_MAX__
 GEMMERY_DEVICE float widen(Fp16, uint16_t bits) { return bit_cast<_Float16>(bits); }
 GEMMERY_DEVICE uint16_t narrow(Fp16, float value) { return bit_cast<uint16_t>(_Float16(value)); }
 #endif

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from gemmery.operations.ops import Array, Op
+from gemmery.authoring import Op
+from gemmery.operations.ops import Array
 
 
 def add(x: Array, *ds: Array) -> Array:

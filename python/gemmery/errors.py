@@ -10,6 +10,10 @@ class InputError(GemmeryError):
     """A mistake in a sweep, a problem list or a variable."""
 
 
+class NoKernels(InputError):
+    """A sweep that has no kernel for the arch."""
+
+
 class BuildError(GemmeryError):
     """Something that the build needs is missing or unfit."""
 

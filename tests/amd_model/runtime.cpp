@@ -54,8 +54,8 @@ hipError_t enqueue(std::function<void()> operation) {
 
 extern "C" {
 
-void model_launch(dim3 grid, dim3 block, void (*lane)(const void*), const void* closure, size_t bytes,
-                  char* lds, char* lds_end) {
+void model_launch(dim3 grid, dim3 block, void (*lane)(const void*), const void* closure,
+                  size_t bytes, char* lds, char* lds_end) {
   const std::string copy(static_cast<const char*>(closure), bytes);
   enqueue([=] { run_grid(grid, block, [&] { lane(copy.data()); }, lds, lds_end); });
 }
@@ -84,7 +84,8 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int device) {
 // For hip-python, which also gave the offsets.
 int hipGetDevicePropertiesR0600(char* properties, int device) {
   sprintf(properties + OFFSET_name, "Modelled %s", archs()[visible()[device]].c_str());
-  hipGetDeviceProperties(reinterpret_cast<hipDeviceProp_t*>(properties + OFFSET_gcnArchName), device);
+  hipGetDeviceProperties(reinterpret_cast<hipDeviceProp_t*>(properties + OFFSET_gcnArchName),
+                         device);
   *reinterpret_cast<int*>(properties + OFFSET_multiProcessorCount) = kComputeUnits;
   *reinterpret_cast<int*>(properties + OFFSET_clockRate) = 1000000;
   *reinterpret_cast<int*>(properties + OFFSET_pciBusID) = visible()[device];
@@ -105,7 +106,8 @@ int hipMemGetInfo(size_t* free, size_t* total) { return *free = *total = size_t(
 // It ends at a page that cannot be touched, so that a stray load is a crash.
 hipError_t hipMalloc(void** data, size_t bytes) {
   const size_t used = (bytes + 15) / 16 * 16, open = (used + kPage - 1) / kPage * kPage;
-  char* base = static_cast<char*>(mmap(0, open + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  char* base =
+      static_cast<char*>(mmap(0, open + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
   mprotect(base + kPage, open, PROT_READ | PROT_WRITE);
   *data = base + kPage + open - used;
   mappings[*data] = {base, open + 2 * kPage};
@@ -129,7 +131,8 @@ int hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind, hipS
 hipError_t hipMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t bytes,
                        size_t lines, hipMemcpyKind) {
   for (size_t i = 0; i < lines; ++i)
-    memcpy(static_cast<char*>(to) + i * to_pitch, static_cast<const char*>(from) + i * from_pitch, bytes);
+    memcpy(static_cast<char*>(to) + i * to_pitch, static_cast<const char*>(from) + i * from_pitch,
+           bytes);
   return hipSuccess;
 }
 
@@ -142,7 +145,9 @@ int hipStreamCreate(hipStream_t* stream) {
 int hipStreamSynchronize(hipStream_t) { return capturing ? hipErrorInvalidValue : hipSuccess; }
 int hipStreamBeginCapture(hipStream_t, int) { return capturing = new Graph, 0; }
 int hipStreamEndCapture(hipStream_t, Graph** graph) { return *graph = capturing, capturing = 0, 0; }
-int hipGraphInstantiateWithFlags(Graph** copy, Graph* graph, long) { return *copy = new Graph(*graph), 0; }
+int hipGraphInstantiateWithFlags(Graph** copy, Graph* graph, long) {
+  return *copy = new Graph(*graph), 0;
+}
 int hipGraphDestroy(Graph* graph) { return delete graph, 0; }
 int hipGraphExecDestroy(Graph* graph) { return delete graph, 0; }
 
@@ -163,12 +168,14 @@ int hipblasCreate(void** handle) { return *handle = &current, 0; }
 int hipblasSetStream(void*, hipStream_t) { return 0; }
 
 // Column-major, as BLAS is, and only for fp16.
-int hipblasGemmEx_v2(void*, int op_a, int op_b, int m, int n, int k, const float* alpha, const uint16_t* a,
-                     int a_type, int lda, const uint16_t* b, int b_type, int ldb, const float* beta,
-                     _Float16* c, int c_type, int ldc, int compute, int algorithm) {
+int hipblasGemmEx_v2(void*, int op_a, int op_b, int m, int n, int k, const float* alpha,
+                     const uint16_t* a, int a_type, int lda, const uint16_t* b, int b_type, int ldb,
+                     const float* beta, _Float16* c, int c_type, int ldc, int compute,
+                     int algorithm) {
   constexpr int kPlain = 111, kTransposed = 112, kHalf = 2, kNotSupported = 7;
   if (a_type != kHalf || b_type != kHalf || c_type != kHalf || compute != 2 || algorithm != 160 ||
-      *alpha != 1 || *beta != 0 || (op_a != kPlain && op_a != kTransposed) || (op_b != kPlain && op_b != kTransposed))
+      *alpha != 1 || *beta != 0 || (op_a != kPlain && op_a != kTransposed) ||
+      (op_b != kPlain && op_b != kTransposed))
     return kNotSupported;
   return enqueue([=] {
     for (int index = 0; index < m * n; ++index) {

@@ -84,13 +84,20 @@ float decode(int type, unsigned code) {
   const struct {
     int bits, mantissa, bias;
     unsigned largest;
-  } formats[] = {{}, {16, 10, 15, 0x7bff}, {16, 7, 127, 0x7f7f}, {}, {8, 3, 7, 0x7e},
-                 {8, 2, 15, 0x7b}, {8, 3, 8, 0x7f}, {8, 2, 16, 0x7f}};
+  } formats[] = {{},
+                 {16, 10, 15, 0x7bff},
+                 {16, 7, 127, 0x7f7f},
+                 {},
+                 {8, 3, 7, 0x7e},
+                 {8, 2, 15, 0x7b},
+                 {8, 3, 8, 0x7f},
+                 {8, 2, 16, 0x7f}};
   const auto f = formats[type];
   const unsigned sign = 1 << (f.bits - 1), magnitude = code & (sign - 1), one = 1 << f.mantissa;
   if (magnitude > f.largest || (type >= 6 && code == sign)) return NAN;
   const int exponent = magnitude / one;
-  const float value = ldexpf(magnitude % one + (exponent ? one : 0), std::max(exponent, 1) - f.bias - f.mantissa);
+  const float value =
+      ldexpf(magnitude % one + (exponent ? one : 0), std::max(exponent, 1) - f.bias - f.mantissa);
   return code & sign ? -value : value;
 }
 
@@ -102,7 +109,8 @@ void model_wave_barrier() { yield(kReady); }
 // Where a lane's element lies in the matrix 'A', 'B' or 'D'. An operand has `count` to a lane.
 void model_place(char matrix, int side, int count, int lane, int element, int* row, int* column) {
   const int across = lane % side, group = lane / side;
-  const int along = matrix == 'D' ? element / 4 * 8 + group * 4 + element % 4 : group * count + element;
+  const int along =
+      matrix == 'D' ? element / 4 * 8 + group * 4 + element % 4 : group * count + element;
   *row = matrix == 'A' ? across : along;
   *column = matrix == 'A' ? along : across;
 }
@@ -115,7 +123,8 @@ void model_mfma(int side, int type, int count, const void* a, const void* b, flo
   int row, column;
   for (int e = 0; e < count; ++e) {
     const auto element = [&](const void* from) {
-      return decode(type, type <= 2 ? static_cast<const uint16_t*>(from)[e] : static_cast<const uint8_t*>(from)[e]);
+      return decode(type, type <= 2 ? static_cast<const uint16_t*>(from)[e]
+                                    : static_cast<const uint8_t*>(from)[e]);
     };
     model_place('A', side, count, lane, e, &row, &column);
     left[row][column] = element(a);

@@ -9,7 +9,7 @@ from dataclasses import replace
 from gemmery.bench.devices.device import Comparison
 from gemmery.bench.method import METHODS, Measurement, Status
 from gemmery.bench.mismatches import UNKNOWN_TILE
-from gemmery.bench.workload import Dataset, Workload, WrongResult
+from gemmery.bench.workload import Dataset, Workload
 from gemmery.operations.operation import Launch
 from gemmery.runtime.abi import Binary, PlannedCall
 
@@ -65,8 +65,7 @@ def screen(workload: Workload, contender: Contender) -> Measurement:
             samples.append(sample())
     clock = workload.device.clock_mhz()
     workload.check_output(workload.timed, space, contender.tile)
-    if not workload.inputs_intact():
-        raise WrongResult("it wrote to its inputs")
+    workload.check_inputs()
     return replace(
         summarise(workload, samples, clock),
         non_zero=comparison.non_zero,

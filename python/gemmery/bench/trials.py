@@ -33,6 +33,7 @@ def hold_trials(
                 with suppress(UnsupportedError):
                     contender = Contender(workload, binary, options, kernel)
                     verify(workload, contender)
+                    workload.check_inputs()
                     taken[index] += 1
         except WrongResult as error:
             name = contender.call.choice.kernel

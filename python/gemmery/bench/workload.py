@@ -201,6 +201,10 @@ class Workload:
     def inputs_intact(self) -> bool:
         return self._checksum_inputs() == self._input_checksums
 
+    def check_inputs(self) -> None:
+        if not self.inputs_intact():
+            raise WrongResult("it wrote to its inputs")
+
     def free(self) -> None:
         for buffer in self._buffers:
             buffer.free()

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gemmery.codegen.sources import SourceTree
 from gemmery.errors import BuildError
-from gemmery.machine import usable_cores
 from gemmery.operations.operation import Shape
 from gemmery.release.identity import Identity
 from gemmery.release.rendering import render
@@ -67,7 +66,7 @@ def link_release(
         object_request(f"{name}.hpp", files, toolchain.flags)
         for name, files in kernel_files.items()
     ]
-    with ThreadPoolExecutor(usable_cores()) as pool:
+    with ThreadPoolExecutor(len(requests)) as pool:  # run_compiler bounds itself
         objects = {
             f"{index}.o": output for index, output in enumerate(pool.map(output_of, requests))
         }

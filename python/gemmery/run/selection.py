@@ -90,7 +90,7 @@ def select(
     configs = search_path(workspace, "configs")
     names = [settings.sweep] if Path(settings.sweep).is_file() else settings.sweep.split(",")
     paths = list(dict.fromkeys(find_sweep(name.strip(), configs) for name in names))
-    arch = arch_named(settings.arch or _default_arch(settings, progress), settings.isa)
+    arch = chosen_arch(settings, progress)
     families = Families(search_path(workspace, "kernels"))
     sweeps = [read_sweep(path, arch, families, settings.sweep_overrides) for path in paths]
     name = "+".join(path.stem for path in paths)
@@ -106,11 +106,15 @@ def select(
     )
 
 
+def chosen_arch(settings: Settings, progress: Progress) -> Arch:
+    return arch_named(settings.arch or _default_arch(settings, progress), settings.isa)
+
+
 def _default_arch(settings: Settings, progress: Progress) -> str:
     try:
         gpu = visible_gpu(settings.devices[0])
     except DeviceError as error:
-        if settings.devices != (0,):
+        if settings.named_devices:
             raise InputError(f"devices={settings.devices[0]}: {error}") from None
         progress.note(f"No GPU found ({error}), so arch=cpu.")
         return "cpu"

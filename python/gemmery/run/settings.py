@@ -66,11 +66,15 @@ class Settings:
     sweep: str = _variable(
         "", "a name in configs/, or a YAML or JSON file; a comma list joins several"
     )
-    arch: str = _variable("", "sm_90a, cpu, ... (default: the visible GPU's, else cpu)")
+    arch: str = _variable(
+        "", "sm_90a, sm_80, gfx942, cpu, ... (default: the visible GPU's, else cpu)"
+    )
     isa: str = _variable(
         "", "for cpu: x86-64, x86-64-v3, x86-64-v4 or armv8-a (default: the best here)"
     )
-    dtype: str = _variable("", "fp16 or bf16, in place of the sweep's; may be a comma list")
+    dtype: str = _variable(
+        "", "fp16, bf16, fp8 or bf8, in place of the sweep's; may be a comma list"
+    )
     layout: str = _variable("", "rcr, rrr, crr or ccr, likewise")
     problems: str = _variable("", "a CSV, JSON or YAML file, or MxNxK,MxNxK,...")
     only: str = _variable("*", "a glob on kernel names; may be a comma list")

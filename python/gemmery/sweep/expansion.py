@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from gemmery.archs import Arch
-from gemmery.errors import InputError
+from gemmery.errors import InputError, NoKernels
 from gemmery.families import Family, Options, Point
 from gemmery.operations.operation import Operation
 from gemmery.sweep.spaces import Space
@@ -20,6 +20,7 @@ MOST_POINTS = 100_000_000
 MOST_KERNELS = 100_000
 MOST_OPTION_SETS = 10_000
 LONGEST_NAME = 240  # a file name has 255 bytes
+Rule = Callable[..., str | None]
 
 
 @dataclass
@@ -107,7 +108,7 @@ def expand(
             option_sets = _option_sets(space)
             for point in _legal_points(sweep, space, arch, expansion.rejections):
                 any_legal = True
-                name = _name(space.family, point)
+                name = kernel_name(space.family, point)
                 if known := expansion.kernels.get(name):
                     if known.family is not space.family or known.point != point:
                         differing = [key for key in point if point[key] != known.point.get(key)]
@@ -124,9 +125,9 @@ def expand(
                     )
     if not any_legal:
         reasons = "\n  ".join(expansion.explain_rejections())
-        raise InputError(f"{source}: no point is valid on {arch.name}:\n  {reasons}")
+        raise NoKernels(f"{source}: no point is valid on {arch.name}:\n  {reasons}")
     if not expansion.kernels:
-        raise InputError(f"only={only} matches no kernel; the `list` target prints their names")
+        raise NoKernels(f"only={only} matches no kernel; the `list` target prints their names")
     return expansion
 
 
@@ -138,7 +139,7 @@ def add_general_kernels(expansion: Expansion) -> list[str]:
         if kernel.kind not in served and kernel.family.general is not None:
             served.add(kernel.kind)
             point = {**kernel.point, **kernel.family.general}
-            added.append(name := _name(kernel.family, point))
+            added.append(name := kernel_name(kernel.family, point))
             expansion.kernels[name] = Kernel(name, kernel.family, point, kernel.option_sets)
     return added
 
@@ -169,7 +170,7 @@ def _option_sets(space: Space) -> dict[str, Options]:
     return {space.family.spell_options(options): options for options in option_sets}
 
 
-def _name(family: Family, point: Point) -> str:
+def kernel_name(family: Family, point: Point) -> str:
     name: str = point["operation"].kernel_name(point["dtype"], point["layout"], family.spell(point))
     if len(name) > LONGEST_NAME or not re.fullmatch(r"\w+", name, re.ASCII):
         raise InputError(
@@ -177,6 +178,23 @@ def _name(family: Family, point: Point) -> str:
             "digits and underscores"
         )
     return name
+
+
+def rules_of(family: Family) -> list[Rule]:
+    def variant(operation: Operation, dtype: str, layout: str) -> str | None:
+        lacking = " or ".join(sorted(operation.features(dtype) - set(family.variants)))
+        refusal = operation.refusal(dtype, layout)
+        return refusal or (lacking and f"{family.name} has no {lacking} kernels")
+
+    return [variant, *family.rules]
+
+
+def arguments_of(rule: Rule, family: Family, names: Sequence[str]) -> list[str]:
+    signature = inspect.getfullargspec(rule)
+    needs = [*signature.args, *(names if signature.varkw else ())]
+    if stray := set(needs) - set(names):
+        raise InputError(f"{family.folder}: the rule {rule.__name__} takes the unknown {stray}")
+    return needs
 
 
 def _legal_points(
@@ -193,19 +211,9 @@ def _legal_points(
     axes |= {parameter.name: space.values[parameter.name] for parameter in family.parameters}
     names, values = list(axes), list(axes.values())
     points_below = [math.prod(map(len, values[depth + 1 :])) for depth in range(len(names))]
-    rules_at: list[list[tuple[Callable[..., str | None], list[str]]]] = [[] for _ in names]
-
-    def variant(operation: Operation, dtype: str, layout: str) -> str | None:
-        lacking = " or ".join(sorted(operation.features(dtype) - set(family.variants)))
-        return operation.refusal(dtype, layout) or (
-            lacking and f"{family.name} has no {lacking} kernels"
-        )
-
-    for rule in (variant, *family.rules):
-        signature = inspect.getfullargspec(rule)
-        needs = [*signature.args, *(names if signature.varkw else ())]
-        if stray := set(needs) - set(names):
-            raise InputError(f"{family.folder}: the rule {rule.__name__} takes the unknown {stray}")
+    rules_at: list[list[tuple[Rule, list[str]]]] = [[] for _ in names]
+    for rule in rules_of(family):
+        needs = arguments_of(rule, family, names)
         rules_at[max(map(names.index, needs), default=0)].append((rule, needs))
     bound: dict[str, Any] = {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemmery.archs import Arch
-from gemmery.errors import InputError, unknown
+from gemmery.errors import InputError, NoKernels, unknown
 from gemmery.families import Families, Parameter
 from gemmery.operations.operation import Operation
 from gemmery.sweep.documents import Entry, read_document
@@ -67,9 +67,10 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
     spaces = tuple(space for space in every_space if space.applies_to(arch))
     if not spaces:
         served = sorted({name for space in every_space for name in space.family.archs})
-        raise fields["spaces"].error(
+        reason = (
             f"none is for arch={arch.name}; its families are for: {', '.join(served) or 'nothing'}"
         )
+        raise NoKernels(str(fields["spaces"].error(reason)))
     operation = spaces[0].family.operation
     if any(space.family.operation.name != operation.name for space in spaces):
         raise fields["spaces"].error("its families implement different operations")

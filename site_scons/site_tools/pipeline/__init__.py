@@ -84,7 +84,7 @@ def _declare(env: Any, arguments: Mapping[str, str], targets: list[str]) -> None
     cluster = cluster_at(settings.dask, progress) if settings.dask else None
     if cluster:
         settings = cluster.with_arch(settings)
-    selection = select(settings, workspace, progress)
+    selection = select(settings, workspace, progress, packaging="package" in targets)
     if "list" in targets:
         print("\n".join(selection.expansion.kernels), flush=True)
         for line in selection.expansion.explain_rejections():

@@ -12,7 +12,7 @@ from SCons.Script import Builder, GetOption, Progress, Scanner, SetOption
 
 from gemmery import DeviceError, __version__
 from gemmery.bench.method import METHOD_VERSION, METHODS
-from gemmery.codegen.headers import generator_files, traits
+from gemmery.codegen.headers import generator_files, header_facts
 from gemmery.codegen.sources import read_source
 from gemmery.errors import BuildError
 from gemmery.families import Family
@@ -21,6 +21,7 @@ from gemmery.locations import PACKAGE, VERIFIER_SOURCE
 from gemmery.release.linking import DISPATCH_INCLUDE
 from gemmery.run import closing, shipping
 from gemmery.run.steps import Steps
+from gemmery.sweep.expansion import Kernel
 
 from .actions import Step, StepAction
 from .reports import declare_reports
@@ -82,6 +83,9 @@ class Graph:
             self._files[path] = self.env.fs.File(str(path))
         return self._files[path]
 
+    def _kernel_file(self, kernel: Kernel, suffix: str) -> Any:
+        return self.kernel_folder.File(str(Path(kernel.subfolder, kernel.name + suffix)))
+
     def _make(
         self, targets: Iterable[Any], sources: Iterable[Any], step: Step, scan: bool = False
     ) -> list[Any]:
@@ -120,11 +124,11 @@ class Graph:
                     map(self.file, generator_files(kernel.family))
                 )
             sources = [
-                self.env.Value(traits(kernel, self.selection.arch)),
+                self.env.Value(header_facts(kernel, self.selection.arch)),
                 *self._generators[kernel.family],
             ]
             step = Step("generate", functools.partial(self.steps.generate, kernel))
-            headers += self._make([self.kernel_folder.File(f"{kernel.name}.hpp")], sources, step)
+            headers += self._make([self._kernel_file(kernel, ".hpp")], sources, step)
         return headers
 
     @functools.cached_property
@@ -151,7 +155,7 @@ class Graph:
     @functools.cached_property
     def libraries(self) -> list[Any]:
         return [
-            self._library(self.kernel_folder.File(f"{kernel.name}.so"), header)
+            self._library(self._kernel_file(kernel, ".so"), header)
             for kernel, header in zip(self.kernels, self.headers, strict=True)
         ]
 

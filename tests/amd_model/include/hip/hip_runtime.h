@@ -34,8 +34,8 @@ struct hipDeviceProp_t {
 extern "C" {
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-void model_launch(dim3 grid, dim3 block, void (*lane)(const void*), const void* closure, size_t bytes,
-                  char* lds, char* lds_end);
+void model_launch(dim3 grid, dim3 block, void (*lane)(const void*), const void* closure,
+                  size_t bytes, char* lds, char* lds_end);
 void model_block_barrier();
 void model_wave_barrier();
 void model_sleep();
@@ -64,10 +64,12 @@ hipError_t hipEventElapsedTime(float*, hipEvent_t, hipEvent_t);
 extern "C" __attribute__((weak, visibility("hidden"))) char __start_lds[], __stop_lds[];
 
 template <class Kernel, class... Arguments>
-void hipLaunchKernelGGL(Kernel kernel, dim3 grid, dim3 block, size_t, hipStream_t, Arguments... arguments) {
+void hipLaunchKernelGGL(Kernel kernel, dim3 grid, dim3 block, size_t, hipStream_t,
+                        Arguments... arguments) {
   const auto lane = [=] { kernel(arguments...); };
-  model_launch(grid, block, [](const void* closure) { (*static_cast<decltype(&lane)>(closure))(); },
-               &lane, sizeof lane, __start_lds, __stop_lds);
+  model_launch(
+      grid, block, [](const void* closure) { (*static_cast<decltype(&lane)>(closure))(); }, &lane,
+      sizeof lane, __start_lds, __stop_lds);
 }
 
 template <class Kernel>

@@ -1,0 +1,3 @@
+from gemmery.cli import main
+
+main()

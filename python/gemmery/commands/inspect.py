@@ -1,0 +1,18 @@
+"""`gemmery inspect`: what the compiler made of kernels."""
+
+from collections.abc import Mapping
+
+from gemmery.commands.building import build_kernels, steps_for
+from gemmery.toolchains.disassembly import disassemble
+
+
+def main(variables: Mapping[str, str]) -> int:
+    steps = steps_for(variables)
+    build_kernels(variables, steps)
+    for kernel in steps.selection.kernels:
+        built = steps.built(kernel)
+        used = {"library_bytes": built.path.stat().st_size, **vars(built.resources)}
+        print(kernel.name)
+        print(", ".join(f"{name} {value}" for name, value in used.items() if value is not None))
+        print(disassemble(built.path, steps.selection.arch, steps.toolchain))
+    return 0

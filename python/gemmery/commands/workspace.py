@@ -1,0 +1,49 @@
+"""`gemmery init` and `gemmery new`."""
+
+import re
+import shutil
+from pathlib import Path
+
+from gemmery.errors import InputError
+from gemmery.locations import DATA, search_path
+
+EXAMPLES = ("gemm", "softmax")
+
+
+def init_workspace(folder: Path) -> None:
+    taken = [name for name in ("SConstruct", "configs", "site_scons") if (folder / name).exists()]
+    if taken:
+        raise InputError(f"{folder} already has {' and '.join(taken)}; nothing was changed")
+    shutil.copytree(DATA / "configs", folder / "configs")
+    (folder / "site_scons").mkdir()
+    for name in ("SConstruct", "site_scons/site_init.py"):
+        shutil.copyfile(DATA / name, folder / name)
+    (folder / "kernels").mkdir(exist_ok=True)
+    if not (folder / ".gitignore").exists():
+        (folder / ".gitignore").write_text("/build/\n")
+
+
+def require_workspace(folder: Path) -> None:
+    if not (folder / "SConstruct").is_file():
+        raise InputError("this folder has no SConstruct; `gemmery init DIR` makes a workspace")
+
+
+def add_family(workspace: Path, name: str, example: str) -> None:
+    """A copy of an example family under that name."""
+    require_workspace(workspace)
+    if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name) or name == "gemm":
+        raise InputError(
+            f"{name!r} cannot name a family: it goes into C++ and file names, so it must be up to "
+            "40 lower-case letters, digits and underscores, start with a letter, and not be 'gemm'"
+        )
+    families = (root / name for root in search_path(workspace, "kernels"))
+    sweeps = (path for root in search_path(workspace, "configs") for path in root.glob(f"{name}.*"))
+    if taken := [path for path in (*families, *sweeps) if path.exists()]:
+        raise InputError(f"{taken[0]} already has that name; nothing was changed")
+    for source in (DATA / "examples" / "families" / f"my_{example}").glob("*.*"):
+        is_sweep = source.suffix == ".yaml"
+        target = workspace / (
+            f"configs/{name}.yaml" if is_sweep else f"kernels/{name}/{source.name}"
+        )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_text(source.read_text().replace(f"my_{example}", name))
