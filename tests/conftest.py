@@ -1,6 +1,8 @@
 import importlib.util
 import os
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -8,7 +10,9 @@ import pytest
 from gemmery import DeviceError
 from gemmery.archs import arch_named
 from gemmery.bench.devices.discovery import device_for, open_device
-from support import Project
+from gemmery.toolchains.nvcc import find_nvcc
+from modelled_rocm import build_rocm
+from support import ROOT, Project, output_of
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None
@@ -47,9 +51,34 @@ def pytest_runtest_setup(item):
         except DeviceError as error:
             pytest.skip(f"needs a Hopper GPU: {error}")
     for marker in item.iter_markers("needs"):
-        for name in marker.args:
-            if not (shutil.which(name) or (name.isidentifier() and importlib.util.find_spec(name))):
-                (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}")
+        require(*marker.args)
+
+
+def require(*names):
+    for name in names:
+        if not (shutil.which(name) or (name.isidentifier() and importlib.util.find_spec(name))):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}")
+
+
+@pytest.fixture(scope="session")
+def modelled_rocm(tmp_path_factory):
+    require("clang++-22", "hip")
+    return build_rocm(tmp_path_factory.mktemp("model") / "rocm")
+
+
+@pytest.fixture(scope="session")
+def stand_in_cudart(tmp_path_factory):
+    """The `environment` that preloads it, and the folder of the `toolkit`'s real one."""
+    require("nvcc")
+    home, library = Path(find_nvcc()).parents[1], tmp_path_factory.mktemp("cudart") / "stand_in.so"
+    source = ROOT / "tests/kernels/stand_in_cudart.c"
+    output_of("gcc", "-shared", "-fPIC", f"-I{home}/include", source, "-o", library)
+    environment = {
+        "LD_PRELOAD": str(library),
+        "PYTHONPATH": f"{ROOT}/python",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return SimpleNamespace(environment=environment, toolkit=home / "lib64")
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def build_rocm(folder):
     (folder / "lib").mkdir()
     defines = [f"-DOFFSET_{field}={offset}" for field, offset in property_offsets().items()]
     output_of(
-        "g++", "-std=c++17", "-O2", "-fPIC", "-shared", "-Wl,-Bsymbolic-functions", "-Iinclude",
+        "g++", "-std=c++17", "-O3", "-fPIC", "-shared", "-fno-semantic-interposition", "-Iinclude",
         *defines, "waves.cpp", "runtime.cpp", "-o", "lib/libamdhip64.so", cwd=folder,
     )  # fmt: skip
     (folder / "lib/libhipblas.so").symlink_to("libamdhip64.so")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from gemmery.operations.operation import numpy_type
 
@@ -41,7 +42,7 @@ class Project:
     def __init__(self, folder, arch="cpu"):
         self.folder, self.arch = folder, arch
         self.environment = {}
-        for name in ("site_scons", "python", "kernels", "configs"):
+        for name in ("site_scons", "python", "kernels", "configs", "examples"):
             shutil.copytree(ROOT / name, folder / name)
         shutil.copy(ROOT / "SConstruct", folder)
         shutil.copytree(ROOT / "tests/faulty", folder / "kernels/faulty")
@@ -73,6 +74,33 @@ class Project:
         assert "Traceback" not in run.output, run.output
         return run
 
+    def gemmery(self, *arguments, succeeds=True, before=()):
+        result = subprocess.run(
+            [*before, sys.executable, "-m", "gemmery", *arguments],
+            cwd=self.folder,
+            env=os.environ | {"PYTHONPATH": self.python_path} | self.environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        run = Run(result.returncode, result.stdout, result.stderr)
+        assert (run.status == 0) == succeeds, run.output
+        assert "Traceback" not in run.output, run.output
+        return run
+
+    @property
+    def python_path(self):
+        return os.pathsep.join(
+            [str(self.folder / "python"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        )
+
+    def selftest(self, sweeps, *arguments, **options):
+        """The names of the kernels that passed."""
+        run = self.gemmery(
+            "selftest", f"sweep={sweeps}", f"arch={self.arch}", *arguments, **options
+        )
+        return re.findall(r"^ok (\w+)", run.stdout, re.MULTILINE)
+
     def path(self, name):
         return self.folder / "build" / self.arch / name
 
@@ -87,6 +115,11 @@ class Project:
         text = (self.folder / name).read_text()
         assert old in text
         (self.folder / name).write_text(text.replace(old, new))
+
+    def use_rocm(self, rocm):
+        self.environment["ROCM_PATH"] = str(rocm)
+        with (self.folder / "python/gemmery/bench/method.py").open("a") as method:
+            method.write('METHODS["amd"] = Method(0, 0, 0, 3, 0, 0, 2)\n')
 
     def lose_device(self):
         self.edit(
@@ -110,6 +143,14 @@ class Project:
 def finish(process):
     stdout, stderr = process.communicate(timeout=600)
     return Run(process.returncode, stdout, stderr)
+
+
+def shared_file(name):
+    """From the reference material beside the checkout."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{name}")
+    return path
 
 
 def faulty(*faults, **parameters):

@@ -40,8 +40,12 @@ __device__ __forceinline__ void prefetch_ds(const Problem<L>& p, int row, int co
 template <class L>
 __device__ __forceinline__ void fuse_in_place(typename L::Accumulators& sums, const Problem<L>& p,
                                               float op_scale, int row, int column) {
+  // ptxas would issue all the loads at once, and spill.
+  constexpr int kPairsInFlight = 64 / larger<int>(L::kDs * sizeof(typename L::Output::Bits) / 2, 1);
+  int done = 0;
   for_each_pair<L>(sums, row, column, [&](float* pair, int r, int c) {
     fuse<2>(p, op_scale, smaller(r, p.m - 1), smaller(c, p.n - 2), pair);
+    if (++done % kPairsInFlight == 0) __syncwarp();
   });
 }
 

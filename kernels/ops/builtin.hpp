@@ -7,6 +7,15 @@
 
 namespace gemmery::ops {
 
+// Good to a few last places. On NVIDIA the exact forms would be most of a kernel's code.
+#ifdef __CUDACC__
+GEMMERY_DEVICE float reciprocal(float x) { return __fdividef(1, x); }
+GEMMERY_DEVICE float exponential(float x) { return __expf(x); }
+#else
+GEMMERY_DEVICE float reciprocal(float x) { return 1 / x; }
+GEMMERY_DEVICE float exponential(float x) { return expf(x); }
+#endif
+
 struct PassThrough {
   template <class... Ignored>
   GEMMERY_DEVICE float operator()(float x, Ignored...) const {
@@ -57,7 +66,7 @@ struct Silu {
   template <class... Ds>
   GEMMERY_DEVICE float operator()(float x, Ds... ds) const {
     const float sum = (x + ... + ds);
-    return sum / (1 + expf(-sum));
+    return sum * reciprocal(1 + exponential(-sum));
   }
 };
 
@@ -66,11 +75,12 @@ struct Silu {
 struct Gelu {
   template <class... Ds>
   GEMMERY_DEVICE float operator()(float x, Ds... ds) const {
-    const float sum = (x + ... + ds), z = fabsf(sum) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+    const float sum = (x + ... + ds), z = fabsf(sum) * 0.70710678f,
+                t = reciprocal(1 + 0.3275911f * z);
     const float series =
         t * (0.254829592f +
              t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    const float tail = 0.5f * series * expf(-z * z);
+    const float tail = 0.5f * series * exponential(-z * z);
     return sum * (sum < 0 ? tail : 1 - tail);
   }
 };

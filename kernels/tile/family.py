@@ -226,6 +226,7 @@ FAMILY = Family(
         Parameter("split_k", default=1, most=256),
         Parameter("order", default=8, most=1024),
         Parameter("chiplets", default="auto", words=("auto",), most=64),
+        Parameter("blocks", default="all", words=("all",), most=1 << 20),
     ),
     rules=(
         fp8_instruction,

@@ -60,7 +60,8 @@ class TileGemm {
     arguments_.chiplets = B::kChiplets;
     const Option options[] = {{"split_k", &split_k_, 1, 256},
                               {"order", &order_, 1, 1024},
-                              {"chiplets", &arguments_.chiplets, 1, 64}};
+                              {"chiplets", &arguments_.chiplets, 1, 64},
+                              {"blocks", &blocks_, 1, INT32_MAX}};
     GEMMERY_TRY(job().read(call, B::kTileM));
     GEMMERY_TRY(read_options(call.options, options, sizeof options / sizeof *options));
     if (job().empty()) return GEMMERY_OK;
@@ -81,7 +82,8 @@ class TileGemm {
       // Two blocks to a multiprocessor would be spread over all of them, and leave none free.
       if (job().streaming.free_multiprocessors) resident_ = 1;
     }
-    return plan_schedule(B::kPersistent ? multiprocessors_ * resident_ : INT32_MAX);
+    return plan_schedule(B::kPersistent ? smaller(blocks_, multiprocessors_ * resident_)
+                                        : INT32_MAX);
   }
 
   static Status check_side(const char* flag, bool ragged, char side, int size, int tile) {
@@ -198,7 +200,7 @@ class TileGemm {
     return GEMMERY_OK;
   }
 
-  int split_k_ = 1, order_ = 8;  // the defaults are those of family.py
+  int split_k_ = 1, order_ = 8, blocks_ = INT32_MAX;  // the defaults are those of family.py
   bool idle_ = true;
   int multiprocessors_, resident_, depth_ = 0;
   int64_t units_, partial_bytes_ = 0;

@@ -8,6 +8,8 @@
 #include <string.h>
 #include <ucontext.h>
 
+#include <vector>
+
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
@@ -19,7 +21,6 @@ struct Fiber {
   jmp_buf context;
   bool started;
   State state;
-  unsigned products;
 } fibers[kMostThreads];
 
 alignas(64) char stacks[kMostThreads][kStackBytes];
@@ -70,7 +71,7 @@ void run_grid(dim3 grid, dim3 block, const std::function<void()>& lane, char* ld
   gridDim = grid, blockDim = block, body = &lane;
   for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
     if (lds) memset(lds, 0xff, lds_end - lds);
-    for (unsigned i = 0; i < block.x; ++i) fibers[i].state = kReady, fibers[i].products = 0;
+    for (unsigned i = 0; i < block.x; ++i) fibers[i].state = kReady;
     for (bool running = true; running;) {
       running = false;
       for (unsigned first = 0; first < block.x; first += kLanes)
@@ -80,7 +81,7 @@ void run_grid(dim3 grid, dim3 block, const std::function<void()>& lane, char* ld
 }
 
 // By gemmery_dtype. Infinities count as not numbers, which no test tells apart.
-float decode(int type, unsigned code) {
+static float value_of(int type, unsigned code) {
   const struct {
     int bits, mantissa, bias;
     unsigned largest;
@@ -101,6 +102,13 @@ float decode(int type, unsigned code) {
   return code & sign ? -value : value;
 }
 
+float decode(int type, unsigned code) {
+  static std::vector<float> tables[8];
+  for (auto& table = tables[type]; table.size() < (type <= 2 ? 1u << 16 : 1u << 8);)
+    table.push_back(value_of(type, table.size()));
+  return tables[type][code];
+}
+
 extern "C" {
 
 void model_block_barrier() { yield(kAtBarrier); }
@@ -108,7 +116,7 @@ void model_wave_barrier() { yield(kReady); }
 
 // Where a lane's element lies in the matrix 'A', 'B' or 'D'. An operand has `count` to a lane.
 void model_place(char matrix, int side, int count, int lane, int element, int* row, int* column) {
-  const int across = lane % side, group = lane / side;
+  const int across = lane & (side - 1), group = lane >> (side == 32 ? 5 : 4);
   const int along =
       matrix == 'D' ? element / 4 * 8 + group * 4 + element % 4 : group * count + element;
   *row = matrix == 'A' ? across : along;
@@ -116,9 +124,8 @@ void model_place(char matrix, int side, int count, int lane, int element, int* r
 }
 
 void model_mfma(int side, int type, int count, const void* a, const void* b, float* sums) {
-  // Two sets, since the first lane starts on the next product before the last has ended this one.
-  static float sets[2][2][32][32];
-  auto& [left, right] = sets[fibers[threadIdx.x].products++ % 2];
+  // The wave's last lane multiplies for all, so each lane's sums are ready when it runs again.
+  static float left[32][32], right[32][32], product[32][32], *destinations[kLanes];
   const int lane = threadIdx.x % kLanes;
   int row, column;
   for (int e = 0; e < count; ++e) {
@@ -131,11 +138,20 @@ void model_mfma(int side, int type, int count, const void* a, const void* b, flo
     model_place('B', side, count, lane, e, &row, &column);
     right[row][column] = element(b);
   }
-  model_wave_barrier();
-  for (int e = 0; e < side * side / kLanes; ++e) {
-    model_place('D', side, count, lane, e, &row, &column);
-    for (int k = 0; k < count * kLanes / side; ++k) sums[e] += left[row][k] * right[k][column];
+  destinations[lane] = sums;
+  if (lane == kLanes - 1) {
+    memset(product, 0, sizeof product);
+    for (int i = 0; i < side; ++i)
+      for (int k = 0; k < count * kLanes / side; ++k)
+        for (int j = 0; j < 32; ++j) product[i][j] += left[i][k] * right[k][j];
+    for (int other = 0; other < kLanes; ++other) {
+      for (int e = 0; e < side * side / kLanes; ++e) {
+        model_place('D', side, count, other, e, &row, &column);
+        destinations[other][e] += product[row][column];
+      }
+    }
   }
+  model_wave_barrier();
 }
 
 }  // extern "C"

@@ -1,26 +1,44 @@
-/* Stands in for the CUDA runtime's device calls, when preloaded: devices 0 and 1 are Hoppers, and
-   device 2 is an A100. It prints what a library sets and launches, and runs nothing. */
+/* Stands in for the CUDA runtime's device calls, when preloaded: devices 0 and 1 are Hoppers, 2 is
+   an A100 and 3 a Blackwell with no cooperative launch. It prints what a library sets and launches,
+   and runs nothing. */
+#include <driver_types.h>
 #include <stdio.h>
 
-enum { kMultiprocessors = 16, kMajor = 75 };
 static int current;
 
 int cudaGetDevice(int* device) { return *device = current, 0; }
 int cudaSetDevice(int device) { return current = device, 0; }
 
 int cudaDeviceGetAttribute(int* value, int attribute, int device) {
-  *value = attribute == kMultiprocessors ? 132 - 18 * device
-           : attribute == kMajor         ? 9 - device / 2
-                                         : 0;
+  const int majors[] = {9, 9, 8, 10};
+  *value = attribute == cudaDevAttrMultiProcessorCount            ? 132 - 18 * device
+           : attribute == cudaDevAttrComputeCapabilityMajor       ? majors[device]
+           : attribute == cudaDevAttrMaxSharedMemoryPerBlockOptin ? 227 * 1024
+           : attribute == cudaDevAttrCooperativeLaunch            ? device != 3
+                                                                  : 0;
   return 0;
 }
 
 int cudaFuncSetAttribute(const void* kernel, int attribute, int value) {
-  return printf("device %d allows %s\n", current, value > 48 * 1024 ? "more" : "48 KB"), 0;
+  const char* what = attribute == cudaFuncAttributeNonPortableClusterSizeAllowed ? "large clusters"
+                     : value > 48 * 1024                                         ? "more"
+                                                                                 : "48 KB";
+  return printf("device %d allows %s\n", current, what), 0;
 }
 
-int cudaLaunchKernelExC(const unsigned* grid, const void* kernel, void** arguments) {
-  return printf("device %d launches %u\n", current, *grid), 0;
+int cudaOccupancyMaxActiveClusters(int* clusters) { return *clusters = 1, 0; }
+
+int cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
+  printf("device %d launches %u", current, config->gridDim.x);
+  for (const cudaLaunchAttribute* a = config->attrs; a < config->attrs + config->numAttrs; ++a)
+    printf(" %s=%u",
+           a->id == cudaLaunchAttributeClusterDimension                  ? "cluster"
+           : a->id == cudaLaunchAttributePreferredClusterDimension       ? "preferred"
+           : a->id == cudaLaunchAttributeProgrammaticStreamSerialization ? "pdl"
+           : a->id == cudaLaunchAttributeCooperative                     ? "cooperative"
+                                                                         : "unknown",
+           a->val.clusterDim.x);
+  return puts(""), 0;
 }
 
 static int encode_tensor_map(void) { return 0; }

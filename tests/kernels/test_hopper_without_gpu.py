@@ -127,12 +127,8 @@ for device in (0, 1, 0, 2):
 """
 
 
-def test_state_is_kept_for_each_device(built, tmp_path):
-    stand_in = tmp_path / "stand_in.so"
-    output_of("gcc", "-shared", "-fPIC", ROOT / "tests/kernels/stand_in_cudart.c", "-o", stand_in)
-    environment = (
-        os.environ | NO_GPU | {"LD_PRELOAD": str(stand_in), "PYTHONPATH": f"{ROOT}/python"}
-    )
+def test_state_is_kept_for_each_device(built, stand_in_cudart):
+    environment = os.environ | stand_in_cudart.environment
     output = output_of(
         sys.executable, "-c", SWITCH_DEVICES, *built.libraries("*128x256*"), env=environment
     )
