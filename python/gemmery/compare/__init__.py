@@ -1,0 +1,1 @@
+"""Judges a sweep's results against earlier ones."""

@@ -1,0 +1,238 @@
+"""What became of each kernel, and of each problem's winner."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+
+from gemmery.bench.method import FAILURES
+from gemmery.compare.matching import Field, Match, match_problems
+from gemmery.compare.noise import Estimate, Shift, estimate, scatter, usual_scatter
+from gemmery.compare.timings import Problem, Timing
+
+
+class Verdict(StrEnum):
+    """In the order in which they are shown."""
+
+    BROKEN = "newly broken"
+    SLOWER = "slower"
+    MISSING = "missing"
+    FASTER = "faster"
+    FIXED = "fixed"
+    NEW = "new"
+    STILL_BROKEN = "still broken"
+    UNCERTAIN = "within noise"  # though beyond the threshold
+    SAME = "unchanged"
+
+
+REGRESSIONS = (Verdict.BROKEN, Verdict.SLOWER)
+
+
+@dataclass(frozen=True)
+class KernelChange:
+    kernel: str
+    verdict: Verdict
+    estimate: Estimate | None
+    problems: int  # those that both files timed it on
+    note: str
+
+
+@dataclass(frozen=True)
+class WinnerChange:
+    problem: Problem
+    verdict: Verdict
+    estimate: Estimate | None
+    before: Timing | None
+    after: Timing | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    against: str
+    threshold: float  # in percent
+    kernels: list[KernelChange]
+    winners: list[WinnerChange]
+    all_winners: Estimate | None  # None if no problem has a winner in both files
+    matches: list[Match]
+    differences: list[tuple[str, str, str]]  # what, before, after
+    identical: bool
+    left_out: int  # earlier kernels outside a narrowed selection
+
+    @property
+    def overall(self) -> Verdict:
+        return _judge(self.all_winners, self.threshold)
+
+    @property
+    def mean_change(self) -> float | None:
+        changes = [kernel.estimate.change for kernel in self.kernels if kernel.estimate]
+        return statistics.fmean(changes) if changes else None
+
+    @property
+    def regressed(self) -> bool:
+        verdicts = {self.overall, *(k.verdict for k in self.kernels)}
+        return not verdicts.union(w.verdict for w in self.winners).isdisjoint(REGRESSIONS)
+
+    @property
+    def passed(self) -> bool:
+        """Files with nothing in common prove nothing."""
+        return self.all_winners is not None and not self.regressed
+
+
+@dataclass
+class _History:
+    """A kernel's rows, sorted by what happened to them."""
+
+    shifts: list[Shift] = field(default_factory=list)
+    broken: list[Timing] = field(default_factory=list)
+    lost: int = 0
+    fixed: int = 0
+    failing: int = 0
+    was_there: bool = False
+    is_there: bool = False
+
+    def add(self, old: Timing | None, new: Timing | None) -> None:
+        self.was_there |= old is not None
+        self.is_there |= new is not None
+        failed = old is not None and old.status in FAILURES
+        if new is not None and new.status in FAILURES:
+            self.failing += 1
+            self.broken += [] if failed else [new]
+        elif new is not None and new.screen_ms:
+            self.fixed += failed
+
+
+def paired_times(old: Timing, new: Timing) -> tuple[float, float] | None:
+    """Like with like: the final round's if both rows were in one, and otherwise the screen's."""
+    if old.final_ms and new.final_ms:
+        return old.final_ms, new.final_ms
+    return (old.screen_ms, new.screen_ms) if old.screen_ms and new.screen_ms else None
+
+
+def shift_between(old: Timing | None, new: Timing | None) -> Shift | None:
+    if old is None or new is None or (times := paired_times(old, new)) is None:
+        return None
+    return Shift(math.log(times[1]) - math.log(times[0]), math.hypot(old.spread, new.spread))
+
+
+def compare(
+    before: Sequence[Timing],
+    after: Sequence[Timing],
+    against: str,
+    threshold: float,
+    narrowed: bool = False,
+) -> Comparison:
+    """`narrowed` says that `after` is a chosen few, which need not beat the other kernels."""
+    selected, earlier = ({timing.kernel for timing in side} for side in (after, before))
+    left_out = earlier - selected if narrowed and earlier & selected else set()
+    before = [timing for timing in before if timing.kernel not in left_out]
+    matches = match_problems(before, after)
+    histories = _histories(matches)
+    timed = [history.shifts for history in histories.values() if history.shifts]
+    winners = [_winners_of(match) for match in matches]
+    shifts = [shift for w in winners if (shift := shift_between(w.before, w.after))]
+    verdicts, usual = len(timed) + len(shifts) + 1, usual_scatter(timed)
+
+    among_winners = max(scatter([shift.change for shift in shifts]), usual)
+    for index, winner in enumerate(winners):
+        if winner.before and winner.after and (shift := shift_between(winner.before, winner.after)):
+            steady = winner.before.final_ms and winner.after.final_ms
+            moved = estimate([shift], among_winners, verdicts, len(shifts) if steady else 1)
+            winners[index] = replace(winner, verdict=_judge(moved, threshold), estimate=moved)
+
+    def together(own: Sequence[Shift]) -> Estimate | None:
+        return estimate(own, usual, verdicts, len(own)) if own else None
+
+    return Comparison(
+        against=against,
+        threshold=threshold,
+        kernels=[_kernel_change(k, h, together(h.shifts), threshold) for k, h in histories.items()],
+        winners=winners,
+        all_winners=together(shifts),
+        matches=matches,
+        differences=_differences(matches),
+        identical=list(before) == list(after),
+        left_out=len(left_out),
+    )
+
+
+def _judge(moved: Estimate | None, threshold: float) -> Verdict:
+    if moved is None or abs(moved.change) <= math.log1p(threshold / 100):
+        return Verdict.SAME
+    if abs(moved.change) <= moved.noise:
+        return Verdict.UNCERTAIN
+    return Verdict.SLOWER if moved.change > 0 else Verdict.FASTER
+
+
+def _histories(matches: Iterable[Match]) -> dict[str, _History]:
+    histories: dict[str, _History] = defaultdict(_History)
+    for match in matches:
+        shifts = defaultdict(list)
+        for key in match.after | match.before:
+            old, new, history = match.before.get(key), match.after.get(key), histories[key[0]]
+            history.add(old, new)
+            if shift := shift_between(old, new):
+                shifts[key[0]].append(shift)
+            elif old and old.screen_ms and match.after and not (new and new.status in FAILURES):
+                history.lost += 1
+        # A kernel's option sets on one problem are timed together, so they count as one witness.
+        for kernel, own in shifts.items():
+            histories[kernel].shifts.append(Shift(*map(statistics.fmean, zip(*own, strict=True))))
+    return histories
+
+
+def _kernel_change(
+    kernel: str, history: _History, moved: Estimate | None, threshold: float
+) -> KernelChange:
+    verdict = _judge(moved, threshold)
+    unmoved = verdict in (Verdict.SAME, Verdict.UNCERTAIN)
+    note = f"rows that no longer run: {history.lost}" if history.lost else ""
+    if history.broken:
+        first, verdict = history.broken[0], Verdict.BROKEN
+        note = f"{first.status} on {first.problem.sizes} ({len(history.broken)} in all)"
+    elif not history.is_there:
+        verdict, note = Verdict.MISSING, ""
+    elif not history.was_there:
+        verdict = Verdict.NEW
+    elif unmoved and history.lost:
+        verdict = Verdict.MISSING
+    elif unmoved and history.failing:
+        verdict = Verdict.STILL_BROKEN
+    elif unmoved and history.fixed:
+        verdict = Verdict.FIXED
+    return KernelChange(kernel, verdict, moved, len(history.shifts), note)
+
+
+def _winner(rows: Field) -> Timing | None:
+    eligible = (row for row in rows.values() if row.screen_ms and not row.barred)
+    return min(eligible, key=lambda row: (row.final_ms or math.inf, row.screen_ms), default=None)
+
+
+def _winners_of(match: Match) -> WinnerChange:
+    """With the verdict that holds unless both files have a winner to be timed."""
+    old, new = _winner(match.before), _winner(match.after)
+    if not match.after:
+        verdict = Verdict.MISSING
+    elif not match.before:
+        verdict = Verdict.NEW
+    elif (old is None) == (new is None):
+        verdict = Verdict.SAME
+    else:
+        verdict = Verdict.BROKEN if old else Verdict.FIXED
+    return WinnerChange(match.problem, verdict, None, old, new)
+
+
+def _differences(matches: Iterable[Match]) -> list[tuple[str, str, str]]:
+    """Problem by problem, since one file's problems may have run on several devices."""
+
+    def names(rows: Field, what: str) -> str:
+        return ", ".join(sorted({getattr(row, what) or "not recorded" for row in rows.values()}))
+
+    found = (
+        (what, names(match.before, what), names(match.after, what))
+        for match in matches
+        if match.before and match.after
+        for what in ("device", "driver")
+    )
+    return [(what, old, new) for what, old, new in dict.fromkeys(found) if old != new]
