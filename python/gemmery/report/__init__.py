@@ -1,1 +1,1 @@
-"""Shows results: in the terminal, and as one HTML file."""
+"""Shows results: in the terminal, as Markdown, and as one HTML file."""

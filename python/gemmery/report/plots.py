@@ -9,10 +9,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from gemmery.bench.results import Row
-from gemmery.report.terminal import sizes
+from gemmery.report.cells import counts_flop, mean_speedups, problem_name
 
 OURS, THEIRS, INK = "#1f6fb2", "#d9822b", "#444444"
 _MOST_LABELS = 80
+_LONGEST_LABEL = 56
 
 
 def to_svg(figure: Figure) -> str:
@@ -46,13 +47,17 @@ def speedup_plot(best: Sequence[Row]) -> str:
     rows = [row for row in best if row["speedup"]]
     if not rows:
         return ""
-    labels = [f"{row['dtype']} {row['layout']} {sizes(row)}" for row in rows]
-    return ratio_bars(
-        labels, [float(row["speedup"]) for row in rows], f"speed-up over {rows[0]['baseline']}"
-    )
+    labels = [
+        name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 3] + "..."
+        for name in map(problem_name, rows)
+    ]
+    title = f"speed-up over {' or '.join(mean_speedups(rows))}"
+    return ratio_bars(labels, [float(row["speedup"]) for row in rows], title)
 
 
 def roofline_plot(best: Sequence[Row], device: Mapping[str, Any]) -> str:
+    """An operation that counts no FLOP, or no bytes, has no place on its axes."""
+    best = [row for row in best if counts_flop(row) and float(row["bytes"] or 0)]
     if not any(row["latency_ms"] for row in best):
         return ""
     figure = Figure(figsize=(7.5, 4.2))
@@ -77,7 +82,7 @@ def roofline_plot(best: Sequence[Row], device: Mapping[str, Any]) -> str:
                 fillstyle="none",
             )
         points += series
-    if device["peak_bytes"]:
+    if device["peak_bytes"] and device["peak_flops"]:
         roof, top, slope = (
             "the device's peak",
             device["peak_flops"] / 1e12,

@@ -1,6 +1,6 @@
-"""The winners and the failures, as the build's last words."""
+"""The winners, the failures and the comparison, as the build's last words."""
 
-import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,25 +9,21 @@ from rich.console import Console
 from rich.table import Table
 
 from gemmery.bench.results import Row
+from gemmery.report.cells import (
+    common_prefix,
+    counts_flop,
+    devices_of,
+    kind_of,
+    mean_speedups,
+    number,
+    problem_name,
+    rate,
+)
+from gemmery.report.changes import Changes
 
 _MOST_FAILURES = 10
-
-
-def sizes(row: Row) -> str:
-    return f"{row['M']}x{row['N']}x{row['K']}"
-
-
-def number(cell: str, pattern: str, scale: float = 1) -> str:
-    return format(float(cell) * scale, pattern) if cell else ""
-
-
-def mean_speedup(best: Sequence[Row]) -> float | None:
-    speedups = [float(row["speedup"]) for row in best if row["speedup"]]
-    return statistics.geometric_mean(speedups) if speedups else None
-
-
-def baseline_of(best: Sequence[Row]) -> str:
-    return next((row["baseline"] for row in best if row["baseline"]), "")
+_MOST_CHANGES = 20
+_WIDEST_SIZES = 40
 
 
 def plain_console() -> Console:
@@ -37,47 +33,90 @@ def plain_console() -> Console:
     return console
 
 
+def _table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
+def _winners_table(rows: Sequence[Row]) -> Table:
+    prefix = common_prefix(row["kernel"] for row in rows)
+    in_flop = any(map(counts_flop, rows))
+    has_baseline = any(row["baseline_ms"] for row in rows)
+    table = _table()
+    widest = min(max(len(row["sizes"]) for row in rows), _WIDEST_SIZES)
+    table.add_column(" ".join(kind_of(rows[0])).strip(), overflow="fold", width=max(widest, 13))
+    table.add_column(f"winner ({prefix}...)" if prefix else "winner", overflow="fold")
+    headings = ["us", "TFLOP/s" if in_flop else "GB/s"]
+    for heading in headings + ["vendor us", "speed-up"] * has_baseline:
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        winner = f"{row['kernel'].removeprefix(prefix)} {row['options']}".strip()
+        vendor = [number(row["baseline_ms"], ",.1f", 1e3), number(row["speedup"], ".3f")]
+        table.add_row(
+            row["sizes"], winner or "none", number(row["latency_ms"], ",.1f", 1e3),
+            rate(row, in_flop), *vendor * has_baseline,
+        )  # fmt: skip
+    return table
+
+
 def print_winners(best: Sequence[Row], run: Mapping[str, Any]) -> None:
     console = plain_console()
-    for dtype, layout in dict.fromkeys((row["dtype"], row["layout"]) for row in best):
-        rows = [row for row in best if (row["dtype"], row["layout"]) == (dtype, layout)]
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        table.add_column("M x N x K", no_wrap=True)
-        table.add_column(f"winner (gemm_{dtype}_{layout}_...)", overflow="fold")
-        for heading in ("us", "TFLOP/s", "vendor us", "speed-up"):
-            table.add_column(heading, justify="right")
-        for row in rows:
-            winner = f"{row['kernel'].partition(f'_{layout}_')[2]} {row['options']}".strip()
-            table.add_row(
-                sizes(row), winner or "none", number(row["latency_ms"], ",.1f", 1e3),
-                number(row["tflops"], "#.3g").rstrip("."), number(row["baseline_ms"], ",.1f", 1e3),
-                number(row["speedup"], ".3f"),
-            )  # fmt: skip
-        console.print(table)
+    kinds = defaultdict(list)
+    for row in best:
+        kinds[kind_of(row)].append(row)
+    for rows in kinds.values():
+        console.print(_winners_table(rows))
     console.soft_wrap = True
-    where = f"{run['device']['model']} ({run['device']['driver']})"
-    speedup = mean_speedup(best)
-    verdict = f"{speedup:.3f}x {baseline_of(best)}, geometric mean" if speedup else "no vendor time"
-    console.print(f"On {where}: {verdict}.")
+    means = [f"{mean:.3f}x {baseline}" for baseline, mean in mean_speedups(best).items()]
+    verdict = f"{' and '.join(means)}, geometric mean" if means else "no vendor time"
+    console.print(f"On {devices_of(best)} ({run['device']['driver']}): {verdict}.")
     for row in best:
         if row["detail"]:
             lead = "On" if row["kernel"] else "No kernel ran"
-            console.print(f"{lead} {row['dtype']} {row['layout']} {sizes(row)}: {row['detail']}")
+            console.print(f"{lead} {problem_name(row)}: {row['detail']}")
 
 
 def print_failures(run: Mapping[str, Any]) -> None:
     # A compile error has been shown already, once for all its kernels.
     failures = [failure for failure in run["failures"] if failure["status"] != "build_failed"]
-    lines = [
+    entries = [
         "{status}: {kernel} on {problem} {options}".format(**failure).strip()
         + " ({rows} in all): {detail}".format(**failure)
+        + (f"\n  To reproduce: {failure['reproduce']}" if failure.get("reproduce") else "")
         for failure in failures
     ]
     failed = {failure["kernel"] for failure in failures}
-    lines += [
+    entries += [
         f"barred: {name} was {why}" for name, why in run["barred"].items() if name not in failed
     ]
-    for line in lines[:_MOST_FAILURES]:
-        print(line)
-    if len(lines) > _MOST_FAILURES:
-        print(f"...and {len(lines) - _MOST_FAILURES} more, which the report lists.")
+    for entry in entries[:_MOST_FAILURES]:
+        print(entry)
+    if len(entries) > _MOST_FAILURES:
+        print(f"...and {len(entries) - _MOST_FAILURES} more, which the report lists.")
+    unbuilt = [f for f in run["failures"] if f["status"] == "build_failed" and f.get("reproduce")]
+    if unbuilt:
+        first = unbuilt[0]
+        print(f"build_failed: {first['kernel']} (the first of {len(unbuilt)})")
+        print(f"  To reproduce: {first['reproduce']}")
+
+
+def print_changes(changes: Changes) -> None:
+    console = plain_console()
+    console.print(f"\nAgainst {changes.against}:", soft_wrap=True)
+    for section in changes.sections:
+        console.print(section.summary, soft_wrap=True)
+        if not section.rows:
+            continue
+        table = _table()
+        for column in section.columns:
+            justify: Any = "right" if column.figure else "left"
+            table.add_column(column.heading, justify=justify, overflow="fold")
+        for row in section.rows[:_MOST_CHANGES]:
+            table.add_row(*row)
+        console.print(table)
+        if len(section.rows) > _MOST_CHANGES:
+            console.print(f"...and {len(section.rows) - _MOST_CHANGES} more, in the report.")
+    console.soft_wrap = True
+    for what, before, after in changes.differences:
+        console.print(f"Warning: the {what} differs. It was {before}, and is now {after}.")
+    for line in (*changes.notes, changes.conclusion):
+        console.print(line)

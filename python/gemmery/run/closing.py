@@ -6,7 +6,9 @@ from pathlib import Path
 
 from gemmery.bench.results import BEST_COLUMNS, read_rows
 from gemmery.errors import BuildError
-from gemmery.report.terminal import print_failures, print_winners
+from gemmery.report.changes import describe
+from gemmery.report.terminal import print_changes, print_failures, print_winners
+from gemmery.run.comparing import comparison_of
 from gemmery.run.steps import Steps
 
 
@@ -19,6 +21,9 @@ def close(steps: Steps, wanted: Set[str], measured: bool, outputs: Sequence[Path
         print_winners(read_rows(files.best, BEST_COLUMNS), run)
         print_failures(run)
         failed |= {failure["kernel"] for failure in run["failures"]}
+    comparison = comparison_of(steps) if "compare" in wanted else None
+    if comparison:
+        print_changes(describe(comparison))
     for path in outputs:
         print(f"See {os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path}")
     counts = steps.progress.counts
@@ -30,3 +35,6 @@ def close(steps: Steps, wanted: Set[str], measured: bool, outputs: Sequence[Path
     )
     if failed:
         raise BuildError(f"{len(failed)} of the kernels failed")
+    if comparison and not comparison.passed:
+        cause = "there is a regression" if comparison.regressed else "nothing could be compared"
+        raise BuildError(f"{cause} against {comparison.against}")

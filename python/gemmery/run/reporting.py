@@ -1,13 +1,24 @@
-"""The `report` step."""
+"""The steps that write report.html and compare.md."""
 
 from pathlib import Path
 
 from gemmery.files import write_atomically
+from gemmery.report.changes import describe
+from gemmery.report.markdown import render_markdown
+from gemmery.run.comparing import comparison_of
 from gemmery.run.steps import Steps
 
 
 def write_report(steps: Steps, path: Path) -> None:
     from gemmery.report.html import render_report  # matplotlib takes a second to import
 
-    title = f"{steps.selection.name} on {steps.selection.arch.name}"
-    write_atomically(path, render_report(steps.selection.result_files, title))
+    comparison = comparison_of(steps) if steps.settings.against else None
+    write_atomically(path, render_report(steps.selection.result_files, _title(steps), comparison))
+
+
+def write_markdown(steps: Steps, path: Path) -> None:
+    write_atomically(path, render_markdown(describe(comparison_of(steps)), _title(steps)))
+
+
+def _title(steps: Steps) -> str:
+    return f"{steps.selection.name} on {steps.selection.arch.name}"

@@ -2,20 +2,44 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Set
 from typing import TYPE_CHECKING, Any
 
-from gemmery.run import reporting
+from SCons.Script import GetOption
+
+from gemmery.run import comparing, reporting
 
 if TYPE_CHECKING:
     from .graph import Graph
 
 
 def declare_reports(graph: Graph, wanted: Set[str]) -> list[Any]:
-    if "report" not in wanted:
+    if not wanted & {"report", "compare"}:
         return []
-    path = graph.selection.folder / "report.html"
     sources = [*graph.results, *graph.room("report")]
-    return graph.make_whole(
-        [path], sources, "write", lambda: reporting.write_report(graph.steps, path)
-    )
+    writers = {"report.html": reporting.write_report}
+    if "compare" in wanted or graph.steps.settings.against:
+        sources += _comparison_sources(graph)
+    if "compare" in wanted:
+        writers["compare.md"] = reporting.write_markdown
+    nodes = []
+    for name, write in writers.items():
+        path = graph.selection.folder / name
+        step = functools.partial(write, graph.steps, path)
+        nodes += graph.make_whole([path], sources, "write", step)
+    return nodes
+
+
+def _comparison_sources(graph: Graph) -> list[Any]:
+    """The earlier file is a value rather than a node, since it may be this run's own target."""
+    steps = graph.steps
+    earlier = comparing.earlier_results(steps)
+    if not GetOption("no_exec"):
+        comparing.keep_earlier_results(steps)
+    return [
+        graph.fact("against", f"{steps.settings.against!r} ({earlier.sha256[:12]})"),
+        graph.fact("threshold", steps.settings.threshold),
+        graph.fact("narrowed", comparing.is_narrowed(steps)),
+        *graph.room("compare"),
+    ]

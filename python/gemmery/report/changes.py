@@ -1,0 +1,140 @@
+"""A comparison in words and tables, for the terminal, the Markdown and the HTML to lay out."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gemmery.compare.noise import Estimate
+from gemmery.compare.timings import Timing
+from gemmery.compare.verdicts import Comparison, Verdict, WinnerChange, paired_times
+from gemmery.report.cells import kind_name
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    figure: bool = False
+    quoted: bool = False  # it holds users' text
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    summary: str
+    columns: tuple[Column, ...]
+    rows: list[tuple[str, ...]]  # only what changed, the worst first
+
+
+@dataclass(frozen=True)
+class Changes:
+    """Users' text is only in `against`, in `differences` and in the quoted columns."""
+
+    against: str
+    passed: bool
+    conclusion: str
+    differences: list[tuple[str, str, str]]
+    notes: list[str]
+    sections: list[Section]
+
+
+_VERDICT, _MOVED = Column("Verdict"), (Column("Time", figure=True), Column("Noise", figure=True))
+
+
+def percent(change: float) -> str:
+    return f"{math.expm1(change):+.1%}"
+
+
+def describe(comparison: Comparison) -> Changes:
+    notes = []
+    if comparison.identical:
+        notes.append(
+            "Warning: both files hold the same measurements. "
+            "What has not changed is measured again only with remeasure=1."
+        )
+    if comparison.left_out:
+        notes.append(f"Earlier kernels outside this selection, left out: {comparison.left_out}.")
+    return Changes(
+        comparison.against,
+        comparison.passed,
+        _conclusion(comparison),
+        comparison.differences,
+        notes,
+        [_kernels(comparison), _winners(comparison)],
+    )
+
+
+def _conclusion(comparison: Comparison) -> str:
+    bar = f"both the threshold of {comparison.threshold:g}% and the noise"
+    if comparison.regressed:
+        return f"Regression: something is newly broken, or slower by more than {bar}."
+    if not comparison.passed:
+        return "Nothing to compare: no problem has a verified time in both files."
+    return f"No regression: nothing is newly broken, or slower by more than {bar}."
+
+
+def _tally(verdicts: Iterable[Verdict]) -> str:
+    counts = Counter(verdicts)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict if counts[verdict])
+
+
+def _worst_first(verdict: Verdict, moved: Estimate | None) -> tuple[int, float]:
+    return list(Verdict).index(verdict), -abs(moved.change) if moved else 0
+
+
+def _moved(moved: Estimate | None) -> tuple[str, str]:
+    if moved is None:
+        return "", ""
+    noise = math.expm1(math.copysign(moved.noise, moved.change))  # in the change's direction
+    return percent(moved.change), f"{abs(noise):.1%}"
+
+
+def _kernels(comparison: Comparison) -> Section:
+    changed = [kernel for kernel in comparison.kernels if kernel.verdict != Verdict.SAME]
+    changed.sort(key=lambda kernel: _worst_first(kernel.verdict, kernel.estimate))
+    summary = f"Kernels: {_tally(kernel.verdict for kernel in comparison.kernels)}."
+    if comparison.mean_change is not None:
+        summary += f" Mean change in time: {percent(comparison.mean_change)}."
+    columns = (
+        _VERDICT, Column("Kernel", quoted=True), *_MOVED, Column("Problems", figure=True),
+        Column("Note", quoted=True),
+    )  # fmt: skip
+    rows: list[tuple[str, ...]] = [
+        (k.verdict, k.kernel, *_moved(k.estimate), str(k.problems or ""), k.note) for k in changed
+    ]
+    return Section("kernels", summary, columns, rows)
+
+
+def _winners(comparison: Comparison) -> Section:
+    changed = [winner for winner in comparison.winners if winner.verdict != Verdict.SAME]
+    changed.sort(key=lambda winner: _worst_first(winner.verdict, winner.estimate))
+    summary = f"Winners: {_tally(winner.verdict for winner in comparison.winners)}."
+    if comparison.all_winners:
+        change, noise = _moved(comparison.all_winners)
+        summary += f" All together: {comparison.overall} ({change}, noise {noise})."
+    columns = (
+        _VERDICT, Column("Problem", quoted=True), *_MOVED, Column("Was us", figure=True),
+        Column("Now us", figure=True), Column("Winner", quoted=True),
+    )  # fmt: skip
+    shapes = Counter(winner.problem.shape for winner in comparison.winners)
+    rows = [_winner_row(winner, shapes[winner.problem.shape] > 1) for winner in changed]
+    return Section("winners", summary, columns, rows)
+
+
+def _winner_row(winner: WinnerChange, has_twin: bool) -> tuple[str, ...]:
+    problem, old, new = winner.problem, winner.before, winner.after
+    name = f"{kind_name(*problem[:3])} {problem.sizes}" + f" #{problem.number}" * has_twin
+    paired = paired_times(old, new) if old and new else None
+    times = paired or [row and (row.final_ms or row.screen_ms) for row in (old, new)]
+    was, now = _candidate(old), _candidate(new)
+    return (
+        winner.verdict,
+        name.strip(),
+        *_moved(winner.estimate),
+        *(f"{time * 1e3:,.1f}" if time else "" for time in times),
+        f"{now}, was {was}" if old and was != now else now,
+    )
+
+
+def _candidate(row: Timing | None) -> str:
+    return f"{row.kernel} {row.options}".strip() if row else "none"
