@@ -9,7 +9,8 @@ def test_the_report_is_one_offline_file_with_every_section(cpu_release):
     report = render_report(files, "a <title>")
     assert report == render_report(files, "a <title>")
     assert re.findall("<h2.*?>(.*)</h2>", report) == [
-        "Winners", "Speed-up by problem", "Roofline", "Failures", "Kernels", "Machine and method",
+        "Winners", "Speed-up by problem", "Roofline", "Heat map", "Parameters", "All results",
+        "Failures", "Kernels", "Machine and method",
     ]  # fmt: skip
     assert report.count("<svg") == 2
     assert not re.search(r"""(src|href)=["'](?!#)""", report)

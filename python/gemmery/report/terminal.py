@@ -42,8 +42,9 @@ def _winners_table(rows: Sequence[Row]) -> Table:
     in_flop = any(map(counts_flop, rows))
     has_baseline = any(row["baseline_ms"] for row in rows)
     table = _table()
-    widest = min(max(len(row["sizes"]) for row in rows), _WIDEST_SIZES)
-    table.add_column(" ".join(kind_of(rows[0])).strip(), overflow="fold", width=max(widest, 13))
+    kind = " ".join(kind_of(rows[0])).strip()
+    widest = max(len(kind), *(len(row["sizes"]) for row in rows))
+    table.add_column(kind, overflow="fold", width=min(widest, _WIDEST_SIZES))
     table.add_column(f"winner ({prefix}...)" if prefix else "winner", overflow="fold")
     headings = ["us", "TFLOP/s" if in_flop else "GB/s"]
     for heading in headings + ["vendor us", "speed-up"] * has_baseline:
@@ -108,8 +109,12 @@ def print_changes(changes: Changes) -> None:
             continue
         table = _table()
         for column in section.columns:
-            justify: Any = "right" if column.figure else "left"
-            table.add_column(column.heading, justify=justify, overflow="fold")
+            table.add_column(
+                column.heading,
+                justify="right" if column.figure else "left",
+                overflow="fold",
+                no_wrap=not column.quoted,
+            )
         for row in section.rows[:_MOST_CHANGES]:
             table.add_row(*row)
         console.print(table)

@@ -1,0 +1,64 @@
+"""Results of several operations, some with no baseline and no FLOP."""
+
+import re
+
+import pytest
+
+from gemmery.bench.results import BEST_COLUMNS, read_rows
+from gemmery.report.cells import common_prefix
+from gemmery.report.html import render_report
+from gemmery.report.terminal import print_failures, print_winners
+
+GROUPS = "+".join(f"{m}x64x64" for m in range(100, 130))
+COMMAND = "scons sweep='a b' only=gemm_bf16_rcr_bad <in"
+
+
+@pytest.fixture
+def rows(made_up):
+    vendor = {"baseline": "cuBLAS", "baseline_ms": 0.012, "speedup": 1.2}
+    return [
+        made_up.row("gemm_bf16_rcr_h_128", 0, 0.01, sizes="1024x1024x1024@32", **vendor),
+        made_up.row("gemm_bf16_rcr_h_16", 1, 0.02, **vendor),
+        made_up.row("gemm_bf16_rcr_bad", 1, "wrong", detail="3 differ", reproduce=COMMAND),
+        made_up.row("grouped_h_64", 2, 0.04, operation="grouped", sizes=GROUPS, device="H200"),
+        made_up.row("softmax_warp_4", 0, 0.002, operation="softmax", flops=0, sizes="8x4096"),
+    ]
+
+
+def test_the_terminal_has_a_table_for_each_operation(made_up, rows, tmp_path, capsys):
+    files = made_up.files(tmp_path, rows)
+    print_winners(read_rows(files.best, BEST_COLUMNS), files.read_run())
+    print_failures(files.read_run())
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    for expected in (
+        "gemm bf16 rcr winner (gemm_bf16_rcr_h_...) us TFLOP/s vendor us speed-up",
+        "1024x1024x1024@32 128 10.0 400 12.0 1.200",
+        "grouped bf16 rcr winner (grouped_h_...) us TFLOP/s",
+        f"{GROUPS[:40]} 64 40.0 100",
+        GROUPS[280:],
+        "softmax bf16 rcr winner (softmax_warp_...) us GB/s",
+        "8x4096 4 2.0 2,500",
+        "On H100 and H200 (580): 1.200x cuBLAS, geometric mean.",
+        f"To reproduce: {COMMAND}",
+    ):
+        assert expected in lines
+
+
+def test_the_report_shows_what_each_operation_has(made_up, rows, tmp_path):
+    report = render_report(made_up.files(tmp_path, rows), "t")
+    assert re.findall(r">([\d,]+ \w+/s)<", report) == [
+        "400 TFLOP/s", "200 TFLOP/s", "100 TFLOP/s", "2,500 GB/s",
+    ]  # fmt: skip
+    assert (report.count("<svg"), GROUPS in report) == (2, True)
+    assert "scons sweep=&#39;a b&#39; only=gemm_bf16_rcr_bad &lt;in" in report
+
+    report = render_report(made_up.files(tmp_path, rows[-1:]), "t")
+    assert ("<svg" in report, "2,500 GB/s" in report) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("names", "prefix"),
+    [(["a_b_12", "a_b_13", ""], "a_b_"), (["a_b", "a_b_c"], "a_"), (["a_", "a_b"], ""), ([], "")],
+)
+def test_a_common_prefix_leaves_something_of_each_name(names, prefix):
+    assert common_prefix(names) == prefix
