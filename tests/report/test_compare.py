@@ -43,8 +43,8 @@ def test_every_fate_of_a_winner(made_up):
     after = [
         row("b", 0, 2, final_ms=2),
         row("c", 0, 0.1, barred="wrong on another"),
-        row("a", 1, 0.2, final_ms=1),
-        row("b", 1, 0.6, final_ms=0.5),
+        row("a", 1, 0.45, final_ms=1),
+        row("b", 1, 0.5, final_ms=0.5),
         row("a", 2, "unsupported"),
         row("a", 4, 1),
         row("a", 5, 1),

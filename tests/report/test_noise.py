@@ -82,6 +82,15 @@ def test_a_wide_spread_counts_as_noise(made_up):
     assert (passes(0.001), passes(0.05)) == (False, True)
 
 
+def test_a_winner_is_slower_only_if_the_screen_agrees(made_up):
+    def verdict(screen):
+        before = [made_up.row("k", p, 1, final_ms=1) for p in range(12)]
+        after = [before[0] | {"latency_ms": screen, "final_ms": 1.3}, *before[1:]]
+        return made_up.compare(before, after).winners[0].verdict
+
+    assert (verdict(screen=1.28), verdict(screen=1)) == ("slower", "within noise")
+
+
 def test_more_verdicts_widen_the_noise(made_up):
     def noise(kernels):
         rows = [made_up.row(f"k{k}", p, 1) for k in range(kernels) for p in range(4)]

@@ -23,7 +23,7 @@ class Shift(NamedTuple):
     """What happened on one problem."""
 
     change: float
-    spread: float  # of the replays, in both files
+    spread: float  # how far its own replays disagree
 
 
 class Estimate(NamedTuple):

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gemmery.bench.method import Status
@@ -48,26 +48,28 @@ class Timing(NamedTuple):
 
 def parse_timings(content: bytes, source: str) -> list[Timing]:
     try:
-        reader = csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""), strict=True)
-        header = next(reader, [])
-        lines = [(reader.line_num, cells) for cells in reader if cells]
+        timings = list(_timings(content.decode("utf-8-sig")))
     except (UnicodeDecodeError, csv.Error) as error:
         raise InputError(f"{source}: it is not CSV in UTF-8: {error}") from None
-    if absent := [column for column in _NEEDED if column not in header]:
-        raise InputError(
-            f"{source}: it is not a results.csv, as it has no column {', '.join(absent)}"
-        )
-    timings = []
-    for line, cells in lines:
-        try:
-            if len(cells) != len(header):
-                raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
-            timings.append(_timing(dict(zip(header, cells, strict=True))))
-        except ValueError as error:
-            raise InputError(f"{source}: line {line}: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{source}: {error}") from None
     if not timings:
         raise InputError(f"{source}: it has no rows")
     return timings
+
+
+def _timings(text: str) -> Iterator[Timing]:
+    reader = csv.reader(io.StringIO(text, newline=""), strict=True)
+    header = next(reader, [])
+    if absent := [column for column in _NEEDED if column not in header]:
+        raise ValueError(f"it is not a results.csv, as it has no column {', '.join(absent)}")
+    for cells in filter(None, reader):
+        try:
+            if len(cells) != len(header):
+                raise ValueError(f"it has {len(cells)} cells, and the header has {len(header)}")
+            yield _timing(dict(zip(header, cells, strict=True)))
+        except ValueError as error:
+            raise ValueError(f"line {reader.line_num}: {error}") from None
 
 
 def _timing(row: Mapping[str, str]) -> Timing:

@@ -113,7 +113,12 @@ def paired_times(old: Timing, new: Timing) -> tuple[float, float] | None:
 def shift_between(old: Timing | None, new: Timing | None) -> Shift | None:
     if old is None or new is None or (times := paired_times(old, new)) is None:
         return None
-    return Shift(math.log(times[1]) - math.log(times[0]), math.hypot(old.spread, new.spread))
+    assert old.screen_ms is not None
+    assert new.screen_ms is not None
+    change = math.log(times[1]) - math.log(times[0])
+    # The screen is a second witness: a final round that it contradicts was disturbed.
+    discord = abs(change - math.log(new.screen_ms) + math.log(old.screen_ms)) / 2
+    return Shift(change, max(math.hypot(old.spread, new.spread), discord))
 
 
 def compare(
