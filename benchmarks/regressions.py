@@ -7,6 +7,7 @@ if every verdict is the right one.
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -40,35 +41,32 @@ DEFAULTS = {
     "cpu": {"max_kernels": "10", "problems": ",".join(CPU_PROBLEMS)},
 }
 
-# A header, the line after which the clock starts, the line after which the kernel spins, and the
-# clock. On Hopper it starts once the previous launch has ended, as dependent launches overlap.
+# A header, a pattern for where the clock starts, and the clock. On Hopper it starts once the
+# previous launch has ended, since dependent launches overlap.
 PLANTS = {
     "sm_90a": (
         "hopper/kernel.cuh",
-        "  typename L::Accumulators sums;\n  ptx::wait_for_previous_grid();\n",
-        "  epilogue.wait_for_stores();\n",
+        r"Accumulators sums;\s+\w+::wait_for_previous_grid\(\);",
         "uint32_t(clock())",
     ),
-    "cpu": (
-        "cpu/gemm.hpp",
-        "    GEMMERY_TRY(job.workspace_.locate(call, workspace));\n",
-        "      job.compute_block(block, workspace + omp_get_thread_num() * job.thread_bytes_);\n",
-        "omp_get_wtime()",
-    ),
+    "cpu": ("cpu/gemm.hpp", r"char\* workspace = nullptr;", "omp_get_wtime()"),
 }
+SPIN = """
+  struct SpinAtTheEnd {{
+    const decltype({clock}) began = {clock};
+    ~SpinAtTheEnd() {{
+      for (const float due = ({clock} - began) * {factor}f; {clock} - began < due;) continue;
+    }}
+  }} spin{{}};
+"""
 
 
 def plant_slowdown(workspace: Path, arch: str, share: float) -> None:
-    header, start, end, clock = PLANTS[arch]
-    text = (DATA / "kernels" / header).read_text()
-    additions = {
-        start: f"const auto began = {clock};\n",
-        end: f"for (const float due = ({clock} - began) * {1 + share}f; {clock} - began < due;);\n",
-    }
-    for line, addition in additions.items():
-        if text.count(line) != 1:
-            raise SystemExit(f"{header} has changed: it no longer has, once, the lines\n{line}")
-        text = text.replace(line, line + addition)
+    header, start, clock = PLANTS[arch]
+    spin = SPIN.format(clock=clock, factor=1 + share)
+    text, count = re.subn(start, r"\g<0>" + spin, (DATA / "kernels" / header).read_text())
+    if count != 1:
+        raise SystemExit(f"{header} has changed: {start} matches {count} times, not once")
     (workspace / "kernels" / header).parent.mkdir(exist_ok=True)
     (workspace / "kernels" / header).write_text(text)
 

@@ -12,8 +12,8 @@ from gemmery.bench.results import RESULTS_FORMAT
 from gemmery.errors import InputError
 
 _NEEDED = ("kernel", "problem_idx", "M", "N", "K", "latency_ms", "verified")
-_CK_KIND = re.compile(r"gemm_([^_]+)_([rc]+)_")
-_CK_VARIANT = re.compile(r"_(batched|grouped|multid|multiabd)(?:_|$)")
+_CK_KIND = re.compile(r"gemm_([^_]+)_([rc]{3})[rc]?_")  # a fourth letter is the Ds' order
+_CK_VARIANT = re.compile(r"_(preshuffle|batched|grouped|multid|multiabd)(_.*)?$")
 _STATUSES = frozenset(Status)
 
 
@@ -106,7 +106,7 @@ def _implied_by_ck(row: Mapping[str, str]) -> dict[str, str]:
         status = Status.WRONG
     else:
         status = Status.OK if _number(row, "latency_ms") else Status.UNSUPPORTED
-    operation = f"gemm_{variant[1]}" if variant else "gemm"
+    operation = f"gemm{variant[0]}" if variant else "gemm"
     return {"operation": operation, "dtype": dtype, "layout": layout, "status": status}
 
 
