@@ -53,11 +53,11 @@ PLANTS = {
 }
 SPIN = """
   struct SpinAtTheEnd {{
-    const decltype({clock}) began = {clock};
-    ~SpinAtTheEnd() {{
+    decltype({clock}) began;
+    GEMMERY_HOST_DEVICE ~SpinAtTheEnd() {{
       for (const float due = ({clock} - began) * {factor}f; {clock} - began < due;) continue;
     }}
-  }} spin{{}};
+  }} spin{{{clock}}};
 """
 
 
