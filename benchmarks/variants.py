@@ -15,6 +15,7 @@ from gemmery.bench.method import METHODS
 from gemmery.bench.results import BEST_COLUMNS, Row, read_rows
 
 METHOD = METHODS["nvidia"]
+HEAD_START = 4_000_000  # cycles in which the host queues the work, so that its time is left out
 Call = Callable[..., Any]
 Line = tuple[str, str, float, float]  # the variant, its peer, and their microseconds
 
@@ -25,6 +26,7 @@ def normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
 
 def elapsed(work: Callable[[], object]) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(HEAD_START)
     start.record()
     work()
     end.record()

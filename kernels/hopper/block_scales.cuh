@@ -1,44 +1,44 @@
-// A thread's block scales, loaded one step ahead of their use. A step is one block of K, and a
-// tile's columns lie in one block of N.
+// Block scales travel with their stage. A step is one block of K, and a tile's columns lie in one
+// block of N. A warp of their own copies them, since TMA would take only some of their layouts.
 #pragma once
 
 #include "hopper/layout.cuh"
 
 namespace gemmery::hopper {
 
+// For a whole warp. The stage's barrier counts each lane once its copies have landed.
 template <class L>
-class BlockScales {
- public:
-  // (row, column) is the warp's first accumulator.
-  __device__ BlockScales(const Problem<L>& p, int row, int column)
-      : of_a_(p.scales_a),
-        of_b_(p.scales_b),
-        row_(row + threadIdx.x % 32 / 4),
-        last_row_(p.m - 1),
-        column_block_(smaller(column, p.n - 1) / kScaleBlock) {}
-
-  __device__ __forceinline__ void load(int step) {
-    if constexpr (L::kScalingA == kByBlock) {
+__device__ __forceinline__ void copy_block_scales(const Problem<L>& p, int row, int column,
+                                                  int step, uint32_t to, uint32_t full) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (L::kScalingA == kByBlock) {
+    const Scales& scales = p.scales_a;
+    const float* from =
+        scales.data + (row + lane) * scales.row_stride + step * scales.column_stride;
 #pragma unroll
-      for (int i = 0; i < 2 * L::kRowBlocks; ++i) {
-        // In 32 bits, which the host has checked, to spare registers.
-        const int row = smaller(row_ + i / 2 * 64 + i % 2 * 8, last_row_);
-        a_[i] = of_a_.data[row * int(of_a_.row_stride) + step * int(of_a_.column_stride)];
-      }
-    }
-    if constexpr (L::kScalingB == kByBlock) b_ = of_b_.at(step, column_block_);
+    for (int first = 0; first < L::kRows; first += 32, from += 32 * scales.row_stride)
+      if (row + first + lane < p.m) ptx::copy_async<4>(to + 4 * (first + lane), from);
   }
+  if constexpr (L::kScalingB == kByBlock) {
+    const Scales& scales = p.scales_b;
+    if (lane == 0 && column < p.n)
+      ptx::copy_async<4>(to + 4 * L::kRows, scales.data + step * scales.row_stride +
+                                                column / kScaleBlock * scales.column_stride);
+  }
+  ptx::barrier_arrive_after_copies(full);
+}
 
-  __device__ __forceinline__ void multiply_out(float (&factors)[L::kRowBlocks][2]) const {
+// Of a lane's two rows in each block. `row` is its first, within the tile.
+template <class L>
+__device__ __forceinline__ void read_block_scales(uint32_t from, int row,
+                                                  float (&factors)[L::kRowBlocks][2]) {
+  const float of_b = L::kScalingB == kByBlock ? ptx::load_shared_float(from + 4 * L::kRows) : 1;
 #pragma unroll
-    for (int i = 0; i < 2 * L::kRowBlocks; ++i)
-      factors[i / 2][i % 2] = L::kScalingA == kByBlock ? a_[i] * b_ : b_;
+  for (int i = 0; i < 2 * L::kRowBlocks; ++i) {
+    factors[i / 2][i % 2] = of_b;
+    if constexpr (L::kScalingA == kByBlock)
+      factors[i / 2][i % 2] *= ptx::load_shared_float(from + 4 * (row + i / 2 * 64 + i % 2 * 8));
   }
-
- private:
-  Scales of_a_, of_b_;
-  int row_, last_row_, column_block_;
-  float a_[2 * L::kRowBlocks], b_ = 1;
-};
+}
 
 }  // namespace gemmery::hopper

@@ -12,11 +12,10 @@ namespace gemmery::hopper {
 template <class L>
 class Epilogue {
   using Element = typename L::Output;
-  static constexpr int kChunksAcross = ceil_div(L::kColumns, L::kChunkColumns);
-  static constexpr int kChunks = L::kRowBlocks * kChunksAcross;
-  static constexpr int kFirstHeld = kChunks - L::kHeldChunks;
-  static constexpr int kSquares = L::kChunkColumns / 16;  // of 16x16: one stmatrix each
-  using Rounded = uint32_t[kSquares][4];
+  using Chunk = Chunks<L>;
+  using Rounded = typename Chunk::Packed;
+  static constexpr int kChunksAcross = Chunk::kAcross, kChunks = Chunk::kCount;
+  static constexpr int kFirstHeld = kChunks - L::kHeldChunks, kSquares = Chunk::kSquares;
 
  public:
   __device__ Epilogue(const TensorMaps& maps, const Arguments<L>& arguments, SharedMemory<L> shared,
@@ -33,7 +32,12 @@ class Epilogue {
     const Scalars& scalars = arguments_.job.scalars;
     const float factor = common_factor(problem, scalars);
     if (factor != 1) scale(sums, factor);
-    if constexpr (L::kFuses) fuse_in_place(sums, problem, scalars.op_scale, row, column);
+    if constexpr (L::kStagesDs) {
+      wait_for_stores();
+      fuse_through_staging(sums, problem, scalars.op_scale, row, column, staging_);
+    } else if constexpr (L::kFuses) {
+      fuse_in_place(sums, problem, scalars.op_scale, row, column);
+    }
     if constexpr (L::kStagesOutput) {
       if (L::kBatching == kGrouped && member != member_)
         ptx::acquire_tensor_map(&arguments_.maps(maps_, member).c);
@@ -91,27 +95,11 @@ class Epilogue {
     next_held_ = 0;
   }
 
-  // Where the width is no multiple of a chunk, the last chunk overlaps the one before it and
-  // stores some values twice, so that one tensor map serves.
-  __device__ static constexpr int first_column(unsigned chunk) {
-    return smaller<int>(chunk % kChunksAcross * L::kChunkColumns, L::kColumns - L::kChunkColumns);
-  }
-
   // The chunk's first element in C, as (along a line, line).
   __device__ int2 origin(unsigned chunk) const {
-    const int row = row_ + chunk / kChunksAcross * 64, column = column_ + first_column(chunk);
+    const int row = row_ + chunk / kChunksAcross * 64,
+              column = column_ + Chunk::first_column(chunk);
     return L::kSwap ? int2{row, column} : int2{column, row};
-  }
-
-  __device__ static uint32_t offset_of(int line, int x) {
-    const uint32_t offset = (line * L::kChunkLength + x) * 2;
-    return L::kChunkLength == kLine ? offset ^ line % 8 * 16 : offset;
-  }
-
-  // The line of eight elements that this lane addresses for stmatrix and ldmatrix.
-  __device__ static uint32_t square_offset(int square) {
-    const int row = lane() & 8, column = square * 16 + lane() / 16 * 8;
-    return L::kSwap ? offset_of(column + lane() % 8, row) : offset_of(row + lane() % 8, column);
   }
 
   __device__ __forceinline__ static void scale(typename L::Accumulators& sums, float factor) {
@@ -123,7 +111,7 @@ class Epilogue {
 
   __device__ __forceinline__ static void round(const typename L::Accumulators& sums, int chunk,
                                                Rounded& to) {
-    const float* from = sums[chunk / kChunksAcross] + first_column(chunk) / 2;
+    const float* from = sums[chunk / kChunksAcross] + Chunk::first_column(chunk) / 2;
 #pragma unroll
     for (int i = 0; i < 4 * kSquares; ++i)
       to[i / 4][i % 4] = pack(Element{}, from[2 * i], from[2 * i + 1]);
@@ -139,8 +127,8 @@ class Epilogue {
   __device__ __forceinline__ static void stage(const Rounded& from, uint32_t buffer) {
 #pragma unroll
     for (int i = 0; i < kSquares; ++i)
-      ptx::store_matrices<L::kSwap>(buffer + square_offset(i), from[i][0], from[i][1], from[i][2],
-                                    from[i][3]);
+      ptx::store_matrices<L::kSwap>(buffer + Chunk::square_offset(i), from[i][0], from[i][1],
+                                    from[i][2], from[i][3]);
   }
 
   __device__ __forceinline__ void send(int chunk) const {
@@ -174,7 +162,7 @@ class Epilogue {
       const int line = first + lane() / kLanesAcross;
 #pragma unroll
       for (int along = 0; along < L::kChunkLength; along += kLanesAcross)
-        visit(element + along, offset_of(line, x + along), line < lines && along < room);
+        visit(element + along, Chunk::offset_of(line, x + along), line < lines && along < room);
       element += 32 / kLanesAcross * c.pitch;
     }
   }
@@ -203,19 +191,15 @@ class Epilogue {
     for (int fetched = 0; fetched < kChunks; ++fetched) {
       fetch(fetched);
       Rounded old;
-#pragma unroll
-      for (int i = 0; i < kSquares; ++i)
-        ptx::load_matrices<L::kSwap>(staging_ + square_offset(i), old[i]);
+      Chunk::read(staging_, old);
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
         if (chunk != fetched) continue;
-        const int start = first_column(chunk) / 2;
-        const int overlapped = chunk % kChunksAcross * L::kChunkColumns / 2 - start;
 #pragma unroll
         for (int i = 0; i < 8 * kSquares; ++i)
-          if (i >= overlapped)
-            sums[chunk / kChunksAcross][start + i] +=
-                arguments_.job.scalars.beta * widen(Element{}, old[i / 8][i / 2 % 4] >> i % 2 * 16);
+          if (i >= Chunk::overlapped(chunk))
+            sums[chunk / kChunksAcross][Chunk::first_column(chunk) / 2 + i] +=
+                arguments_.job.scalars.beta * Chunk::element(old, i);
       }
     }
   }

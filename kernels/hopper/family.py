@@ -75,8 +75,9 @@ class Block:
 
     @property
     def threads(self) -> int:
-        """The producer is one warp, but setmaxnreg works on whole warpgroups."""
-        return 128 * self.consumers + (128 if self.consumer_registers else 32)
+        """A warp produces, and one more copies block scales; setmaxnreg takes whole warpgroups."""
+        producers = 64 if "block" in self.operation.scaling else 32
+        return 128 * self.consumers + (128 if self.consumer_registers else producers)
 
     @property
     def resident_blocks(self) -> int:
@@ -105,10 +106,20 @@ class Block:
         return min(self.chunks, spare // (self.chunk_columns // 4))
 
     @property
+    def fewest_buffers(self) -> int:
+        """A chunk of each 16-bit D passes through them too."""
+        return 1 if self.operation.output == "fp32" else max(self.operation.d_tensors, 1)
+
+    @property
+    def least_bytes(self) -> int:
+        return self.bytes_with(self.fewest_buffers)
+
+    @property
     def staging_buffers(self) -> int:
-        """One for each of a warp's chunks, as far as the stages leave room."""
-        limit = SHARED_BYTES_OF_TWO if self.bytes_with(1) <= SHARED_BYTES_OF_TWO else SHARED_BYTES
-        return max((n for n in range(1, self.chunks + 1) if self.bytes_with(n) <= limit), default=1)
+        """As many as a warp's chunks can use, and the stages leave room for."""
+        limit = SHARED_BYTES_OF_TWO if self.least_bytes <= SHARED_BYTES_OF_TWO else SHARED_BYTES
+        counts = range(self.fewest_buffers, self.chunks * self.fewest_buffers + 1)
+        return max((n for n in counts if self.bytes_with(n) <= limit), default=counts[0])
 
     @property
     def shared_bytes(self) -> int:
@@ -116,7 +127,8 @@ class Block:
 
     def bytes_with(self, staging_buffers: int) -> int:
         warps = 4 * self.consumers
-        stages = self.stages * (self.tile_m + self.tile_n) * self.depth * 2
+        scales = 4 * (self.rows + 1) if "block" in self.operation.scaling else 0
+        stages = self.stages * ((self.tile_m + self.tile_n) * self.depth * 2 + scales)
         staging = warps * staging_buffers * 16 * self.chunk_columns * 2
         return stages + staging + 8 * (2 * self.stages + warps + 2)
 
@@ -127,8 +139,8 @@ def block_for(point: Point) -> Block:
     if budget is None:
         return Block(**point)
     none = Block(**{**point, "stages": 0})
-    each = replace(none, stages=1).bytes_with(1) - none.bytes_with(1)
-    return replace(none, stages=min((budget - none.bytes_with(1)) // each, MOST_STAGES))
+    each = replace(none, stages=1).least_bytes - none.least_bytes
+    return replace(none, stages=min((budget - none.least_bytes) // each, MOST_STAGES))
 
 
 def wgmma_shape(
@@ -209,7 +221,7 @@ def shared_memory(**point: Any) -> str | None:
     block = block_for(point)
     if block.stages < 2:
         return f"stages={point['stages']} leaves room for fewer than 2 stages"
-    if (needed := block.bytes_with(1)) > SHARED_BYTES:
+    if (needed := block.least_bytes) > SHARED_BYTES:
         return f"{block.stages} stages need {needed} bytes, and a block has {SHARED_BYTES}"
     return None
 

@@ -1,9 +1,10 @@
 // What a variant does to one warp's accumulators where they are: the scales and the op, and the
-// store of an fp32 output. A lane's pairs of columns are whole, since the host wants an even N.
+// store of an fp32 output. A lane's pairs of columns are whole, since the host wants at least an
+// even N.
 #pragma once
 
 #include "common/epilogue.hpp"
-#include "hopper/layout.cuh"
+#include "hopper/chunks.cuh"
 
 namespace gemmery::hopper {
 
@@ -40,13 +41,59 @@ __device__ __forceinline__ void prefetch_ds(const Problem<L>& p, int row, int co
 template <class L>
 __device__ __forceinline__ void fuse_in_place(typename L::Accumulators& sums, const Problem<L>& p,
                                               float op_scale, int row, int column) {
-  // ptxas would issue all the loads at once, and spill.
-  constexpr int kPairsInFlight = 64 / larger<int>(L::kDs * sizeof(typename L::Output::Bits) / 2, 1);
-  int done = 0;
   for_each_pair<L>(sums, row, column, [&](float* pair, int r, int c) {
     fuse<2>(p, op_scale, smaller(r, p.m - 1), smaller(c, p.n - 2), pair);
-    if (++done % kPairsInFlight == 0) __syncwarp();
   });
+}
+
+// For 16-bit Ds, which a lane could load only 4 bytes at a time in the accumulators' order: that
+// takes 13 us for a 128x256 tile. Whole lines go through the warp's free staging buffers instead.
+template <class L>
+__device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& sums,
+                                                     const Problem<L>& p, float op_scale, int row,
+                                                     int column, uint32_t staging) {
+  using Chunk = Chunks<L>;
+  constexpr int kAhead = smaller(L::kStagingBuffers / L::kDs, Chunk::kCount);
+  constexpr int kVectors = L::kChunkColumns / 8;
+  const auto buffer = [&](int chunk, int d) {
+    return staging + (chunk % kAhead * L::kDs + d) * L::kChunkBytes;
+  };
+  const auto request = [&](int chunk) {
+#pragma unroll 1
+    for (unsigned index = threadIdx.x % 32; index < 16 * kVectors && chunk < Chunk::kCount;
+         index += 32) {
+      const int line = index / kVectors, x = index % kVectors * 8;
+      const int r = row + chunk / Chunk::kAcross * 64 + line,
+                c = column + Chunk::first_column(chunk) + x;
+#pragma unroll
+      for (int d = 0; d < L::kDs; ++d)
+        if (r < p.m && c < p.n)
+          ptx::copy_async<16>(buffer(chunk, d) + Chunk::offset_of(line, x),
+                              p.d[d].data + r * p.d[d].pitch + c);
+    }
+    ptx::commit_copies();
+  };
+#pragma unroll
+  for (int chunk = 0; chunk < kAhead; ++chunk) request(chunk);
+#pragma unroll
+  for (int chunk = 0; chunk < Chunk::kCount; ++chunk) {
+    ptx::wait_for_copies<kAhead - 1>();
+    __syncwarp();
+    typename Chunk::Packed ds[L::kDs];
+#pragma unroll
+    for (int d = 0; d < L::kDs; ++d) Chunk::read(buffer(chunk, d), ds[d]);
+    __syncwarp();
+    request(chunk + kAhead);
+#pragma unroll
+    for (int i = 0; i < 8 * Chunk::kSquares; ++i) {
+      if (i < Chunk::overlapped(chunk)) continue;
+      float& sum = sums[chunk / Chunk::kAcross][Chunk::first_column(chunk) / 2 + i];
+      float inputs[1 + L::kDs] = {sum};
+#pragma unroll
+      for (int d = 0; d < L::kDs; ++d) inputs[1 + d] = Chunk::element(ds[d], i);
+      sum = apply<typename L::Op, 1 + L::kDs>(op_scale, inputs);
+    }
+  }
 }
 
 template <class L>

@@ -116,14 +116,12 @@ class HopperGemm {
     // A store that ends inside a 16-byte unit is left to ordinary instructions.
     arguments_.c_by_tma =
         L::kStagesOutput && stack(p.c, job().c_step).addressable() && p.n % 8 == 0;
+    constexpr int kRun = L::kStagesDs ? 8 : 2;
     if constexpr (L::kFuses || !L::kStagesOutput)
-      if (!outputs_in_runs(p, 2))
+      if (!outputs_in_runs(p, kRun))
         return fail(GEMMERY_UNSUPPORTED,
-                    "alignment: this variant needs an even N, and aligned pairs in C and the Ds");
-    if constexpr (L::kScalingA == kByBlock)
-      if (p.m * p.scales_a.row_stride + ceil_div(p.k, kScaleBlock) * p.scales_a.column_stride >
-          INT32_MAX)
-        return fail(GEMMERY_UNSUPPORTED, "extent: A's scales span more than 2^31 elements");
+                    "alignment: this variant needs the rows of C and the Ds in aligned runs of %d",
+                    kRun);
     if (kInGroups && p.k == 0)
       return fail(GEMMERY_UNSUPPORTED, "shape: a group with outputs has K = 0");
     if (p.k == 0) return GEMMERY_OK;

@@ -1,4 +1,4 @@
-// The persistent, warp-specialised kernel: consumer warpgroups first, then the producer's warp.
+// The persistent, warp-specialised kernel: consumer warpgroups first, then the producer's warps.
 #pragma once
 
 #include "hopper/epilogue.cuh"
@@ -12,7 +12,7 @@ __device__ __forceinline__ void init_barriers(SharedMemory<L> shared) {
   static_assert(L::kStages <= 32, "a lane initialises a stage");
   const int lane = threadIdx.x % 32;
   if (lane < L::kStages) {
-    ptx::barrier_init<1>(shared.full(lane));
+    ptx::barrier_init<1 + 32 * L::kBlockScaled>(shared.full(lane));
     ptx::barrier_init<L::kTeamWarps * L::kClusterSize>(shared.empty(lane));
   }
   if (lane < L::kConsumerWarps) ptx::barrier_init<1>(shared.chunk_loaded(lane));
@@ -58,8 +58,7 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
       if constexpr (L::kDs > 0)
         prefetch_ds(arguments.problem(work.member), row(), place.first_column(work.column));
       if constexpr (L::kPromotes) {
-        multiplier.promote_each_step(
-            sums, work, {arguments.problem(work.member), row(), place.first_column(work.column)});
+        multiplier.promote_each_step(sums, steps);
       } else {
         multiplier.start(sums, steps, [&] {
           if (epilogue.holding()) epilogue.store_held_chunk();
@@ -109,6 +108,15 @@ __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
   if (warp >= L::kConsumerWarps) {
     if constexpr (L::kConsumerRegisters > 0) ptx::shrink_registers<L::kProducerRegisters>();
     if (warp == L::kConsumerWarps && ptx::elect_one()) produce(loader, queue, first);
+    if constexpr (L::kBlockScaled) {
+      if (warp == L::kConsumerWarps + 1) {
+        gpu::wait_for_previous_grid();
+        do loader.load_block_scales(first);
+        while (queue.next(first));
+        ptx::commit_copies();
+        ptx::wait_for_copies<0>();
+      }
+    }
   } else {
     if (warp == 0 && arguments.cache.prefetch && ptx::elect_one()) loader.prefetch(first);
     __syncwarp();

@@ -185,6 +185,8 @@ struct Layout : Config {
   static constexpr bool kStagesOutput = sizeof(typename C::Output::Bits) == 2;
   static constexpr bool kFuses = C::kHasOp || C::kScalingA == kByLine || C::kScalingB == kByLine;
 
+  static constexpr bool kStagesDs = kStagesOutput && C::kDs > 0;
+  static constexpr bool kBlockScaled = C::kScalingA == kByBlock || C::kScalingB == kByBlock;
   static constexpr bool kSplits = C::kBatching != kGrouped && !C::kStreamed;
 
   static constexpr int kPacking = 2 / sizeof(typename C::Element::Bits);
@@ -194,7 +196,9 @@ struct Layout : Config {
   static constexpr int kStagingOffset = C::kStages * kStageBytes;
   static constexpr int kBarrierOffset =
       kStagingOffset + kConsumerWarps * C::kStagingBuffers * kChunkBytes;
-  static_assert(kBarrierOffset + 8 * (2 * C::kStages + kConsumerWarps + 2) == C::kSharedBytes,
+  static constexpr int kScalesOffset = kBarrierOffset + 8 * (2 * C::kStages + kConsumerWarps + 2);
+  static constexpr int kScaleBytes = kBlockScaled ? 4 * (C::kRows + 1) : 0;  // for each stage
+  static_assert(kScalesOffset + C::kStages * kScaleBytes == C::kSharedBytes,
                 "family.py and this layout disagree about shared memory");
 
   // The first accumulator row of a warp of the team, in one of its blocks.
@@ -210,6 +214,9 @@ struct SharedMemory {
   __device__ uint32_t stage(int index) const { return base + index * L::kStageBytes; }
   __device__ uint32_t staging(int warp) const {
     return base + L::kStagingOffset + warp * L::kStagingBuffers * L::kChunkBytes;
+  }
+  __device__ uint32_t scales(int stage) const {
+    return base + L::kScalesOffset + stage * L::kScaleBytes;
   }
   __device__ uint32_t full(int stage) const { return barrier(stage); }
   __device__ uint32_t empty(int stage) const { return barrier(L::kStages + stage); }

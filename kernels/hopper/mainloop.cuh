@@ -90,6 +90,17 @@ class Loader {
     }
   }
 
+  // For another warp than the one that calls `load`.
+  __device__ void load_block_scales(const Work& work) {
+    const int row = rows_of(work).origin, column = columns_of(work).origin;
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step, ring_.advance()) {
+      wait_until_empty();
+      copy_block_scales(arguments_.problem(work.member), row, column, step,
+                        shared_.scales(ring_.stage), shared_.full(ring_.stage));
+    }
+  }
+
   // A block must outlive the other blocks' last arrivals on its barriers.
   __device__ void outwait_cluster() {
 #pragma unroll 1
@@ -164,7 +175,9 @@ template <class L>
 class Multiplier {
  public:
   __device__ Multiplier(SharedMemory<L> shared, int team_warp)
-      : shared_(shared), left_offset_(L::first_row(team_warp / 4 * 4, 0) * kLineBytes) {}
+      : shared_(shared),
+        left_offset_(L::first_row(team_warp / 4 * 4, 0) * kLineBytes),
+        row_(L::first_row(team_warp, 0) + threadIdx.x % 32 / 4) {}
 
   // Issues every step. `meanwhile` runs after each, while the tensor cores are busy.
   template <class Meanwhile>
@@ -196,19 +209,14 @@ class Multiplier {
 
   // In place of `start` and `finish`: each step is summed apart, and then added in fp32. The other
   // consumer keeps the tensor cores busy meanwhile.
-  __device__ __forceinline__ void promote_each_step(typename L::Accumulators& sums,
-                                                    const Work& work, BlockScales<L> scales) {
+  __device__ __forceinline__ void promote_each_step(typename L::Accumulators& sums, int steps) {
 #pragma unroll
     for (auto& block : sums)
 #pragma unroll
       for (float& sum : block) sum = 0;
-    int step = work.first_step;
-    scales.load(step);
 #pragma unroll 1
     do {
       float factors[L::kRowBlocks][2];
-      scales.multiply_out(factors);
-      scales.load(smaller(step + 1, work.end_step - 1));
       ptx::barrier_wait(shared_.full(ring_.stage), ring_.lap);
 #pragma unroll
       for (int block = 0; block < L::kRowBlocks; ++block) {
@@ -217,6 +225,7 @@ class Multiplier {
 #pragma unroll
         for (int k = 0; k < L::kDepth; k += 16) issue(part, block, k, k > 0);
         ptx::wgmma_commit();
+        if (block == 0) read_block_scales<L>(shared_.scales(ring_.stage), row_, factors);
         ptx::wgmma_wait<0>();
         if (block == L::kRowBlocks - 1) {
           ring_.advance();
@@ -228,7 +237,7 @@ class Multiplier {
           sums[block][i] += factors[block][i / 2 % 2] * part[i];
         }
       }
-    } while (++step < work.end_step);
+    } while (--steps > 0);
   }
 
   __device__ void skip(int steps) { ring_.skip(steps); }
@@ -268,6 +277,7 @@ class Multiplier {
 
   SharedMemory<L> shared_;
   uint32_t left_offset_;
+  int row_;
   RingPosition<L::kStages> ring_;
 };
 

@@ -232,8 +232,36 @@ GEMMERY_PTX uint16_t load_shared(uint32_t from) {
   return value;
 }
 
+GEMMERY_PTX float load_shared_float(uint32_t from) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+  return value;
+}
+
 GEMMERY_PTX void store_shared(uint32_t to, uint16_t value) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
+}
+
+// Copies by ordinary threads
+
+template <int kBytes>
+GEMMERY_PTX void copy_async(uint32_t to, const void* from) {
+  if constexpr (kBytes == 16)  // the only size that may bypass L1
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
+                 : "memory");
+}
+
+GEMMERY_PTX void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+GEMMERY_PTX void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+GEMMERY_PTX void barrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Global memory

@@ -19,7 +19,7 @@ from gemmery.operations.gemm_variant import FP8, GemmVariant
 from gemmery.operations.operation import Case, Launch, Operand, Tolerance
 from gemmery.operations.ops import Array, Op
 from gemmery.runtime.abi import View
-from gemmery.runtime.dtypes import SCALE_BLOCK
+from gemmery.runtime.dtypes import ELEMENT_BYTES, SCALE_BLOCK
 from gemmery.runtime.preshuffling import unshuffle
 
 if TYPE_CHECKING:
@@ -54,6 +54,11 @@ class Gemm(GemmVariant):
 
     def flops(self, case: Case) -> int:
         return sum(2 * math.prod(shape) for shape in case.shapes)
+
+    def bytes_moved(self, case: Case) -> int:
+        """An empty group's B is never read."""
+        unread = sum(n * k for m, n, k in case.shapes if m == 0)
+        return super().bytes_moved(case) - unread * ELEMENT_BYTES[self.input_type(case.dtype)]
 
     def problem_refusal(self, case: Case) -> str | None:
         if case.groups and self.batching != "grouped":

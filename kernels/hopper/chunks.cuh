@@ -1,0 +1,48 @@
+// A warp's part of a tile moves through its staging buffers in chunks of 16 rows.
+#pragma once
+
+#include "hopper/layout.cuh"
+
+namespace gemmery::hopper {
+
+template <class L>
+struct Chunks {
+  static constexpr int kAcross = ceil_div(L::kColumns, L::kChunkColumns);
+  static constexpr int kCount = L::kRowBlocks * kAcross;
+  static constexpr int kSquares = L::kChunkColumns / 16;  // of 16x16: one stmatrix each
+  using Packed = uint32_t[kSquares][4];                   // a lane's elements, in pairs
+
+  // Where the width is no multiple of a chunk, the last chunk overlaps the one before it and
+  // stores some values twice, so that one tensor map serves.
+  __device__ static constexpr int first_column(unsigned chunk) {
+    return smaller<int>(chunk % kAcross * L::kChunkColumns, L::kColumns - L::kChunkColumns);
+  }
+
+  // How many of a lane's elements of this chunk the one before it has too.
+  __device__ static constexpr int overlapped(unsigned chunk) {
+    return (chunk % kAcross * L::kChunkColumns - first_column(chunk)) / 2;
+  }
+
+  __device__ static uint32_t offset_of(int line, int x) {
+    const uint32_t offset = (line * L::kChunkLength + x) * 2;
+    return L::kChunkLength == kLine ? offset ^ line % 8 * 16 : offset;
+  }
+
+  // The line of eight elements that this lane addresses for stmatrix and ldmatrix.
+  __device__ static uint32_t square_offset(int square) {
+    const int lane = threadIdx.x % 32, row = lane & 8, column = square * 16 + lane / 16 * 8;
+    return L::kSwap ? offset_of(column + lane % 8, row) : offset_of(row + lane % 8, column);
+  }
+
+  __device__ __forceinline__ static void read(uint32_t buffer, Packed& to) {
+#pragma unroll
+    for (int i = 0; i < kSquares; ++i)
+      ptx::load_matrices<L::kSwap>(buffer + square_offset(i), to[i]);
+  }
+
+  __device__ __forceinline__ static float element(const Packed& packed, int i) {
+    return widen(typename L::Output{}, packed[i / 8][i / 2 % 4] >> i % 2 * 16);
+  }
+};
+
+}  // namespace gemmery::hopper
