@@ -44,6 +44,18 @@ HOPPER_SPACES = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a slow fixture go to one worker."""
+    for item in items:
+        shared = {"cpu_build", "cpu_release", "hopper_build"} & set(item.fixturenames)
+        by_file = {"built", "swept", "machine", "cluster", "checkout", "browser"} & set(
+            item.fixturenames
+        )
+        if (shared or by_file) and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("libraries" if shared else item.path.stem))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:

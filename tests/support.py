@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from gemmery.operations.operation import numpy_type
+from gemmery.toolchains.sealing import read_sealed
 
 ROOT = Path(__file__).parents[1]
 KINDS = [(dtype, layout) for dtype in ("fp16", "bf16") for layout in ("rcr", "rrr", "crr", "ccr")]
@@ -87,6 +88,28 @@ class Project:
         assert (run.status == 0) == succeeds, run.output
         assert "Traceback" not in run.output, run.output
         return run
+
+    def python(self, *arguments):
+        paths = {"PYTHONPATH": os.pathsep.join([self.python_path, str(ROOT / "tests")])}
+        return output_of(
+            sys.executable, *arguments, cwd=self.folder, env=os.environ | paths | self.environment
+        )
+
+    def make_up_results(self, sweep, libraries):
+        """Each library wins a problem, for tests of packaging with no device."""
+        columns = (ROOT / "tests/release/format_1/results.csv").read_text().splitlines()[0]
+        lines = [columns]
+        for index, path in enumerate(libraries):
+            cells = {"kernel": path.stem, "M": 16 << 8 * index, "N": 64, "K": 64, "status": "ok"}
+            cells |= {
+                "latency_ms": 1,
+                "cost": 1,
+                "library_sha256": read_sealed(path).sha256,
+                "format": 1,
+            }
+            lines.append(",".join(str(cells.get(column, "")) for column in columns.split(",")))
+        self.path(sweep).mkdir(exist_ok=True)
+        self.path(f"{sweep}/results.csv").write_text("\n".join(lines))
 
     @property
     def python_path(self):

@@ -65,7 +65,7 @@ spaces:
     tile_n: [64, 128]
     tile_k: [32, 64]
   - &whole_tiles {<<: *ampere, pad_m: false, pad_n: false, pad_k: false, tile_n: 128}
-  - {<<: *whole_tiles, tile_n: 256, warp_n: 4}
+  - {<<: *whole_tiles, tile_n: 256, warp_n: 4, order: [8, 16]}
   - {<<: *whole_tiles, tile_m: 256, warp_m: 4}
   - {<<: *ampere, tile_m: 64, tile_n: [64, 128], tile_k: 64, split_k: [1, 2, 4, 8]}
   - {<<: *ampere, tile_m: [16, 32], tile_n: 64, tile_k: 128, warp_m: 1, warp_n: 4, split_k: [1, 2, 4]}
@@ -74,17 +74,17 @@ spaces:
   - &instinct
     family: tile
     arch: amd
-    pipeline: [compv3, compv4]
     pad_m: true
     pad_n: true
     pad_k: true
     tile_m: 128
     tile_n: 128
-    tile_k: [32, 64]
-  - &large {<<: *instinct, pad_m: false, pad_n: false, pad_k: false, tile_m: 256, tile_n: [128, 256], tile_k: 32}
-  - {<<: *large, pipeline: compv3, tile_n: 128, tile_k: 64, persistent: [false, true]}
-  - &narrow {<<: *instinct, pipeline: mem, scheduler: [intrawave, interwave], tile_m: 64, tile_n: 64, tile_k: 64, split_k: [1, 2, 4, 8]}
-  - {<<: *narrow, tile_m: [16, 32], tile_k: 128, warp_m: 1, warp_n: 4, warp_tile_m: 16, warp_tile_n: 16, warp_tile_k: 32}
+    tile_k: 64
+  - {<<: *instinct, pipeline: compv4, tile_k: 32}
+  - &large {<<: *instinct, pad_m: false, pad_n: false, pad_k: false, tile_m: 256, persistent: true}
+  - {<<: *large, pipeline: [compv3, compv4], tile_n: 256, tile_k: 32, persistent: false}
+  - &narrow {<<: *instinct, pipeline: mem, tile_m: 64, tile_n: 64, split_k: [1, 2, 4, 8]}
+  - {<<: *narrow, scheduler: [intrawave, interwave], tile_m: 16, tile_k: 128, warp_m: 1, warp_n: 4, warp_tile_m: 16, warp_tile_n: 16, warp_tile_k: 32}
 
   - family: cpu
     block_m: 1024

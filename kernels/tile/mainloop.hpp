@@ -60,6 +60,7 @@ class Mainloop {
       for (int i = 0; i < B::kPrefetch; ++i) {
         if (step + i >= end_) break;
         commit(staged[i], 0);
+        Mma::keep_order();
         fetch(staged[i], step + i + B::kPrefetch);
         __syncthreads();  // the step is written
         GEMMERY_UNROLL
@@ -92,10 +93,13 @@ class Mainloop {
       for (int index = 0; index < B::kSlices; ++index) slices[index] = read(0, index);
       __syncthreads();  // the step is read
       commit(staged, 0);
+      multiply(slices[0]);
+      Mma::keep_order();  // or the loads take other registers, and the loop ends by waiting for
+                          // them
       fetch(staged, step + 2);
+      Mma::keep_order();
       GEMMERY_UNROLL
-      for (const Slice& slice : slices) multiply(slice);
-      Mma::template interleave<Left::kLoads + Right::kLoads, B::kDown * B::kAcross * B::kSlices>();
+      for (int index = 1; index < B::kSlices; ++index) multiply(slices[index]);
       promote(step);
     }
   }
@@ -121,6 +125,7 @@ class Mainloop {
 #pragma unroll 1
     for (int step = first_; step < end_; ++step) {
       if constexpr (!kAsync) fetch(staged, step + 1);
+      Mma::keep_order();  // or the loads sink to their use
       GEMMERY_UNROLL
       for (int index = 0; index < B::kSlices; ++index) {
         if constexpr (kAsync) copy(vacant, step + B::kBuffers - 1, index);
@@ -128,7 +133,7 @@ class Mainloop {
           if constexpr (kAsync)
             wait_for_buffer<B::kBuffers - 2>();
           else
-            commit(staged, vacant);
+            Mma::keep_order(), commit(staged, vacant);
           __syncthreads();  // this step is read, and the next written
           vacant = buffer;
           buffer = buffer + kStageBytes == B::kBuffers * kStageBytes ? 0 : buffer + kStageBytes;

@@ -82,22 +82,13 @@ struct MatrixLayer {
   // While one wave multiplies at high priority, the others on its SIMD get to load.
   template <bool kMultiplying>
   GEMMERY_DEVICE static void set_priority() {
-    __builtin_amdgcn_sched_barrier(0);
+    keep_order();
     __builtin_amdgcn_s_setprio(kMultiplying);
-    __builtin_amdgcn_sched_barrier(0);
+    keep_order();
   }
 
-  // Asks the compiler to spread a step's kLoads loads and their stores among its kProducts.
-  template <int kLoads, int kProducts>
-  GEMMERY_DEVICE static void interleave() {
-    constexpr int kMfma = 0x8, kGlobalRead = 0x20, kSharedWrite = 0x200;
-    GEMMERY_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
-      __builtin_amdgcn_sched_group_barrier(kSharedWrite, 1, 0);
-      __builtin_amdgcn_sched_group_barrier(kGlobalRead, 1, 0);
-      __builtin_amdgcn_sched_group_barrier(kMfma, larger(kProducts / kLoads, 1), 0);
-    }
-  }
+  // The compiler moves no instruction across this.
+  GEMMERY_DEVICE static void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
  private:
   template <class T>

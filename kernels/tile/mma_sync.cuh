@@ -84,8 +84,7 @@ struct MatrixLayer {
   // Warps have no priorities here, and ptxas takes no advice on order.
   template <bool kMultiplying>
   GEMMERY_DEVICE static void set_priority() {}
-  template <int kLoads, int kProducts>
-  GEMMERY_DEVICE static void interleave() {}
+  GEMMERY_DEVICE static void keep_order() {}
 
  private:
   GEMMERY_DEVICE static void instruction(float* d, const uint32_t* a, const uint32_t* b) {

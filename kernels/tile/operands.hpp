@@ -32,7 +32,6 @@ class SharedOperand {
 
  public:
   static constexpr int kBytes = kExtent * B::kTileK * B::kElementBytes;
-  static constexpr int kLoads = kInputs * kRounds * kUnitLines;
 
   struct Staged {
     Vector vectors[kRounds][kUnitLines][kInputs];
@@ -61,7 +60,7 @@ class SharedOperand {
   GEMMERY_DEVICE void fetch(Staged& staged, int step) const {
     staged.depth_left = k_ - step * B::kTileK;
     GEMMERY_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = 0; i < kInputs * kRounds * kUnitLines; ++i) {
       const int input = i % kInputs, line = i / kInputs % kUnitLines,
                 round = i / kInputs / kUnitLines;
       staged.vectors[round][line][input] =
@@ -191,7 +190,7 @@ class PreshuffledOperand {
   static constexpr unsigned kN = B::kShuffledN, kK = B::kShuffledK, kLaneK = kK * kN / 64;
 
  public:
-  static constexpr int kBytes = 0, kLoads = B::kAcross * B::kSlices;
+  static constexpr int kBytes = 0;
 
   struct Staged {
     Fragment fragments[B::kAcross][B::kSlices];
@@ -202,7 +201,7 @@ class PreshuffledOperand {
 
   GEMMERY_DEVICE void fetch(Staged& staged, int step) const {
     GEMMERY_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
+    for (int i = 0; i < B::kAcross * B::kSlices; ++i) {
       const int repeat = i / B::kSlices, slice = i % B::kSlices;
       unsigned first = first_ + repeat * Mma::kSide;
       if (B::kPadN) first = smaller(first, n_ - Mma::kSide);

@@ -1,4 +1,5 @@
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -7,7 +8,8 @@ import pytest
 
 import gemmery
 from gemmery.toolchains.sealing import read_sealed
-from support import ROOT, Project, integers, output_of
+from support import Project, integers, output_of
+from variant_sweeps import TILE, write_variant_sweeps
 
 pytestmark = pytest.mark.needs("nvcc")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -57,6 +59,18 @@ def test_other_layouts_and_schedules_compile(built):
     built.scons("sweep=t", "-c")
 
 
+def test_variants_and_the_tile_family_compile_without_spills(built):
+    """Between them, these take every path that a plain kernel leaves out."""
+    write_variant_sweeps(built, "hopper")
+    built.write_sweep(TILE | {"pipeline": "comp_async"}, name="t", variant={"streamed": True})
+    sweeps = "sweep=v_grouped_silu,v_by_block,t"
+    run = built.scons(sweeps, "kernels", "build=variants")
+    assert run.did == {"compiled": 3}
+    assert not re.search("warning|Performance Loss", run.output)
+    for path in built.folder.glob("variants/*/kernels/*.so"):
+        assert read_sealed(path).resources.spill_bytes == 0
+
+
 def test_bench_says_why_it_cannot_run(built):
     assert "cannot measure sm_90a kernels" in built.scons("bench", succeeds=False).stderr
 
@@ -78,21 +92,7 @@ def test_an_export_builds_alone(built, tmp_path):
 
 def test_stored_results_are_packaged_unchecked(built):
     """The times are made up: this is about linking two kernels, and about the manifest."""
-    columns = (ROOT / "tests/release/format_1/results.csv").read_text().splitlines()[0]
-    lines = [columns]
-    for m, path in zip((4096, 16), built.libraries("gemm_bf16*"), strict=True):
-        cells = {
-            "kernel": path.stem,
-            "M": m,
-            "N": 64,
-            "K": 64,
-            "latency_ms": 1,
-            "cost": 1,
-            "status": "ok",
-        }
-        cells |= {"library_sha256": read_sealed(path).sha256, "format": 1}
-        lines.append(",".join(str(cells.get(column, "")) for column in columns.split(",")))
-    built.path("s/results.csv").write_text("\n".join(lines))
+    built.make_up_results("s", built.libraries("gemm_bf16*"))
     built.scons("package")
     release = built.path("s/release")
     assert '"linked_library_checked": false' in (release / "manifest.json").read_text()

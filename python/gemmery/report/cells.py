@@ -26,9 +26,9 @@ def problem_name(row: Row) -> str:
 
 
 def common_prefix(names: Iterable[str]) -> str:
-    """It ends at an underscore, and leaves something of every name."""
+    """At most the operation, the dtype and the layout, and it leaves something of every name."""
     shared = os.path.commonprefix([name[:-1] for name in names if name])  # noqa: RUF071
-    return shared[: shared.rfind("_") + 1]
+    return "".join(f"{word}_" for word in shared.split("_")[:-1][:3])
 
 
 def counts_flop(row: Row) -> bool:

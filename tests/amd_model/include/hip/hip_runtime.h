@@ -114,4 +114,3 @@ Sums model_instruction(Operand a, Operand b, Sums sums, int, int, int) {
 #define __builtin_amdgcn_fence(...)
 #define __builtin_amdgcn_s_setprio(...)
 #define __builtin_amdgcn_sched_barrier(...)
-#define __builtin_amdgcn_sched_group_barrier(...)

@@ -1,0 +1,97 @@
+"""The real compiler's output for the three AMD archs. Nothing here runs on a GPU."""
+
+import re
+import shutil
+
+import pytest
+
+import gemmery
+from gemmery.archs import arch_named
+from gemmery.toolchains import hip
+from gemmery.toolchains.disassembly import disassemble
+from gemmery.toolchains.discovery import toolchain_for
+from gemmery.toolchains.sealing import read_sealed
+from support import Project, integers, output_of
+from variant_sweeps import TILE
+
+pytestmark = pytest.mark.needs("clang++-22", "hip")
+# By warp tile, for bf16.
+INSTRUCTIONS = {
+    "gfx90a": {"32x32x16": "32x32x8bf16_1k", "16x16x32": "16x16x16bf16_1k"},
+    "gfx942": {"32x32x16": "32x32x8_bf16", "16x16x32": "16x16x16_bf16"},
+    "gfx950": {"32x32x16": "32x32x16_bf16", "16x16x32": "16x16x32_bf16"},
+}
+
+
+def machine_code(path, arch):
+    return disassemble(path, arch_named(arch), toolchain_for(arch_named(arch)))
+
+
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_the_shipped_kernels_load_use_mfma_and_spill_nothing(tmp_path, arch):
+    project = Project(tmp_path / "project", arch)
+    assert "warning" not in project.scons("sweep=bf16_rcr", "kernels").output
+    assert len(project.libraries()) == 8
+    for path in project.libraries():
+        assert gemmery.load(path).kernels == (path.stem,)
+        code, resources = machine_code(path, arch), read_sealed(path).resources
+        assert set(re.findall(r"v_mfma_f32_(\w+)", code)) == {INSTRUCTIONS[arch][path.stem[-8:]]}
+        assert "global_load_dwordx4" in code
+        assert not re.search(r"scratch_|buffer_(load|store)", code)
+        assert resources.spill_bytes == 0
+        assert 32 < resources.registers <= 512
+        assert 8192 < resources.shared_bytes <= 65536
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("amd"), "gfx942")
+    project.write_sweep(TILE, dtype="fp8", variant={"scales": "block"})
+    project.scons("kernels")
+    return project
+
+
+def test_fp8_has_its_instruction_and_the_archs_encoding(built):
+    [path] = built.libraries("*fp8*")
+    assert "v_mfma_f32_32x32x16_fp8_fp8" in machine_code(path, "gfx942")
+    assert b'"input": "e4m3fnuz"' in path.read_bytes()
+
+
+def test_without_the_gpu_bench_and_calls_say_why(built):
+    if shutil.which("rocminfo"):
+        pytest.skip("this machine may have an AMD GPU")
+    assert "cannot measure gfx942 kernels: " in built.scons("bench", succeeds=False).stderr
+    a, scale = integers((8, 16), "e4m3fnuz"), integers((8, 1), "fp32")
+    with pytest.raises(gemmery.DeviceError, match="hip: "):
+        gemmery.load(*built.libraries("*fp8*")).scaled_gemm(a, a.T, scale, scale[0])
+
+
+def test_blocks_per_unit_gets_its_own_file_and_a_release_links(built):
+    """The times are made up: this is about the files."""
+    space = TILE | {"tile_m": 256, "tile_n": 128, "tile_k": 32, "pipeline": "mem"}
+    for blocks in (1, 4):
+        built.write_sweep(space | {"k_block_per_cu": blocks}, name="t", dtype="fp16")
+        assert built.scons("sweep=t", "kernels").did == {"compiled": 1}
+    [loose], [tight] = built.libraries("*fp16*"), built.libraries("k_block_per_cu_4/*")
+    assert loose.name == tight.name
+    assert read_sealed(tight).resources.registers <= 128 < read_sealed(loose).resources.registers
+
+    built.make_up_results("t", [tight])
+    built.scons("sweep=t", "package")
+    assert gemmery.load(built.path("t/release")).kernels == (tight.stem,)
+    [library] = built.path("t/release/lib").glob("*.so")
+    assert "libamdhip64" in output_of("readelf", "-d", library)
+
+
+def test_only_the_flags_that_the_compiler_takes_are_used():
+    flags = hip.hip_toolchain(arch_named("gfx942"), (), False).flags
+    assert "-amdgpu-function-calls=false" in flags
+    assert "-amdgpu-coerce-illegal-types=1" not in flags
+
+
+def test_rocm_comes_before_the_systems_clang(monkeypatch, tmp_path):
+    compiler = tmp_path / "bin/amdclang++"
+    compiler.parent.mkdir()
+    compiler.touch(0o755)
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    assert hip.find_hip_compiler() == (str(compiler), tmp_path)
