@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from gemmery.cli import init_workspace
+from gemmery.commands.workspace import init_workspace
 from gemmery.compare.timings import Timing, parse_timings
 from gemmery.compare.verdicts import Comparison, Verdict, compare
 from gemmery.locations import DATA, PACKAGE
@@ -73,7 +73,8 @@ def plant_slowdown(workspace: Path, arch: str, share: float) -> None:
 
 def scons(workspace: Path, *arguments: str) -> int:
     command = [sys.executable, "-m", "SCons", "-Q", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent)}
+    paths = filter(None, (str(PACKAGE.parent), os.environ.get("PYTHONPATH")))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     began = time.perf_counter()
     status = subprocess.run(command, cwd=workspace, env=environment, check=False).returncode
     print(f"Exit status {status} after {time.perf_counter() - began:.0f} s\n", flush=True)

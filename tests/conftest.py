@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from gemmery import DeviceError
 from gemmery.archs import arch_named
 from gemmery.bench.devices.discovery import device_for, open_device
 from gemmery.toolchains.nvcc import find_nvcc
+from gemmery.toolchains.toolchain import ask
 from modelled_rocm import build_rocm
 from support import ROOT, Project, output_of
 
@@ -82,7 +84,9 @@ def modelled_rocm(tmp_path_factory):
 def stand_in_cudart(tmp_path_factory):
     """The `environment` that preloads it, and the folder of the `toolkit`'s real one."""
     require("nvcc")
-    home, library = Path(find_nvcc()).parents[1], tmp_path_factory.mktemp("cudart") / "stand_in.so"
+    plan = ask(find_nvcc(), "--dryrun", "-x", "cu", "-E", os.devnull)
+    home = Path(re.findall(r"^#\$ TOP=(.*)", plan, re.MULTILINE)[0]).resolve()
+    library = tmp_path_factory.mktemp("cudart") / "stand_in.so"
     source = ROOT / "tests/kernels/stand_in_cudart.c"
     output_of("gcc", "-shared", "-fPIC", f"-I{home}/include", source, "-o", library)
     environment = {
@@ -91,6 +95,12 @@ def stand_in_cudart(tmp_path_factory):
         "CUDA_VISIBLE_DEVICES": "",
     }
     return SimpleNamespace(environment=environment, toolkit=home / "lib64")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _remembered_compiles(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    os.environ["REMEMBERED"] = str((base if worker_id == "master" else base.parent) / "remembered")
 
 
 @pytest.fixture
@@ -110,7 +120,7 @@ def cpu_build(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cpu_release(tmp_path_factory):
-    built = Project(tmp_path_factory.mktemp("release"))
+    built = Project(tmp_path_factory.mktemp("release"), shortcuts=False)
     built.write_sweep(
         {"family": "cpu", "micro_m": [1, 6]},
         problems="1x512x512,192x192x192",

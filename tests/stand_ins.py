@@ -91,19 +91,13 @@ class Bench(_Plain):
 _OWN_OPERATION = """
 
 import dataclasses
-import sys
-
-import cloudpickle
 
 
 class Own(type(GEMM)):
-    source_digest = "first"
-
     def flops(self, case):
         return 1
 
 
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
 FAMILY = dataclasses.replace(FAMILY, operation=Own())
 """
 

@@ -20,6 +20,22 @@ ROOT = Path(__file__).parents[1]
 KINDS = [(dtype, layout) for dtype in ("fp16", "bf16") for layout in ("rcr", "rrr", "crr", "ccr")]
 _COUNTS = r"(\d+) compiled, (\d+) cached, (\d+) measured, (\d+) final rounds, (\d+) failed"
 
+_NO_PLOTS = "speedup_plot = roofline_plot = lambda *arguments: ''\n"
+_REMEMBERING = """
+import pickle
+from gemmery.files import write_atomically
+
+_compile = compile_in_scratch
+
+
+def compile_in_scratch(request, stop):
+    if "CXX" in os.environ or not request.compiler.endswith("/g++"):
+        return _compile(request, stop)
+    if not (path := _REMEMBERED / request.key).exists():
+        write_atomically(path, pickle.dumps(_compile(request, stop)))
+    return pickle.loads(path.read_bytes())
+"""
+
 
 @dataclass
 class Run:
@@ -40,7 +56,7 @@ class Run:
 
 
 class Project:
-    def __init__(self, folder, arch="cpu"):
+    def __init__(self, folder, arch="cpu", shortcuts=True):
         self.folder, self.arch = folder, arch
         self.environment = {}
         for name in ("site_scons", "python", "kernels", "configs", "examples"):
@@ -53,6 +69,14 @@ class Project:
         # Nor does it take turns with other tests' builds.
         self.locks = folder / "locks"
         self.edit("python/gemmery/files.py", 'Path("/tmp")', f"Path({str(self.locks)!r})")
+        if shortcuts:
+            self._take_shortcuts()
+
+    def _take_shortcuts(self):
+        """No plots are drawn, and unless CXX is set, g++ gets no request a second time."""
+        (self.folder / "python/gemmery/report/plots.py").write_text(_NO_PLOTS)
+        with (self.folder / "python/gemmery/toolchains/compiling.py").open("a") as compiling:
+            compiling.write(f"{_REMEMBERING}\n_REMEMBERED = Path({os.environ['REMEMBERED']!r})\n")
 
     def write_sweep(self, *spaces, name="s", problems="32x32x32", **keys):
         sweep = {"dtype": "bf16", "layout": "rcr", "problems": problems, "spaces": spaces, **keys}

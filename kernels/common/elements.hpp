@@ -75,10 +75,35 @@ GEMMERY_DEVICE uint16_t narrow(Bf16, float value) {
   return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
 }
 
-// g++ 11 lacks the type. The cpu family has conversions of its own, for whole vectors.
-#ifdef __FLT16_MAX__
+#ifdef __HIP__
 GEMMERY_DEVICE float widen(Fp16, uint16_t bits) { return bit_cast<_Float16>(bits); }
 GEMMERY_DEVICE uint16_t narrow(Fp16, float value) { return bit_cast<uint16_t>(_Float16(value)); }
+#else
+// Not every host compiler has a half type. These take a word or a vector of them alike.
+template <class Floats, class Words>
+inline Floats widen_fp16(Words bits) {
+  const Words magnitude = (bits & 0x7fff) << 13, exponent = bits & 0x7c00;
+  const Words normal = magnitude + (112u << 23);
+  const Words subnormal = bit_cast<Words>(bit_cast<Floats>(magnitude + (113u << 23)) - 0x1p-14f);
+  const Words value = exponent == 0        ? subnormal
+                      : exponent == 0x7c00 ? normal + (112u << 23)
+                                           : normal;
+  return bit_cast<Floats>(value | (bits & 0x8000) << 16);
+}
+
+template <class Words, class Floats>
+inline Words narrow_fp16(Floats value) {
+  const Words magnitude = bit_cast<Words>(value) & 0x7fffffff;
+  const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  // The last place of 0.5 is fp16's smallest step, so the addition does the rounding.
+  const Words subnormal = bit_cast<Words>(bit_cast<Floats>(magnitude) + 0.5f) - (126u << 23);
+  const Words beyond = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words bits = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond;
+  return bits | (bit_cast<Words>(value) >> 16 & 0x8000);
+}
+
+inline float widen(Fp16, uint16_t bits) { return widen_fp16<float>(uint32_t(bits)); }
+inline uint16_t narrow(Fp16, float value) { return narrow_fp16<uint32_t>(value); }
 #endif
 
 template <class Element>

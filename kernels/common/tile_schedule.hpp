@@ -18,11 +18,11 @@ struct Work {
 // `stream_workers`, so that the last wave has no idle workers.
 struct TileSchedule {
   int rows, columns, steps;
-  int members = 1;  // of a batch: each has rows x columns tiles
-  int band;         // tile rows that are walked together, so that a wave's operands stay in L2
+  int band;  // tile rows that are walked together, so that a wave's operands stay in L2
   int workers;
   int unit_tiles, splits;
   int stream_workers, stream_share, stream_longer;  // the first `longer` take one step more
+  int members = 1;                                  // of a batch: each has rows x columns tiles
 
   GEMMERY_HOST_DEVICE int units() const { return unit_tiles * splits; }
 

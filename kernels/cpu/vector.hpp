@@ -37,15 +37,7 @@ inline Vector load(const uint16_t* from, int64_t count) {
 // The 16-bit values are in the low half of each word.
 inline Floats widen(Bf16, Words bits) { return Floats(bits << 16); }
 
-inline Floats widen(Fp16, Words bits) {
-  const Words magnitude = (bits & 0x7fff) << 13, exponent = bits & 0x7c00;
-  const Words normal = magnitude + (112u << 23);
-  const Words subnormal = Words(Floats(magnitude + (113u << 23)) - 0x1p-14f);
-  const Words value = exponent == 0        ? subnormal
-                      : exponent == 0x7c00 ? normal + (112u << 23)
-                                           : normal;
-  return Floats(value | (bits & 0x8000) << 16);
-}
+inline Floats widen(Fp16, Words bits) { return widen_fp16<Floats>(bits); }
 
 // Both round to nearest, ties to even.
 inline Words narrow(Bf16, Floats value) {
@@ -53,15 +45,7 @@ inline Words narrow(Bf16, Floats value) {
   return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
 }
 
-inline Words narrow(Fp16, Floats value) {
-  const Words magnitude = Words(value) & 0x7fffffff;
-  const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-  // The last place of 0.5 is fp16's smallest step, so the addition does the rounding.
-  const Words subnormal = Words(Floats(magnitude) + 0.5f) - (126u << 23);
-  const Words beyond = 0x7c00 | (Words(value != value) & 0x200);
-  const Words bits = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond;
-  return bits | (Words(value) >> 16 & 0x8000);
-}
+inline Words narrow(Fp16, Floats value) { return narrow_fp16<Words>(value); }
 
 template <class Element>
 inline Floats load_floats(const typename Element::Bits* from, int64_t count) {

@@ -18,9 +18,20 @@ struct Chunks {
     return smaller<int>(chunk % kAcross * L::kChunkColumns, L::kColumns - L::kChunkColumns);
   }
 
-  // How many of a lane's elements of this chunk the one before it has too.
-  __device__ static constexpr int overlapped(unsigned chunk) {
-    return (chunk % kAcross * L::kChunkColumns - first_column(chunk)) / 2;
+  // Calls visit(sum, index, own) for a lane's sums in a chunk. Those that the chunk before has too
+  // are not its own.
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_sum(typename L::Accumulators& sums, int chunk,
+                                                      Visit visit) {
+#pragma unroll
+    for (int each = 0; each < kCount; ++each) {  // registers take only constant indices
+      if (each != chunk) continue;
+      const int start = first_column(each) / 2,
+                overlapped = each % kAcross * L::kChunkColumns / 2 - start;
+#pragma unroll
+      for (int i = 0; i < 8 * kSquares; ++i)
+        visit(sums[each / kAcross][start + i], i, i >= overlapped);
+    }
   }
 
   __device__ static uint32_t offset_of(int line, int x) {
@@ -34,14 +45,8 @@ struct Chunks {
     return L::kSwap ? offset_of(column + lane % 8, row) : offset_of(row + lane % 8, column);
   }
 
-  __device__ __forceinline__ static void read(uint32_t buffer, Packed& to) {
-#pragma unroll
-    for (int i = 0; i < kSquares; ++i)
-      ptx::load_matrices<L::kSwap>(buffer + square_offset(i), to[i]);
-  }
-
-  __device__ __forceinline__ static float element(const Packed& packed, int i) {
-    return widen(typename L::Output{}, packed[i / 8][i / 2 % 4] >> i % 2 * 16);
+  __device__ __forceinline__ static float element(const uint32_t (&square)[4], int i) {
+    return widen(typename L::Output{}, square[i / 2] >> i % 2 * 16);
   }
 };
 

@@ -191,16 +191,12 @@ class Epilogue {
     for (int fetched = 0; fetched < kChunks; ++fetched) {
       fetch(fetched);
       Rounded old;
-      Chunk::read(staging_, old);
 #pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (chunk != fetched) continue;
-#pragma unroll
-        for (int i = 0; i < 8 * kSquares; ++i)
-          if (i >= Chunk::overlapped(chunk))
-            sums[chunk / kChunksAcross][Chunk::first_column(chunk) / 2 + i] +=
-                arguments_.job.scalars.beta * Chunk::element(old, i);
-      }
+      for (int i = 0; i < kSquares; ++i)
+        ptx::load_matrices<L::kSwap>(staging_ + Chunk::square_offset(i), old[i]);
+      Chunk::for_each_sum(sums, fetched, [&](float& sum, int i, bool own) {
+        if (own) sum += arguments_.job.scalars.beta * Chunk::element(old[i / 8], i % 8);
+      });
     }
   }
 

@@ -73,26 +73,34 @@ __device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& s
     }
     ptx::commit_copies();
   };
-#pragma unroll
+#pragma unroll 1
   for (int chunk = 0; chunk < kAhead; ++chunk) request(chunk);
-#pragma unroll
+  // Rolled: unrolled, an op such as GELU outgrows the instruction cache and the registers.
+#pragma unroll 1
   for (int chunk = 0; chunk < Chunk::kCount; ++chunk) {
     ptx::wait_for_copies<kAhead - 1>();
     __syncwarp();
-    typename Chunk::Packed ds[L::kDs];
+    float values[8 * Chunk::kSquares];
+    Chunk::for_each_sum(sums, chunk, [&](float& sum, int i, bool) { values[i] = sum; });
 #pragma unroll
-    for (int d = 0; d < L::kDs; ++d) Chunk::read(buffer(chunk, d), ds[d]);
+    for (int square = 0; square < Chunk::kSquares; ++square) {
+      uint32_t ds[L::kDs][4];
+#pragma unroll
+      for (int d = 0; d < L::kDs; ++d)
+        ptx::load_matrices<false>(buffer(chunk, d) + Chunk::square_offset(square), ds[d]);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float inputs[1 + L::kDs] = {values[8 * square + i]};
+#pragma unroll
+        for (int d = 0; d < L::kDs; ++d) inputs[1 + d] = Chunk::element(ds[d], i);
+        values[8 * square + i] = apply<typename L::Op, 1 + L::kDs>(op_scale, inputs);
+      }
+    }
     __syncwarp();
     request(chunk + kAhead);
-#pragma unroll
-    for (int i = 0; i < 8 * Chunk::kSquares; ++i) {
-      if (i < Chunk::overlapped(chunk)) continue;
-      float& sum = sums[chunk / Chunk::kAcross][Chunk::first_column(chunk) / 2 + i];
-      float inputs[1 + L::kDs] = {sum};
-#pragma unroll
-      for (int d = 0; d < L::kDs; ++d) inputs[1 + d] = Chunk::element(ds[d], i);
-      sum = apply<typename L::Op, 1 + L::kDs>(op_scale, inputs);
-    }
+    Chunk::for_each_sum(sums, chunk, [&](float& sum, int i, bool own) {
+      if (own) sum = values[i];
+    });
   }
 }
 

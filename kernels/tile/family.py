@@ -110,8 +110,10 @@ def warp_tile(
 
 
 def whole_repeats(
-    tile_m: int, tile_n: int, warp_m: int, warp_n: int, warp_tile_m: int, warp_tile_n: int
-) -> str | None:
+    tile_m: int, tile_n: int, warp_m: int, warp_n: int, warp_tile_m: int, warp_tile_n: int,
+    warp_tile_k: int,
+) -> str | None:  # fmt: skip
+    """It names warp_tile_k so as to run after `warp_tile`, whose reason says more."""
     for name, tile, unit in (
         ("tile_m", tile_m, warp_m * warp_tile_m),
         ("tile_n", tile_n, warp_n * warp_tile_n),

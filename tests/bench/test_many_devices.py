@@ -130,5 +130,5 @@ def test_an_edit_to_a_familys_own_operation_is_measured_again(machine):
     arguments = ("bench", "problems=8x8x8", f"seed={next(SEEDS)}")
     machine.scons(*arguments)
     assert machine.rows("s/best.csv")[0]["flops"] == "1"
-    machine.edit("kernels/faulty/family.py", '"first"', '"second"')
+    machine.edit("kernels/faulty/family.py", "return 1", "return 2")
     assert machine.scons(*arguments).did == {"measured": 2, "finals": 1}

@@ -88,7 +88,7 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def laptop(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("laptop"))
+    project = Project(tmp_path_factory.mktemp("laptop"), shortcuts=False)
     stand_ins.install(project)
     project.write_sweep(
         faulty("none", "wrong_when_m_is_33", "does_not_compile"), problems="8x8x8,33x8x8"

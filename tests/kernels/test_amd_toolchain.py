@@ -1,5 +1,6 @@
 """The real compiler's output for the three AMD archs. Nothing here runs on a GPU."""
 
+import functools
 import re
 import shutil
 
@@ -23,8 +24,11 @@ INSTRUCTIONS = {
 }
 
 
+toolchain_of = functools.cache(toolchain_for)
+
+
 def machine_code(path, arch):
-    return disassemble(path, arch_named(arch), toolchain_for(arch_named(arch)))
+    return disassemble(path, arch_named(arch), toolchain_of(arch_named(arch)))
 
 
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
@@ -68,7 +72,13 @@ def test_without_the_gpu_bench_and_calls_say_why(built):
 
 def test_blocks_per_unit_gets_its_own_file_and_a_release_links(built):
     """The times are made up: this is about the files."""
-    space = TILE | {"tile_m": 256, "tile_n": 128, "tile_k": 32, "pipeline": "mem"}
+    space = TILE | {
+        "tile_m": 256,
+        "tile_n": 128,
+        "tile_k": 16,
+        "pipeline": "mem",
+        "epilogue": "default",
+    }
     for blocks in (1, 4):
         built.write_sweep(space | {"k_block_per_cu": blocks}, name="t", dtype="fp16")
         assert built.scons("sweep=t", "kernels").did == {"compiled": 1}

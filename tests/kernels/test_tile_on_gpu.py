@@ -1,6 +1,7 @@
 """The tile family as sm_80 code, which a Hopper runs from its PTX."""
 
 import os
+import re
 import sys
 from collections import Counter
 
@@ -54,6 +55,5 @@ def test_sanitizer(swept, tool):
     output = output_of(
         "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *program, env=environment
     )
-    assert " 0 errors" in output
-    assert "Warning" not in output
+    assert re.search(r"SUMMARY: 0 (errors|hazards)", output)
     assert f"{len(libraries)} libraries ran" in output

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from gemmery.cli import init_workspace
+from gemmery.commands.workspace import init_workspace
 from gemmery.errors import InputError
 from support import ROOT, Project, faulty, output_of
 

@@ -96,7 +96,7 @@ def test_edit_build_kill_revert(project):
     first = project.libraries()[0]
     original = first.read_bytes()
 
-    project.edit("kernels/common/gemm.hpp", "alpha == 0", "alpha == 7")
+    project.edit("kernels/common/job.hpp", "alpha == 0", "alpha == 7")
     project.environment["STALL"] = "yes"
     process = project.start("kernels", "-j1")
     wait_for(lambda: len(list(project.path(".cache").glob("*/[0-9a-f]*"))) == 3)
@@ -105,7 +105,7 @@ def test_edit_build_kill_revert(project):
     assert first.read_bytes() != original
 
     project.environment["STALL"] = ""
-    project.edit("kernels/common/gemm.hpp", "alpha == 7", "alpha == 0")
+    project.edit("kernels/common/job.hpp", "alpha == 7", "alpha == 0")
     assert "compiled" not in project.scons("kernels").did
     assert first.read_bytes() == original
 
@@ -180,7 +180,7 @@ def test_eight_builds_on_one_empty_cache(project):
 
 
 def test_awkward_paths_and_names_stay_text(tmp_path):
-    project = Project(tmp_path / "a b $HOME é'(#")
+    project = Project(tmp_path / "a b $HOME é'(#", shortcuts=False)
     name = "=SUM(1)<script>alert('$x')</script>"
     (project.folder / "shapes $1.csv").write_text(f"M,N,K,name\n8,8,8,{name}\n")
     project.write_sweep(faulty(), name="my $sweep")

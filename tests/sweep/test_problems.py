@@ -123,12 +123,12 @@ problems = st.lists(
 @given(problems, st.sampled_from(",;\t"))
 def test_what_is_written_is_read_back(read, written, delimiter):
     columns = ("M", "N", "K", "split_k", "name", "group")
-    rows = [astuple(problem) for problem in written]
+    rows = [astuple(problem)[:6] for problem in written]
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([columns, *rows])
-    assert [astuple(problem) for problem in read(text.getvalue())] == rows
+    assert [astuple(problem)[:6] for problem in read(text.getvalue())] == rows
     document = json.dumps([dict(zip(columns, row, strict=True)) for row in rows])
-    assert [astuple(problem) for problem in read(document, "p.json")] == rows
+    assert [astuple(problem)[:6] for problem in read(document, "p.json")] == rows
 
 
 @given(st.text('MNK,;x:-[]{}"&*!<0123.e \n'), st.sampled_from(["p.csv", "p.json", "p.yaml"]))

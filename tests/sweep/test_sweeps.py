@@ -162,7 +162,8 @@ def test_pruning_agrees_with_trying_every_point(load, space, layout):
     """So names are distinct too: each legal point has its own entry."""
     family, legal, rejected = FAMILIES.named("hopper"), [], 0
     for values in itertools.product(*space.values()):
-        point = {"dtype": "bf16", "layout": layout, **dict(zip(space, values, strict=True))}
+        point = {"arch": arch_named("sm_90a"), "operation": family.operation, "dtype": "bf16"}
+        point |= {"layout": layout, **dict(zip(space, values, strict=True))}
         arguments = (
             rule.__code__.co_varnames[: rule.__code__.co_argcount] or point for rule in family.rules
         )
