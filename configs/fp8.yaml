@@ -15,6 +15,7 @@ spaces:
   - family: tile
     arch: [sm_89, sm_100, sm_120, gfx942, gfx950]
     pipeline: compv4
+    pad_m: true
     pad_n: true
     pad_k: true
     tile_m: [64, 128]

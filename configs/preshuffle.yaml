@@ -8,6 +8,7 @@ spaces:
   - family: tile
     pipeline: preshufflev2
     scheduler: default
+    pad_m: true
     pad_n: true
     pad_k: true
     tile_m: [64, 128]

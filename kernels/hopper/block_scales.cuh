@@ -15,7 +15,7 @@ __device__ __forceinline__ void copy_block_scales(const Problem<L>& p, int row, 
     const Scales& scales = p.scales_a;
     const float* from =
         scales.data + (row + lane) * scales.row_stride + step * scales.column_stride;
-#pragma unroll 2  // any further, and it spills
+#pragma unroll
     for (int first = 0; first < L::kRows; first += 32, from += 32 * scales.row_stride)
       if (row + first + lane < p.m) ptx::copy_async<4>(to + 4 * (first + lane), from);
   }

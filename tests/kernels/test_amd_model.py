@@ -72,6 +72,9 @@ def test_the_deeper_instructions_of_gfx950_and_a_kernel_that_pads_nothing(modell
     modelled.write_sweep({"family": "tile", "tile_m": 64, "tile_n": 64, "tile_k": 64}, layout="crr")
     modelled.write_sweep(TILE | NARROW | {"tile_k": 128, "warp_tile_k": 128}, name="t", dtype="fp8")
     assert len(modelled.selftest("s,t")) == 2
+    modelled.scons("sweep=t", "bench")
+    [best] = modelled.rows("t/best.csv")
+    assert (best["kernel"][:8], best["baseline"], best["detail"]) == ("gemm_fp8", "", "")
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ from support import Project, integers, output_of
 from variant_sweeps import TILE
 
 pytestmark = pytest.mark.needs("clang++-22", "hip")
-# By warp tile, for bf16.
+# Between them, both dtypes and both ways of loading each operand. The instructions are by warp tile.
+SWEEPS = {"gfx90a": "fp16_crr", "gfx942": "bf16_rcr", "gfx950": "bf16_rrr"}
 INSTRUCTIONS = {
-    "gfx90a": {"32x32x16": "32x32x8bf16_1k", "16x16x32": "16x16x16bf16_1k"},
+    "gfx90a": {"32x32x16": "32x32x8f16", "16x16x32": "16x16x16f16"},
     "gfx942": {"32x32x16": "32x32x8_bf16", "16x16x32": "16x16x16_bf16"},
     "gfx950": {"32x32x16": "32x32x16_bf16", "16x16x32": "16x16x32_bf16"},
 }
@@ -34,7 +35,7 @@ def machine_code(path, arch):
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
 def test_the_shipped_kernels_load_use_mfma_and_spill_nothing(tmp_path, arch):
     project = Project(tmp_path / "project", arch)
-    assert "warning" not in project.scons("sweep=bf16_rcr", "kernels").output
+    assert "warning" not in project.scons(f"sweep={SWEEPS[arch]}", "kernels").output
     assert len(project.libraries()) == 8
     for path in project.libraries():
         assert gemmery.load(path).kernels == (path.stem,)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gemmery
+from gemmery.runtime.abi import Binary, PlannedCall, View, variant_arguments
 from gemmery.runtime.dtypes import numpy_type
 from support import Project, integers
 from variant_sweeps import VARIANTS, write_variant_sweeps
@@ -227,3 +228,13 @@ def test_bad_calls_name_their_cause(built):
     ):
         with pytest.raises(gemmery.GemmeryError, match=words):
             call()
+
+
+def test_signals_are_declined_by_a_kernel_that_does_not_stream(cpu_build):
+    binary = Binary(str(*cpu_build.libraries("gemm_bf16_rrr_*")))
+    views = [View(i << 20, "bf16", (8, 8), (8, 1)) for i in (1, 2, 3)]
+    assert PlannedCall(binary, views, variant_arguments()).choice.kernel
+    with pytest.raises(
+        gemmery.UnsupportedError, match="streamed: signals need a persistent kernel"
+    ):
+        PlannedCall(binary, views, variant_arguments(chunk_signals=256, status=512))

@@ -45,7 +45,7 @@ class Campaign:
                 t,
                 digest(t.operation.name, t.operation.source_digest, str(t.case), conditions)[:32],
                 entries_for(t, libraries),
-                baselines[t.operation.name],
+                baselines[t.operation.name] if t.operation.has_baseline(t.case.dtype) else "",
             )
             for t in tasks
         ]

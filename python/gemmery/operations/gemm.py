@@ -211,6 +211,9 @@ class Gemm(GemmVariant):
             return f"NumPy {np.__version__} fp32 ({blas['name']} {blas.get('version', '')})"
         return cublas.name() if kind == "nvidia" else hipblas.name()
 
+    def has_baseline(self, dtype: str) -> bool:
+        return dtype not in FP8
+
     def baseline(self, device: Device, case: Case, sets: Sequence[Sequence[int]]) -> Launch:
         if device.kind != "cpu":
             matrices = [(each[0], each[1], each[-1]) for each in sets]

@@ -203,6 +203,9 @@ class Operation(ABC):
         """The vendor library and its version on this kind of device, or "" if there is none."""
         return ""
 
+    def has_baseline(self, dtype: str) -> bool:
+        return True
+
     def baseline(self, device: Device, case: Case, sets: Sequence[Sequence[int]]) -> Launch:
         """The vendor library on these sets of operand addresses."""
         raise NotImplementedError(f"{self.name} has no baseline")

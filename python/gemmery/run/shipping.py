@@ -34,7 +34,8 @@ def release_identity(steps: Steps) -> Identity:
     )
     name = next((sweep.release_name for sweep in selection.sweeps if sweep.release_name), default)
     version = next((s.release_version for s in selection.sweeps if s.release_version), "0.1.0")
-    machine = {"": platform.machine(), "armv8-a": "aarch64"}.get(arch.isa, "x86_64")
+    target = re.search(r"Target: (\w+)", steps.toolchain.identity)  # a cluster's may not be ours
+    machine = target[1] if target else platform.machine()
     return Identity.of(name, version, arch, machine)
 
 
