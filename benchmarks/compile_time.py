@@ -1,5 +1,7 @@
-"""Each shipped kernel's compile time, one at a time, over that of an empty nvcc library."""
+"""Each shipped kernel's compile time, one at a time. On NVIDIA, beside an empty library's."""
 
+import argparse
+import os
 import statistics
 import threading
 import time
@@ -15,31 +17,38 @@ from gemmery.toolchains.toolchain import OUTPUT, CompileRequest
 
 
 def main() -> None:
-    settings, progress = Settings(sweep="bf16_rcr", arch="sm_90a"), Progress()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", nargs="?", default="sm_90a")
+    settings, progress = Settings(sweep="bf16_rcr", arch=parser.parse_args().arch), Progress()
     selection = select(settings, Path(), progress)
     steps = Steps(settings, selection, Path(), progress)
     toolchain, run_compiler = steps.toolchain, LocalCompiler(progress, threading.Event())
 
-    def timed(request: CompileRequest) -> tuple[float, int]:
-        began = time.perf_counter()
+    def timed(request: CompileRequest) -> tuple[float, float, int]:
+        """Seconds, seconds of CPU, and bytes."""
+        began, used = time.perf_counter(), sum(os.times()[2:4])
         compiled = run_compiler(request)
         if compiled.output is None:
             raise SystemExit(compiled.log)
-        return time.perf_counter() - began, len(compiled.output)
+        return time.perf_counter() - began, sum(os.times()[2:4]) - used, len(compiled.output)
 
     bare = (toolchain.flags[0], "-shared", "-Xcompiler=-fPIC", "empty.cu", "-o", OUTPUT)
     empties, kernels = [], []
     for index, kernel in enumerate(selection.kernels):
-        if index % 5 == 0:
+        if index % 5 == 0 and selection.arch.kind == "nvidia":
             empties.append(timed(toolchain.request(bare, {"empty.cu": ""}))[0])
         header = render_header(kernel, selection.arch)
         files = {"kernel.hpp": header, **steps.sources.staged(header)}
         kernels.append(timed(toolchain.request(toolchain.library_arguments("kernel.hpp"), files)))
-    empty = statistics.median(empties)
-    seconds, sizes = zip(*kernels, strict=True)
-    print(f"{toolchain.identity}\nAn empty library takes {empty:.2f} s.")
-    for label, value in (("median", statistics.median(seconds)), ("slowest", max(seconds))):
-        print(f"The {label} of {len(kernels)} kernels takes {value:.2f} s: {value / empty:.2f}x.")
+    seconds, cpu_seconds, sizes = zip(*kernels, strict=True)
+    print(toolchain.identity)
+    if empties:
+        print(f"An empty library takes {statistics.median(empties):.2f} s.")
+    for label, pick in (("median", statistics.median), ("slowest", max)):
+        ratio = f": {pick(seconds) / statistics.median(empties):.2f}x" if empties else ""
+        print(
+            f"The {label} of {len(kernels)} kernels takes {pick(seconds):.2f} s{ratio}, and {pick(cpu_seconds):.2f} s of CPU."
+        )
     print(f"The largest library has {max(sizes) / 1000:.0f} KB.")
 
 

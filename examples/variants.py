@@ -50,13 +50,13 @@ def main() -> None:
     arriving, producer = torch.full_like(x, torch.nan), torch.cuda.Stream()
     signals, status = (torch.zeros(n, dtype=torch.int32, device="cuda") for n in (4, 1))
     producer.wait_stream(torch.cuda.current_stream())
-    found = lib.streamed_gemm(
-        arriving, w.T, signals, status, rows_per_chunk=256, free_multiprocessors=8
-    )
-    with torch.cuda.stream(producer):
+    with torch.cuda.stream(producer):  # first, or loading its kernels would wait for the GEMM
         for chunk in range(4):
             arriving.view(4, 256, 512)[chunk].copy_(batch[chunk])
             signals[chunk].fill_(1)
+    found = lib.streamed_gemm(
+        arriving, w.T, signals, status, rows_per_chunk=256, free_multiprocessors=8
+    )
     if status.item():
         sys.exit(f"chunk {status.item() - 1} did not arrive in time")
     check("streamed", found, product)

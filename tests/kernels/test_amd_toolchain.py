@@ -16,9 +16,9 @@ from support import Project, integers, output_of
 from variant_sweeps import TILE
 
 pytestmark = pytest.mark.needs("clang++-22", "hip")
-# Between them, both dtypes and both ways of loading each operand. The instructions are by warp tile.
+# Between them, both dtypes and both ways of loading each operand.
 SWEEPS = {"gfx90a": "fp16_crr", "gfx942": "bf16_rcr", "gfx950": "bf16_rrr"}
-INSTRUCTIONS = {
+INSTRUCTIONS = {  # by warp tile
     "gfx90a": {"32x32x16": "32x32x8f16", "16x16x32": "16x16x16f16"},
     "gfx942": {"32x32x16": "32x32x8_bf16", "16x16x32": "16x16x16_bf16"},
     "gfx950": {"32x32x16": "32x32x16_bf16", "16x16x32": "16x16x32_bf16"},
