@@ -46,9 +46,8 @@ def main() -> None:
         print(f"An empty library takes {statistics.median(empties):.2f} s.")
     for label, pick in (("median", statistics.median), ("slowest", max)):
         ratio = f": {pick(seconds) / statistics.median(empties):.2f}x" if empties else ""
-        print(
-            f"The {label} of {len(kernels)} kernels takes {pick(seconds):.2f} s{ratio}, and {pick(cpu_seconds):.2f} s of CPU."
-        )
+        taken = f"{pick(seconds):.2f} s{ratio}, and {pick(cpu_seconds):.2f} s of CPU"
+        print(f"The {label} of {len(kernels)} kernels takes {taken}.")
     print(f"The largest library has {max(sizes) / 1000:.0f} KB.")
 
 

@@ -129,15 +129,17 @@ def streamed(winners: Winners) -> Iterator[Line]:
             produce()
         return ours(a, w, f"{row['options']} order={chunk // 128}", free=2)
 
+    def one_then_the_other() -> Any:
+        produce()
+        return multiply(a, w)
+
     [producing] = by_turns([produce])
     w = normal(round(4096 * producing / alone / 256) * 256, k)
     expected = multiply(a, w)
     a.fill_(torch.nan)
     if not torch.equal(overlapped(), expected) or status.item():
         raise SystemExit("the streamed result differs")
-    both, in_turn, gemm = by_turns(
-        [overlapped, lambda: (produce(), multiply(a, w)), lambda: multiply(a, w)]
-    )
+    both, in_turn, gemm = by_turns([overlapped, one_then_the_other, lambda: multiply(a, w)])
     name = f"streamed, {m}x{len(w)}x{k} (producer {producing:.0f} us, GEMM {gemm:.0f} us)"
     yield name, "produce, then multiply", both, in_turn
 

@@ -22,7 +22,7 @@ def relu(*terms: Array) -> Array:
 
 def silu(*terms: Array) -> Array:
     x = add(*terms)
-    return x * (1 + np.tanh(x / 2)) / 2
+    return np.asarray(x * (1 + np.tanh(x / 2)) / 2)
 
 
 def gelu(*terms: Array) -> Array:
@@ -30,7 +30,7 @@ def gelu(*terms: Array) -> Array:
     erf = np.sign(x)
     near = np.abs(x) < 9  # beyond it, erf is 1 to the last bit
     erf[near] = np.frompyfunc(math.erf, 1, 1)(x[near] / math.sqrt(2))
-    return x * (1 + erf) / 2
+    return np.asarray(x * (1 + erf) / 2)
 
 
 OPS = (

@@ -2,6 +2,7 @@
 // the few functions of that library on which threadIdx and __syncthreads rest.
 #pragma once
 
+#undef __CLANG_CUDA_WRAPPERS_COMPLEX  // the toolchain set it, and a kernel may still want <complex>
 #include <hip/hip_runtime.h>
 
 #if defined(GEMMERY_NO_DEVICE_LIBRARY) && defined(__HIP_DEVICE_COMPILE__)

@@ -64,8 +64,11 @@ def hip_toolchain(arch: Arch, extra_flags: Sequence[str], debug: bool) -> Toolch
     )
     tuning = [flag for flag, taken in zip(TUNING_FLAGS, accepted, strict=True) if taken]
     flags = (
-        target, "-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-fno-exceptions",
+        target, "-std=c++17", "-O3", "-Xarch_host", "-O1", "-fPIC", "-fvisibility=hidden",
+        "-fno-exceptions",
         "-fuse-cuid=none",  # it would hash the scratch folder's path into the library
+        # clang would parse <complex> twice for each kernel, which is a fifth of its time.
+        "-D__CLANG_CUDA_WRAPPERS_COMPLEX",
         "-Rpass-analysis=kernel-resource-usage", f"-DGEMMERY_GFX={arch.name}",
         *((f"--rocm-path={root}",) if root else _SYSTEM_FLAGS),
         *(part for flag in tuning for part in flag),
