@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(items):
     """Tests that share a slow fixture go to one worker."""
     for item in items:
         shared = {"cpu_build", "cpu_release", "hopper_build"} & set(item.fixturenames)
-        by_file = {"built", "swept", "machine", "cluster", "checkout", "browser"} & set(
+        by_file = {"built", "swept", "machine", "cluster", "checkout", "tab"} & set(
             item.fixturenames
         )
         if (shared or by_file) and not item.get_closest_marker("xdist_group"):

@@ -22,6 +22,7 @@ _COUNTS = r"(\d+) compiled, (\d+) cached, (\d+) measured, (\d+) final rounds, (\
 
 _NO_PLOTS = "speedup_plot = roofline_plot = lambda *arguments: ''\n"
 _REMEMBERING = """
+import hashlib
 import pickle
 from gemmery.files import write_atomically
 
@@ -31,7 +32,7 @@ _compile = compile_in_scratch
 def compile_in_scratch(request, stop):
     if "CXX" in os.environ or not request.compiler.endswith("/g++"):
         return _compile(request, stop)
-    if not (path := _REMEMBERED / request.key).exists():
+    if not (path := _REMEMBERED / hashlib.sha256(repr(request).encode()).hexdigest()).exists():
         write_atomically(path, pickle.dumps(_compile(request, stop)))
     return pickle.loads(path.read_bytes())
 """

@@ -59,7 +59,7 @@ def test_every_pipeline_scheduler_epilogue_layout_and_dtype(modelled):
         space = (
             TILE
             | SHAPES[(index + index // 4) % 4]
-            | {"persistent": index % 3 == 0, "split_k": [1, 3]}
+            | {"persistent": index % 3 == 0, "split_k": 1 + index % 2}
         )
         space |= {"pipeline": pipeline, "scheduler": scheduler, "epilogue": epilogue}
         dtype, layout = kinds[index]

@@ -32,7 +32,7 @@ def test_the_terminal_has_a_table_for_each_operation(made_up, rows, tmp_path, ca
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     for expected in (
         "gemm bf16 rcr winner (gemm_bf16_rcr_...) us TFLOP/s vendor us speed-up",
-        "1024x1024x1024@32 128 10.0 400 12.0 1.200",
+        "1024x1024x1024@32 h_128 10.0 400 12.0 1.200",
         "grouped bf16 rcr winner (grouped_h_...) us TFLOP/s",
         f"{GROUPS[:40]} 64 40.0 100",
         GROUPS[280:],

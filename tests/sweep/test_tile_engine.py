@@ -127,6 +127,12 @@ def test_the_variants_names(names):
     assert names(trait_config=traits) == [f"{shuffled}_preshuffle"]
 
 
+def test_a_sweep_extends_a_config_with_a_variant(names, tmp_path):
+    names()
+    (tmp_path / "s.yaml").write_text("extends: config.json\nvariant: {batching: batched}")
+    assert list(read(tmp_path / "s.yaml")[1]) == [f"{STEM}_batched"]
+
+
 def test_each_arch_has_its_own_tables(names):
     deep = {"tile_m": {"values": [256]}, "tile_k": {"values": [256]}}
     assert len(names("gfx950", tiles=deep)) == 1

@@ -81,7 +81,7 @@ def sizes(value, sides="MNK"):
 def test_batches_groups_and_fewer_sides():
     assert sizes("8x16x32@4, 3x8x8+0x8x8+5x16x24") == ["8x16x32@4", "3x8x8+0x8x8+5x16x24"]
     assert sizes([{"groups": [["0", "8", "8"], ["2", "8", "8"]]}]) == ["0x8x8+2x8x8"]
-    assert sizes([{"M": "1", "N": "2", "K": "3", "batch_count": "4"}]) == ["1x2x3@4"]
+    assert sizes([{"M": "1", "N": "2", "K": "3", "Batch Count": "4"}]) == ["1x2x3@4"]
     assert sizes("8x16", "MN") == sizes([{"M": "8", "N": "16"}], "MN") == ["8x16x1"]
 
 

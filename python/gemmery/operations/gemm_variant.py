@@ -99,12 +99,14 @@ class GemmVariant(Operation):
         for each, inputs in ((op, 1 + ds), (a_op, counts[0]), (b_op, counts[1])):
             if each and not each.takes(inputs):
                 raise InputError(f"the op {each.name} does not take {inputs} inputs")
-        return type(self)(
+        variant = type(self)(
             given["batching"], given["streamed"],
             tuple(int(side) for side in given["preshuffle"].split("x") if side),
             op, a_op, b_op, *counts, ds, given["output"], given["scales"],
             given["accumulation"] == "fast", "fnuz" if arch.fp8 == "fnuz" else "",
         )  # fmt: skip
+        object.__setattr__(variant, "source_digest", self.source_digest + variant.source_digest)
+        return variant
 
     def features(self, dtype: str) -> frozenset[str]:
         present = {

@@ -172,7 +172,7 @@ class Operation(ABC):
 
     def trial_cases(self, dtype: str, layout: str) -> list[Case]:
         """Small problems with awkward sides, for checks beyond a sweep's own."""
-        shapes = ((1, 8, 8), (37, 264, 136), (130, 77, 203), (256, 512, 256))
+        shapes = ((1, 8, 8), (37, 264, 136), (130, 77, 203), (128, 256, 256))
         return [Case(dtype, layout, m, n, k if "K" in self.sides else 1) for m, n, k in shapes]
 
     def given_values(

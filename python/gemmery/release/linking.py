@@ -47,8 +47,10 @@ def link_release(
     def object_request(
         source: str, files: Mapping[str, str], flags: Sequence[str]
     ) -> CompileRequest:
+        unit = [toolchain.unit_flag + source] if toolchain.unit_flag else []
         return toolchain.request(
-            (*flags, "-DGEMMERY_LINKED", "-c", *toolchain.language, source, "-o", OUTPUT), files
+            (*flags, *unit, "-DGEMMERY_LINKED", "-c", *toolchain.language, source, "-o", OUTPUT),
+            files,
         )
 
     dispatch = render(

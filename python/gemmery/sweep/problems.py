@@ -131,7 +131,7 @@ def _problem(origin: Entry, fields: dict[str, Entry], sides: str) -> Problem:
 
 
 def _column_name(cell: str) -> str:
-    return re.sub(r"^split.?k$", "split_k", cell.strip().lower())
+    return re.sub(r"^(split|batch).?(k|count)$", r"\1_\2", cell.strip().lower())
 
 
 def _rows(path: Path, sides: str) -> Iterator[Problem]:

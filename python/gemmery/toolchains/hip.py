@@ -70,7 +70,8 @@ def hip_toolchain(arch: Arch, extra_flags: Sequence[str], debug: bool) -> Toolch
         # clang would parse <complex> twice for each kernel, which is a fifth of its time.
         "-D__CLANG_CUDA_WRAPPERS_COMPLEX",
         "-Rpass-analysis=kernel-resource-usage", f"-DGEMMERY_GFX={arch.name}",
-        *((f"--rocm-path={root}",) if root else _SYSTEM_FLAGS),
+        # By itself, clang would let a system's HIP headers hide ROCm's.
+        *((f"--rocm-path={root}", f"-isystem{root}/include") if root else _SYSTEM_FLAGS),
         *(part for flag in tuning for part in flag),
         *(["-gline-tables-only"] if debug else []), *extra_flags,
     )  # fmt: skip
@@ -86,6 +87,7 @@ def hip_toolchain(arch: Arch, extra_flags: Sequence[str], debug: bool) -> Toolch
         link_flags=link,
         release_link_flags=link,
         read_resources=read_resources,
+        unit_flag="-cuid=",
     )
 
 

@@ -46,6 +46,9 @@ class Toolchain:
     link_flags: tuple[str, ...]
     release_link_flags: tuple[str, ...]
     read_resources: Callable[[str], Resources] = lambda log: Resources()
+    unit_flag: str = (
+        ""  # before a name that is unique among a release's objects, where one is needed
+    )
 
     def library_arguments(self, source: str, output: str = OUTPUT) -> tuple[str, ...]:
         return (*self.flags, "-shared", *self.language, source, *self.link_flags, "-o", output)

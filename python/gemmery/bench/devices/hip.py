@@ -107,7 +107,7 @@ class HipDevice(GpuDevice):
 
     @contextmanager
     def sampler(self, launch: Launch, sets: int, launches: int) -> Iterator[Sampler]:
-        """The events stand around the graph, since ROCm 6 cannot capture them into it."""
+        """The events stand around the graph, so a replay's time includes its start."""
         launches = -(-launches // sets) * sets  # every replay goes through every set
         mode = hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal
         with ExitStack() as cleanup:
