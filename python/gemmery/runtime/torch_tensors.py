@@ -56,12 +56,12 @@ def empty(first: Any, shape: tuple[int, ...], dtype: str) -> Any:
 
 @contextmanager
 def writing(binary: Binary, first: Any, outputs: Sequence[Any]) -> Iterator[None]:
+    if first.device.type != ("cpu" if binary.arch == "cpu" else "cuda"):
+        raise DeviceError(f"device: a is on {first.device}, and this library is for {binary.arch}")
     # PyTorch for ROCm calls its GPUs "cuda" too.
-    here = "cpu" if first.is_cpu else first.is_cuda and ("gfx" if torch.version.hip else "sm_")
-    if not here or not binary.arch.startswith(here):
+    if first.is_cuda and binary.arch.startswith("gfx") != bool(torch.version.hip):
         built = "ROCm" if torch.version.hip else "CUDA"
-        where = f"{first.device} of PyTorch for {built}" if first.is_cuda else first.device
-        raise DeviceError(f"device: a is on {where}, and this library is for {binary.arch}")
+        raise DeviceError(f"device: this PyTorch is for {built}, and the library for {binary.arch}")
     with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
         yield
     for out in outputs:
