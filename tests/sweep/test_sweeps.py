@@ -95,7 +95,8 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(
         (hopper("tile_n: 64").replace("hopper", "hoper"), "Did you mean 'hopper'"),
         (hopper("tile_n: 64") + "format: 2\nnew_key: 1", "reads up to format 1"),
         (hopper("tile_n: 64") + "extends: s.yaml", "extends itself"),
-        (HEAD + "- {family: cpu}", "none is for arch=sm_90a"),
+        (HEAD + "- {family: cpu}", "none is for arch=sm_90a; they are for: cpu"),
+        (HEAD + "- {family: elementwise, arch: gfx942}", "they are for: gfx942"),
         (
             hopper("tile_n: [20, 256], stages: 9"),
             r"(?s)no point is valid.*wgmma_shape.*shared_memory",
@@ -110,7 +111,7 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(
         ("spaces: [", "line 1"),
         ("", "it is empty"),
     ],
-    ids=range(24),
+    ids=range(25),
 )
 def test_a_mistake_is_named_with_its_file(load, text, words):
     with pytest.raises(InputError, match=words) as caught:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmery.archs import Arch
+from gemmery.archs import ARCHS, Arch
 from gemmery.errors import InputError, NoKernels, unknown
 from gemmery.families import Families, Parameter
 from gemmery.operations.operation import Operation
@@ -66,10 +66,8 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
     every_space = [read_space(entry, families) for entry in fields["spaces"].items()]
     spaces = tuple(space for space in every_space if space.applies_to(arch))
     if not spaces:
-        served = sorted({name for space in every_space for name in space.family.archs})
-        reason = (
-            f"none is for arch={arch.name}; its families are for: {', '.join(served) or 'nothing'}"
-        )
+        served = [name for name in ARCHS if any(s.applies_to(ARCHS[name]) for s in every_space)]
+        reason = f"none is for arch={arch.name}; they are for: {', '.join(served) or 'nothing'}"
         raise NoKernels(str(fields["spaces"].error(reason)))
     operation = spaces[0].family.operation
     if any(space.family.operation.name != operation.name for space in spaces):
