@@ -22,9 +22,9 @@ struct Operands {
     bool dense = output.pitch == output.length;
     for (int i = 0; i < Config::kInputs; ++i) {
       GEMMERY_TRY(
-          read_matrix<typename Config::Element>(call.operands[i], "an input", true, inputs[i]));
-      GEMMERY_TRY(check_shape(call.operands[i], "an input", output.lines, output.length));
-      GEMMERY_TRY(check_apart(output.bytes(), inputs[i].bytes(), "an input", true));
+          read_matrix<typename Config::Element>(call.operands[i], "input", true, inputs[i]));
+      GEMMERY_TRY(check_shape(call.operands[i], "input", output.lines, output.length));
+      GEMMERY_TRY(check_apart(output.bytes(), inputs[i].bytes(), "input", true));
       dense = dense && inputs[i].pitch == output.length;
     }
     if (dense) {  // one long line, so that an odd length costs nothing

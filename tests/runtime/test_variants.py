@@ -219,12 +219,17 @@ def test_bad_calls_name_their_cause(built):
         (lambda: fused.fused_gemm(a, b, d, d.astype(np.float16)), "dtype: D is fp16"),
         (lambda: fused.fused_gemm(a, b, d[0], d, out=d), "overlaps D"),
         (lambda: fused.fused_gemm(a, b, d, d, beta=1), "no out was given"),
+        (lambda: fused.fused_gemm(a, b, d, d, out=d, out_dtype="fp32"), "out is bf16, and out_d"),
+        (lambda: fused.fused_gemm(a, b, d, d, op_scale="2"), "op_scale is a str"),
+        (lambda: fused.elementwise("square", a, out=d, out_dtype="fp32"), "out is bf16, and out_d"),
         (lambda: fused.batched_gemm(a[None], b), "batching=batched"),
         (lambda: fused.preshuffle(b), "preshuffle: for bf16"),
         (lambda: fused.streamed_gemm(a, b, ends, ends), "on the device"),
         (lambda: grouped.grouped_gemm(a, b, ends), r"\(groups, K, N\)"),
         (lambda: grouped.grouped_gemm(a, b[None], ends.astype(np.float32)), "ends: "),
         (lambda: grouped.grouped_gemm([a, a], [b]), "lists of one length"),
+        (lambda: grouped.grouped_gemm([a, a], [b, b], out=[d, None], beta=1), "no out was given"),
+        (lambda: grouped.grouped_gemm(a, b[None], ends, ds=d), "not a list of the Ds"),
     ):
         with pytest.raises(gemmery.GemmeryError, match=words):
             call()

@@ -11,7 +11,7 @@ from . import numpy_arrays
 from .abi import Binary, Choice
 from .dtypes import FRAMEWORK_NAMES, dtype_named
 from .errors import OperandError, UnsupportedError
-from .operands import Settings, as_matrix, check_settings
+from .operands import Settings, as_matrix, check_out_dtype, check_settings
 from .preshuffling import Preshuffled, shuffle
 from .variants import Product, Request, run_operation, run_variant, variants_of
 
@@ -124,7 +124,6 @@ class Library:
         """
         wanted = {"op": op, "a_op": a_op, "b_op": b_op, "output": _type_named(out_dtype)}
         product = Product(_listed(a), _listed(b), ds, out=out)
-        check_settings(Settings(alpha=op_scale))
         return self._run(
             Request([product], Settings(**settings), {**wanted}, {"op_scale": op_scale})
         )[0]
@@ -161,6 +160,8 @@ class Library:
         Without, `a` and `b` are lists with a matrix for each group, as are each of `ds`, the
         scales, `out` and the result.
         """
+        if not isinstance(ds, list | tuple):
+            raise OperandError(f"type: ds is a {type(ds).__name__}, not a list of the Ds")
         if ends is not None:
             products = [Product([a], [b], ds, (scale_a, scale_b), ends, out)]
         else:
@@ -275,10 +276,11 @@ class Library:
     ) -> Any:
         """`op` is convert, square or add. The output has x's type, unless it is given."""
         adapter = _adapter_for(x)
-        views = [adapter.view("an input", each, x) for each in (x, *others)]
+        views = [adapter.view("input", each, x) for each in (x, *others)]
         if out is None:
             out = adapter.empty(x, views[0].shape, _type_named(out_dtype) or views[0].dtype)
         views.append(adapter.view("out", out, x))
+        check_out_dtype(_type_named(out_dtype), views[-1])
         if len({view.shape for view in views}) > 1 or not views[0].shape:
             raise OperandError(f"shape: {[v.shape for v in views]} must be one, with a dimension")
         matrices = [as_matrix("an operand", view) for view in views]

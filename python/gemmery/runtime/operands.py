@@ -39,8 +39,17 @@ def as_matrix(operand: str, view: View) -> View:
     return view._replace(shape=(rows, view.shape[-1]), strides=strides)
 
 
-def check_settings(settings: Settings) -> None:
-    for name, scalar in (("alpha", settings.alpha), ("beta", settings.beta)):
+def check_out_dtype(wanted: object, out: View) -> None:
+    if wanted not in (None, out.dtype):
+        raise OperandError(f"dtype: out is {out.dtype}, and out_dtype is {wanted}")
+
+
+def check_settings(settings: Settings, op_scale: float = 1.0) -> None:
+    for name, scalar in (
+        ("alpha", settings.alpha),
+        ("beta", settings.beta),
+        ("op_scale", op_scale),
+    ):
         if not isinstance(scalar, Real):
             raise OperandError(f"scalar: {name} is a {type(scalar).__name__}, not a real number")
     for name, text in (("kernel", settings.kernel), ("options", settings.options)):

@@ -8,7 +8,7 @@ from typing import Any
 from .abi import Binary, PlannedCall, View, variant_arguments
 from .dtypes import SCALINGS, scale_shapes
 from .errors import OperandError, UnsupportedError
-from .operands import Settings, as_matrix, check_settings
+from .operands import Settings, as_matrix, check_out_dtype, check_settings
 from .preshuffling import Preshuffled
 
 
@@ -147,12 +147,14 @@ def _find(
 def run_variant(adapter: Any, binary: Binary, request: Request) -> list[Any]:
     """Gives each product's output."""
     settings, products = request.settings, request.products
-    check_settings(settings)
+    check_settings(settings, request.arguments.get("op_scale", 1.0))
     first, batched = products[0].as_[0], request.wanted.get("batching") == "batched"
     views = [_Views(adapter, first, product, batched) for product in products]
-    if products[0].out is not None:
-        request.wanted["output"] = adapter.view("out", products[0].out, first).dtype
-    elif settings.beta != 0:
+    outs = [adapter.view("out", p.out, first) for p in products if p.out is not None]
+    if outs:
+        check_out_dtype(request.wanted.get("output"), outs[0])
+        request.wanted["output"] = outs[0].dtype
+    if len(outs) < len(products) and settings.beta != 0:
         raise OperandError("beta: it scales the old contents of out, and no out was given")
     operation, variant = _find(binary, request, views)
     outputs = [
