@@ -1,11 +1,13 @@
 """The contract that a kernel family meets, and the loading of one from its folder."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
+from gemmery.archs import ARCHS
 from gemmery.errors import InputError, unknown
 from gemmery.operations.operation import Operation, Shape
 from gemmery.operations.ops import Op, ops_in
@@ -16,6 +18,11 @@ __all__ = ["Families", "Family", "Options", "Parameter", "Point", "Tiling", "Val
 
 Point = Mapping[str, Any]  # arch, operation, dtype, layout and the compile-time parameters
 Options = Mapping[str, Value]  # the run-time parameters
+# Points, spaces, traits and templates already use these names.
+_TAKEN = (
+    "arch", "isa", "operation", "variant", "dtype", "layout", "family", "name", "tiling", "traits",
+    "registry_entry",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,10 @@ class Tiling:
     threads: int = 0
     persistent: bool = False
     double_buffer: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.tile) != 3:
+            raise InputError(f"a Tiling's tile is (m, n, k), not {self.tile}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +116,48 @@ def _load(file: Path) -> Family:
     family = getattr(module, "FAMILY", None)
     if not isinstance(family, Family):
         raise InputError(f"{file} must define FAMILY = Family(...)")
+    if mistake := next(_mistakes(family), None):
+        raise InputError(f"{file}: {mistake}")
     operation = family.operation
     if type(operation).__module__ == module.__name__:
         operation = copy.copy(operation)
         object.__setattr__(operation, "source_digest", source_digest)
     return replace(family, operation=operation, folder=file.parent)
+
+
+def _mistakes(family: Family) -> Iterator[str]:
+    """Those that would otherwise show far from their cause. Only the first may be taken."""
+    operation = family.operation
+    if not isinstance(operation, Operation):
+        yield f"operation must be GEMM or an instance of an Operation, not {operation!r}"
+    if not hasattr(operation, "name") or not hasattr(operation, "dtypes"):
+        yield f"{type(operation).__name__} must set name and dtypes"
+    for name, items, kind in (
+        ("dtypes", operation.dtypes, str),
+        ("layouts", operation.layouts, str),
+        ("archs", family.archs, str),
+        ("parameters", family.parameters, Parameter),
+        ("options", family.options, Parameter),
+        ("rules", family.rules, FunctionType),
+    ):
+        if not isinstance(items, tuple | list):
+            yield f"{name} must be a tuple; one of a single item needs a comma"
+        yield from (
+            f"in {name}, {i!r} is no {kind.__name__}" for i in items if not isinstance(i, kind)
+        )
+    yield from (unknown("arch", arch, ARCHS) for arch in family.archs if arch not in ARCHS)
+
+    names = list(_TAKEN)
+    for parameter in (*family.parameters, *family.options):
+        if parameter.name in names:
+            yield f"the name {parameter.name!r} is taken, and cannot be this parameter's"
+        names.append(parameter.name)
+        for word in (parameter.name, *parameter.choices):
+            if isinstance(word, str) and word != word.lower():
+                yield f"{word!r} must be in lower case, as sweeps are read"
+    own = [parameter.name for parameter in family.parameters]
+    if not isinstance(family.general, Mapping | None):
+        yield f"general must map parameters to values, or be {{}}, not {family.general!r}"
+    yield from (
+        unknown("parameter in general", n, own) for n in family.general or () if n not in own
+    )

@@ -44,6 +44,15 @@ def test_a_new_operation_from_sweep_to_release(tmp_path, arch):
     assert project.scons(*selection, "bench", succeeds=False).did == {"measured": 1, "failed": 1}
 
 
+def test_a_parameter_may_be_called_tile(project):
+    project.gemmery("new", "rows", "--like", "softmax")
+    for file in ("kernels/rows/family.py", "kernels/rows/kernel.hpp.j2", "configs/rows.yaml"):
+        path = project.folder / file
+        path.write_text(path.read_text().replace("workers", "tile"))
+    project.scons("sweep=rows", "only=*w64", "problems=3x7", "bench")
+    assert [row["status"] for row in project.rows("rows/results.csv")] == ["ok"]
+
+
 @pytest.mark.needs("nvcc")
 def test_both_examples_compile_for_cuda(project):
     project.arch = "sm_90a"

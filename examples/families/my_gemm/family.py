@@ -10,7 +10,10 @@ def registers(rows: int, columns: int) -> str | None:
 
 FAMILY = Family(
     operation=GEMM,
-    archs=("cpu", "sm_80", "sm_86", "sm_89", "sm_90a", "gfx90a", "gfx942", "gfx950"),
+    archs=(
+        *("cpu", "gfx90a", "gfx942", "gfx950"),
+        *("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"),
+    ),
     parameters=(Parameter("rows", default=4), Parameter("columns", default=4)),
     rules=(registers,),
     spell=lambda point: "my_gemm_{rows}x{columns}".format(**point),

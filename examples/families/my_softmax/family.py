@@ -14,9 +14,8 @@ class Softmax(Operation):
     dtypes = ("bf16", "fp16", "fp32")
 
     def operands(self, case: Case) -> tuple[Operand, ...]:
-        return Operand("X", case.dtype, (case.m, case.n)), Operand(
-            "Y", case.dtype, (case.m, case.n)
-        )
+        shape = case.m, case.n
+        return Operand("X", case.dtype, shape), Operand("Y", case.dtype, shape)
 
     def reference(self, inputs: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
         x = inputs[0].astype(np.float64)
@@ -36,7 +35,10 @@ def power_of_two(workers: int) -> str | None:
 
 FAMILY = Family(
     operation=Softmax(),
-    archs=("cpu", "sm_80", "sm_86", "sm_89", "sm_90a", "gfx90a", "gfx942", "gfx950"),
+    archs=(
+        *("cpu", "gfx90a", "gfx942", "gfx950"),
+        *("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"),
+    ),
     parameters=(Parameter("workers", default=256, most=1024),),
     rules=(power_of_two,),
     spell=lambda point: "w{workers}".format(**point),

@@ -29,7 +29,7 @@ class Contender:
             binary, views, arguments, operation=operation.name, kernel=kernel, options=options
         )
         self.workspace_bytes = self.call.choice.workspace_bytes
-        self.tile = tuple(binary.traits[self.call.choice.kernel].get("tile", UNKNOWN_TILE))
+        self.tile = tuple(binary.traits[self.call.choice.kernel].get("tiling", UNKNOWN_TILE))
         self._workload = workload
         workload.reserve_workspace(self.workspace_bytes)
 

@@ -19,7 +19,7 @@ def traits(kernel: Kernel, arch: Arch) -> str:
     identity |= {"isa": arch.isa} if arch.isa else {}
     values = {key: value for key, value in kernel.point.items() if key not in identity}
     if all(tile := kernel.family.tiling(kernel.point).tile[:2]):
-        values["tile"] = tile
+        values["tiling"] = tile
     return json.dumps(identity | values | kernel.operation.traits(kernel.dtype))
 
 

@@ -223,6 +223,11 @@ def _legal_points(
             for rule, needs in rules_at[depth]:
                 if reason := rule(**{name: bound[name] for name in needs}):
                     key = f"{family.name}.{rule.__name__}"
+                    if not isinstance(reason, str):
+                        raise InputError(
+                            f"the rule {key} returned {reason!r}; it must return why the point "
+                            "is illegal, or None"
+                        )
                     rejections.setdefault(key, Rejection(reason)).points += points_below[depth]
                     break
             else:
