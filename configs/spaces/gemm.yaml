@@ -82,7 +82,8 @@ spaces:
     tile_k: 64
   - {<<: *instinct, pipeline: compv4, tile_k: 32}
   - &large {<<: *instinct, pad_m: false, pad_n: false, pad_k: false, tile_m: 256, persistent: true}
-  - {<<: *large, pipeline: [compv3, compv4], tile_n: 256, tile_k: 32, persistent: false}
+  - {<<: *large, tile_n: 256, tile_k: 32, persistent: false}
+  - {<<: *large, pipeline: compv4, tile_k: 32, persistent: false}  # 256 wide, it can spill
   - &narrow {<<: *instinct, pipeline: mem, tile_m: 64, tile_n: 64, split_k: [1, 2, 4, 8]}
   - {<<: *narrow, scheduler: [intrawave, interwave], tile_m: 16, tile_k: 128, warp_m: 1, warp_n: 4, warp_tile_m: 16, warp_tile_n: 16, warp_tile_k: 32}
 

@@ -12,7 +12,7 @@ from gemmery.toolchains import hip
 from gemmery.toolchains.disassembly import disassemble
 from gemmery.toolchains.discovery import toolchain_for
 from gemmery.toolchains.sealing import read_sealed
-from support import Project, integers, output_of
+from support import ROOT, Project, integers, output_of
 from variant_sweeps import TILE
 
 pytestmark = pytest.mark.needs("clang++-22", "hip")
@@ -46,6 +46,18 @@ def test_the_shipped_kernels_load_use_mfma_and_spill_nothing(tmp_path, arch):
         assert resources.spill_bytes == 0
         assert 32 < resources.registers <= 512
         assert 8192 < resources.shared_bytes <= 65536
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+@pytest.mark.parametrize("sweep", sorted(path.stem for path in ROOT.glob("configs/*.yaml")))
+def test_no_kernel_of_any_shipped_sweep_spills(tmp_path, arch, sweep):
+    if (arch, sweep) == ("gfx90a", "fp8"):
+        pytest.skip("gfx90a has no fp8")
+    project = Project(tmp_path / "project", arch)
+    project.scons(f"sweep={sweep}", "kernels")
+    spills = {path.stem: read_sealed(path).resources.spill_bytes for path in project.libraries()}
+    assert set(spills.values()) == {0}, spills
 
 
 @pytest.fixture(scope="module")
