@@ -140,7 +140,11 @@ class SharedOperand {
     const bool swap = Mma::kExchangesHalves && Swizzled<kChunks * 16>::exchanged(first_line(round));
     Vector result;
     GEMMERY_UNROLL
-    for (int i = 0; i < 4; ++i) result.words[i] = swap ? v.words[i ^ 2] : v.words[i];
+    for (int i = 0; i < 4; ++i) {
+      // Choosing between the elements themselves is a run-time index, which goes through scratch.
+      const uint32_t own = v.words[i], other = v.words[i ^ 2];
+      result.words[i] = swap ? other : own;
+    }
     return result;
   }
 

@@ -13,7 +13,7 @@ from gemmery.toolchains.disassembly import disassemble
 from gemmery.toolchains.discovery import toolchain_for
 from gemmery.toolchains.sealing import read_sealed
 from support import ROOT, Project, integers, output_of
-from variant_sweeps import TILE
+from variant_sweeps import NARROW, TILE
 
 pytestmark = pytest.mark.needs("clang++-22", "hip")
 # Between them, both dtypes and both ways of loading each operand.
@@ -72,6 +72,13 @@ def test_fp8_has_its_instruction_and_the_archs_encoding(built):
     [path] = built.libraries("*fp8*")
     assert "v_mfma_f32_32x32x16_fp8_fp8" in machine_code(path, "gfx942")
     assert b'"input": "e4m3fnuz"' in path.read_bytes()
+
+
+def test_a_shallow_warp_tile_keeps_its_loads_in_registers(built):
+    built.write_sweep(TILE | NARROW | {"warp_tile_k": 16}, name="shallow")
+    built.scons("sweep=shallow", "kernels")
+    [path] = built.libraries("*16x16x16")
+    assert read_sealed(path).resources.spill_bytes == 0
 
 
 def test_without_the_gpu_bench_and_calls_say_why(built):
