@@ -132,3 +132,9 @@ def test_streamed_input_with_a_producer_thread(modelled):
     modelled.scons("kernels")
     output = modelled.python(ROOT / "tests/kernels/on_modelled_gpu.py", "streamed")
     assert output.splitlines() == ["right, status 0", "status 3", "status 1"]
+
+
+def test_a_streamed_tile_of_any_height_can_be_verified(modelled):
+    modelled.write_sweep(TILE | NARROW | {"tile_m": 96}, variant={"streamed": True})
+    modelled.scons("bench")
+    assert [row["status"] for row in modelled.rows()] == ["ok"]

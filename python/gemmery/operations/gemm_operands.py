@@ -13,7 +13,8 @@ from gemmery.operations.operation import Case, Operand, Shape
 from gemmery.runtime.abi import View, variant_arguments
 from gemmery.runtime.dtypes import scale_shapes
 
-CHUNK_ROWS = 1024  # of streamed input, in a sweep
+# Streamed input, in a sweep. A chunk is given in tiles, so that a tile of any height fits.
+CHUNK_TILES, CHUNKS = 8, 8
 Placed = tuple[Operand, int]  # and its address
 
 
@@ -61,8 +62,7 @@ class GemmOperands:
         if self._packed:
             inputs.append(Operand("ends", "int32", (1, len(self._members))))
         if self._variant.streamed:
-            chunks = -(-self._case.m // CHUNK_ROWS)
-            inputs += [Operand("signals", "int32", (1, chunks)), Operand("status", "int32", (1, 1))]
+            inputs += [Operand("signals", "int32", (1, CHUNKS)), Operand("status", "int32", (1, 1))]
         return (*inputs, output)
 
     def given_values(self, operand: Operand, exact: bool, seed: int) -> NDArray[Any] | None:
@@ -109,6 +109,6 @@ class GemmOperands:
         return views, variant_arguments(
             chunk_signals=addresses[-3],
             status=addresses[-2],
-            rows_per_chunk=CHUNK_ROWS,
-            num_chunks=-(-self._case.m // CHUNK_ROWS),
+            tiles_per_chunk_m=CHUNK_TILES,
+            num_chunks=CHUNKS,
         )
