@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.functional import gelu
 
 import gemmery
 from gemmery.bench.method import METHODS
@@ -151,6 +152,21 @@ def fused(winners: Winners) -> Iterator[Line]:
     yield "(AB + D0) * D1, 4096x4096x1024", "`torch.addmm`, then `mul_`", ours, peer
 
 
+def activated(winners: Winners) -> Iterator[Line]:
+    """The second peer is cuBLASLt's fused epilogue, whose GELU is the tanh approximation."""
+    call = winners.call("fused_gemm", "gemm_multid_BiasGelu_d1", "4096x4096x1024")
+    operands = normal(4096, 1024), normal(4096, 1024).T, normal(4096)
+    peers: dict[str, Call] = {
+        "`torch.addmm`, then `gelu`": lambda a, b, bias: gelu(torch.addmm(bias, a, b)),
+        "`torch._addmm_activation`": lambda a, b, bias: torch._addmm_activation(
+            bias, a, b, use_gelu=True
+        ),
+    }
+    for name, peer in peers.items():
+        ours, theirs = contest(operands, call, peer)
+        yield "GELU(AB + bias), 4096x4096x1024", name, ours, theirs
+
+
 def batched(winners: Winners) -> Iterator[Line]:
     call = winners.call("batched_gemm", "gemm_batched", "1024x1024x1024@32")
     ours, peer = contest((normal(32, 1024, 1024), normal(32, 1024, 1024).mT), call, torch.bmm)
@@ -200,7 +216,9 @@ def convert(winners: Winners) -> Iterator[Line]:
     yield "convert 1 GiB of fp32 to bf16", "a device copy of as many bytes", ours, peer
 
 
-BENCHMARKS = {each.__name__: each for each in (streamed, fused, batched, grouped, fp8, convert)}
+BENCHMARKS = {
+    each.__name__: each for each in (streamed, fused, activated, batched, grouped, fp8, convert)
+}
 
 
 def main() -> None:

@@ -7,13 +7,20 @@
 
 namespace gemmery::ops {
 
-// Good to a few last places. On NVIDIA the exact forms would be most of a kernel's code.
+// Good to a few last places. An activation's instructions are time that the tensor cores wait, so
+// on NVIDIA each of these is one, without the library's care for subnormal numbers.
 #ifdef __CUDACC__
-GEMMERY_DEVICE float reciprocal(float x) { return __fdividef(1, x); }
-GEMMERY_DEVICE float exponential(float x) { return __expf(x); }
+GEMMERY_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+GEMMERY_DEVICE float two_to_the(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 #else
 GEMMERY_DEVICE float reciprocal(float x) { return 1 / x; }
-GEMMERY_DEVICE float exponential(float x) { return expf(x); }
+GEMMERY_DEVICE float two_to_the(float x) { return exp2f(x); }
 #endif
 
 struct PassThrough {
@@ -66,21 +73,19 @@ struct Silu {
   template <class... Ds>
   GEMMERY_DEVICE float operator()(float x, Ds... ds) const {
     const float sum = (x + ... + ds);
-    return sum * reciprocal(1 + exponential(-sum));
+    return sum * reciprocal(1 + two_to_the(sum * float(-M_LOG2E)));
   }
 };
 
-// The exact form, x Phi(x). Phi is Abramowitz and Stegun's 7.1.26, good to 1e-7, which needs no
-// device library.
+// The exact form, x Phi(x), with Phi good to 2e-7. The polynomial is a minimax fit of
+// log2 Phi(-t) up to t = 7, weighted by Phi(-t) + 1e-4. It falls for every t, so needs no clamp.
 struct Gelu {
   template <class... Ds>
   GEMMERY_DEVICE float operator()(float x, Ds... ds) const {
-    const float sum = (x + ... + ds), z = fabsf(sum) * 0.70710678f,
-                t = reciprocal(1 + 0.3275911f * z);
-    const float series =
-        t * (0.254829592f +
-             t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    const float tail = 0.5f * series * exponential(-z * z);
+    const float sum = (x + ... + ds), t = fabsf(sum);
+    const float high = -4.995514e-4f + t * (-3.900445e-5f + t * (9.838811e-6f + t * -5.2742e-7f));
+    const float middle = -0.052800126f + t * (7.529879e-3f + t * high);
+    const float tail = two_to_the(-1 + t * (-1.1511135f + t * (-0.4591195f + t * middle)));
     return sum * (sum < 0 ? tail : 1 - tail);
   }
 };

@@ -107,6 +107,17 @@ def test_bias_and_gelu_to_fp32(built):
     assert np.allclose(found, x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2, 1e-6, 2e-6)
 
 
+@EVERY
+def test_gelu_holds_over_the_whole_range(built):
+    far = np.geomspace(12, 1e38, 63)
+    x = np.float32([*np.linspace(-12, 12, 4096), *far, *-far, np.inf, np.nan])
+    zeros = np.zeros((1, 8), np.float16), np.zeros((8, len(x)), np.float16)
+    [found] = built.load("multid_BiasGelu_d1_to_fp32").fused_gemm(*zeros, x)
+    phi = np.vectorize(math.erfc)(-wide(x[:-2]) / math.sqrt(2)) / 2
+    assert np.abs(wide(found[:-2]) / x[:-2] - phi).max() < 3e-7
+    assert np.array_equal(found[-2:], x[-2:], equal_nan=True)
+
+
 @TILES
 def test_multi_abd(built):
     as_ = [columns(integers((67, 41), "fp16", seed)) for seed in (0, 1)]
