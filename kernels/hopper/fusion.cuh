@@ -32,7 +32,8 @@ __device__ __forceinline__ void prefetch_ds(const Problem<L>& p, int row, int co
               c = column + i % kAcross * kPerLine;
     if (r >= p.m || c >= p.n) continue;
 #pragma unroll
-    for (const auto& d : p.d) ptx::prefetch_line(d.data + r * d.pitch + c);
+    for (const auto& d : p.d)
+      if (d.pitch || r == row) ptx::prefetch_line(d.data + r * d.pitch + c);
   }
   __syncwarp();
 }
@@ -46,8 +47,17 @@ __device__ __forceinline__ void fuse_in_place(typename L::Accumulators& sums, co
   });
 }
 
+// A copy that stays under its branch. Plain ones become a select for every sum of every chunk.
+__device__ __forceinline__ float moved(float from) {
+  float to;
+  asm volatile("mov.f32 %0, %1;" : "=f"(to) : "f"(from));
+  return to;
+}
+
 // For 16-bit Ds, which a lane could load only 4 bytes at a time in the accumulators' order: that
 // takes 13 us for a 128x256 tile. Whole lines go through the warp's free staging buffers instead.
+// A D that is one row, as a bias is, is copied once, with a line of its first buffer for each chunk
+// across: fetched for every row, its few addresses would queue in L2.
 template <class L>
 __device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& sums,
                                                      const Problem<L>& p, float op_scale, int row,
@@ -58,16 +68,28 @@ __device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& s
   const auto buffer = [&](int chunk, int d) {
     return staging + (chunk % kAhead * L::kDs + d) * L::kChunkBytes;
   };
+  const unsigned lane = threadIdx.x % 32;
+  static_assert(Chunk::kAcross * kVectors <= 32);
+  bool any_matrix = false;
+#pragma unroll
+  for (int d = 0; d < L::kDs; ++d) {
+    const int across = lane / kVectors, x = lane % kVectors * 8,
+              c = column + Chunk::first_column(across) + x;
+    if (p.d[d].pitch)
+      any_matrix = true;
+    else if (across < Chunk::kAcross && c < p.n)
+      ptx::copy_async<16>(buffer(0, d) + Chunk::offset_of(across, x), p.d[d].data + c);
+  }
   const auto request = [&](int chunk) {
 #pragma unroll 1
-    for (unsigned index = threadIdx.x % 32; index < 16 * kVectors && chunk < Chunk::kCount;
+    for (unsigned index = lane; any_matrix && index < 16 * kVectors && chunk < Chunk::kCount;
          index += 32) {
       const int line = index / kVectors, x = index % kVectors * 8;
       const int r = row + chunk / Chunk::kAcross * 64 + line,
                 c = column + Chunk::first_column(chunk) + x;
 #pragma unroll
       for (int d = 0; d < L::kDs; ++d)
-        if (r < p.m && c < p.n)
+        if (p.d[d].pitch && r < p.m && c < p.n)
           ptx::copy_async<16>(buffer(chunk, d) + Chunk::offset_of(line, x),
                               p.d[d].data + r * p.d[d].pitch + c);
     }
@@ -81,13 +103,17 @@ __device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& s
     ptx::wait_for_copies<kAhead - 1>();
     __syncwarp();
     float values[8 * Chunk::kSquares];
-    Chunk::for_each_sum(sums, chunk, [&](float& sum, int i, bool) { values[i] = sum; });
+    Chunk::for_each_sum(sums, chunk, [&](float& sum, int i, bool) { values[i] = moved(sum); });
 #pragma unroll
     for (int square = 0; square < Chunk::kSquares; ++square) {
       uint32_t ds[L::kDs][4];
 #pragma unroll
-      for (int d = 0; d < L::kDs; ++d)
-        ptx::load_matrices<false>(buffer(chunk, d) + Chunk::square_offset(square), ds[d]);
+      for (int d = 0; d < L::kDs; ++d) {
+        const bool matrix = p.d[d].pitch;
+        const int line = matrix ? lane % 16 : chunk % Chunk::kAcross,
+                  x = square * 16 + lane / 16 * 8;
+        ptx::load_matrices<false>(buffer(matrix ? chunk : 0, d) + Chunk::offset_of(line, x), ds[d]);
+      }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float inputs[1 + L::kDs] = {values[8 * square + i]};
@@ -99,7 +125,7 @@ __device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& s
     __syncwarp();
     request(chunk + kAhead);
     Chunk::for_each_sum(sums, chunk, [&](float& sum, int i, bool own) {
-      if (own) sum = values[i];
+      if (own) sum = moved(values[i]);
     });
   }
 }

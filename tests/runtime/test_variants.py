@@ -89,8 +89,8 @@ def test_every_variant_passes_the_selftest(built):
 @EVERY
 def test_fused(built):
     library = built.load("multid_AddMultiply_d2")
-    a, b = integers((2, 35, 72)), columns(integers((72, 40), seed=1))
-    d0, row = integers((2, 35, 40), seed=2), integers(40, seed=3)
+    a, b = integers((2, 35, 72)), columns(integers((72, 232), seed=1))
+    d0, row = integers((2, 35, 232), seed=2), integers(232, seed=3)
     expected = (0.5 * wide(a) @ wide(b) + d0) * wide(row)
     assert_rounded(library.fused_gemm(a, b, d0, row, alpha=0.5), expected)
     old = wide(d0)
