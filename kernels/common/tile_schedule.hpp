@@ -24,8 +24,9 @@ struct TileSchedule {
   int stream_workers, stream_share, stream_longer;  // the first `longer` take one step more
   int members = 1;                                  // of a batch: each has rows x columns tiles
   int split_share, split_longer;                    // the same, for the steps of a tile's units
+  bool clustered;  // each unit has a worker, and those of one tile are neighbours
   // What a worker divides by. `split` and `stream` work them out from the fields above.
-  Divisor by_band_tiles, by_band, by_last_band, by_unit_tiles, by_steps, by_member_tiles;
+  Divisor by_band_tiles, by_band, by_last_band, by_unit_run, by_steps, by_member_tiles;
 
   GEMMERY_HOST_DEVICE int units() const { return unit_tiles * splits; }
 
@@ -63,12 +64,20 @@ struct TileSchedule {
     split_share = steps / splits, split_longer = steps % splits;
     workers = smaller(available, units());
     stream_workers = stream_share = stream_longer = 0;
+    clustered = false;
     by_band_tiles = Divisor::of(band * columns);
     by_band = Divisor::of(band);
     by_last_band = Divisor::of(rows % larger(band, 1));
-    by_unit_tiles = Divisor::of(unit_tiles);
+    by_unit_run = Divisor::of(unit_tiles);
     by_steps = Divisor::of(steps);
     by_member_tiles = Divisor::of(rows * columns);
+  }
+
+  // The same, for a grid in which a cluster takes each tile.
+  void split_in_clusters(int split_count) {
+    split(split_count, INT32_MAX);
+    clustered = splits > 1;
+    by_unit_run = Divisor::of(splits);
   }
 
   // Streams the tiles of the last, partial wave, with about `sharers` workers to each at most.
@@ -100,10 +109,11 @@ class WorkQueue {
   GEMMERY_HOST_DEVICE bool next(Work& work) {
     const TileSchedule& s = schedule_;
     if (unit_ < s.units()) {
-      const int split = s.splits > 1 ? s.by_unit_tiles.divide(unit_) : 0;
+      const int run = s.splits > 1 ? s.by_unit_run.divide(unit_) : 0;
+      const int split = s.clustered ? unit_ - run * s.splits : run;
       const int first = split * s.split_share + smaller(split, s.split_longer);
       const int end = first + s.split_share + (split < s.split_longer);
-      work = {unit_ - split * s.unit_tiles, 0, 0, split, first, end};
+      work = {s.clustered ? run : unit_ - run * s.unit_tiles, 0, 0, split, first, end};
       unit_ += s.workers;
     } else if (stream_end_ > s.stream_start(worker_)) {
       // Backwards: a worker hands over its share of a later tile before it waits for the shares

@@ -20,6 +20,7 @@ from gemmery.authoring import (
 
 SHARED_BYTES = 227 * 1024
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks: the system keeps 1 KB a block
+REDUCTIONS = ("two_stage", "atomic", "stream_k", "cluster")
 MOST_STAGES = 32
 MOST_ACCUMULATORS = 192
 WORKING_REGISTERS = 48  # a consumer's addresses, counters and temporaries
@@ -322,7 +323,8 @@ def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> float:
         waves, left = divmod(tiles * split, workers)
         partials = tiles * split if split > 1 else 0
         loop = -(-steps // split) * (waves * step(workers) + step(left))
-    reduction = 1.5 + partials * cluster * tile_m * tile_n * 4 / 1.5e6 if partials else 0
+    latency, rate = (0.5, 3e6) if options.get("reduction") == "cluster" else (1.5, 1.5e6)
+    reduction = latency + partials * cluster * tile_m * tile_n * 4 / rate if partials else 0
     return float(3 + loop + height * width / 16e3 + reduction)
 
 
@@ -344,7 +346,7 @@ FAMILY = Family(
     ),
     options=(
         Parameter("split_k", default=1, most=256),
-        Parameter("reduction", default="two_stage", choices=("two_stage", "atomic", "stream_k")),
+        Parameter("reduction", default="two_stage", choices=REDUCTIONS),
         Parameter("order", default=16, most=1024),
         Parameter("pdl", default=False, choices=(False, True)),
         Parameter("lookahead", default=96, most=4096),

@@ -30,6 +30,7 @@ class HopperGemm {
   static constexpr int64_t kTileBytes =
       int64_t(L::kClusterSize) * L::kWeights * L::kRows * L::kColumns * sizeof(float);
   static constexpr int64_t kMostPartialBytes = 256 << 20;
+  static constexpr int kLargestCluster = 8;
   // Groups are known too late, and streamed rows arrive too late, to be copied first.
   static constexpr bool kRepacks = !kInGroups && !L::kStreamed;
 
@@ -66,12 +67,11 @@ class HopperGemm {
   }
 
   Status prepare(const Call& call, void* stream) {
-    static const char* const reductions[] = {"two_stage", "atomic", "stream_k"};
+    static const char* const reductions[] = {"two_stage", "atomic", "stream_k", "cluster"};
     const Option options[] = {{"split_k", &split_k_, 1, 256},
-                              {"reduction", &reduction_, kTwoStage, kStreamK, reductions},
+                              {"reduction", &reduction_, kTwoStage, kInCluster, reductions},
                               {"order", &order_, 1, 1024},
                               {"pdl", &pdl_, 0, 1},
-
                               {"lookahead", &lookahead_, 1, 4096},
                               {"evict_first", &evict_first_, 0, 1}};
     GEMMERY_TRY(job().read(call, L::kRows));
@@ -151,6 +151,7 @@ class HopperGemm {
     if (split_k_ > schedule().steps)
       return fail(GEMMERY_UNSUPPORTED, "split_k: K has only %d steps of %d", schedule().steps,
                   kStepDepth);
+    if (reduction_ == kInCluster) return check_cluster_sums();
     int64_t slots = tiles * layers();
     if (reduction_ == kStreamK) {
       // How many workers stream depends on the context's SMs, so there is room for the most.
@@ -165,9 +166,21 @@ class HopperGemm {
     return GEMMERY_OK;
   }
 
+  Status check_cluster_sums() const {
+    if (!L::kSumsInCluster)
+      return fail(GEMMERY_UNSUPPORTED,
+                  "reduction: cluster needs a kernel with no multicast and no ping-pong, whose "
+                  "stages can hold a tile's sums");
+    if (split_k_ > kLargestCluster)
+      return fail(GEMMERY_UNSUPPORTED, "split_k: a cluster has at most %d blocks", kLargestCluster);
+    return GEMMERY_OK;
+  }
+
   void share_out(int workers) {
     if (split_k_ > 1 && reduction_ == kStreamK)
       schedule().stream(split_k_, workers);
+    else if (split_k_ > 1 && reduction_ == kInCluster)
+      schedule().split_in_clusters(split_k_);
     else
       schedule().split(split_k_, workers);
   }
@@ -256,9 +269,10 @@ class HopperGemm {
       arguments_.table = table_.entries(workspace);
     }
 
-    const bool split = schedule().splits > 1;
+    const bool split = schedule().splits > 1 && !schedule().clustered;
     gpu::Launch how = launch_shape<L>(schedule().workers, call.stream);
     how.overlap_previous = pdl_;
+    if (schedule().clustered) how.cluster = split_k_;
     if (split && reduction_ == kAtomic) {
       GEMMERY_TRY_GPU(MemsetAsync(arguments_.partials, 0, partial_bytes(),
                                   static_cast<gpu::Stream>(call.stream)));

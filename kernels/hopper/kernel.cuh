@@ -47,7 +47,7 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
   const int team = warp / L::kTeamWarps, team_warp = warp % L::kTeamWarps;
   Multiplier<L> multiplier(shared, team_warp);
   Epilogue<L> epilogue(maps, arguments, shared, warp);
-  const Partials<L> partials(arguments, place, team_warp);
+  const Partials<L> partials(arguments, shared, place, team_warp);
   auto queue = arguments.queue(place.worker);
   // Left undefined, ptxas 12.6 and 12.8 would define them among the wgmmas, and serialise those.
   typename L::Accumulators accumulators = {};
@@ -90,6 +90,7 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
     else
       epilogue.forget_held();
   }
+  partials.outwait_cluster();
   epilogue.wait_for_stores();
 }
 

@@ -21,7 +21,7 @@ namespace gemmery::hopper {
 constexpr int kLine = 64;
 constexpr int kLineBytes = 128;
 
-enum Reduction { kTwoStage, kAtomic, kStreamK };
+enum Reduction { kTwoStage, kAtomic, kStreamK, kInCluster };
 
 struct OperandMaps {
   CUtensorMap slice, last_slice;  // the latter for a K-major operand that ends inside a slice
@@ -243,6 +243,10 @@ struct Layout : Config {
   }();
   static constexpr int kStageBytes = kRightOffset + kSlabs * Right::kSlabBytes;
   static constexpr int kStagingOffset = C::kStages * kStageBytes;
+  // A split's sums can meet in a cluster if that has no other use, and they fit in the ring.
+  static constexpr bool kSumsInCluster =
+      kSplits && kClusterSize == 1 && !C::kPingPong &&
+      kWeights * C::kRows * C::kColumns * sizeof(float) <= kStagingOffset;
   static constexpr int kBarrierOffset =
       kStagingOffset + kConsumerWarps * C::kStagingBuffers * kChunkBytes;
   static constexpr int kScalesOffset = kBarrierOffset + 8 * (2 * C::kStages + kConsumerWarps + 2);

@@ -14,11 +14,13 @@ class Partials {
   static constexpr int kQuads = L::kWeights * L::kQuads;  // float4s in a thread
   static constexpr int kBlockQuads = kThreads * kQuads;
 
-  __device__ Partials(const Arguments<L>& arguments, BlockPlace<L> place, int team_warp)
-      : arguments_(arguments), place_(place), warp_(team_warp) {}
+  __device__ Partials(const Arguments<L>& arguments, SharedMemory<L> shared, BlockPlace<L> place,
+                      int team_warp)
+      : arguments_(arguments), shared_(shared), place_(place), warp_(team_warp) {}
 
   // What `settle` will return.
   __device__ bool completes(const Work& work) const {
+    if (is_clustered()) return completes_in_cluster(work);
     return work.end_step == arguments_.schedule.steps &&
            (work.first_step == 0 || arguments_.reduction == kStreamK);
   }
@@ -29,6 +31,7 @@ class Partials {
                                          const Work& work) const {
     const TileSchedule& schedule = arguments_.schedule;
     if (!L::kSplits || (work.first_step == 0 && work.end_step == schedule.steps)) return true;
+    if (is_clustered()) return settle_in_cluster(accumulators, work);
     if (arguments_.reduction == kAtomic) {
       float4* const to = slot(work.tile);
 #pragma unroll
@@ -56,7 +59,60 @@ class Partials {
     return false;
   }
 
+  // A block must outlive the other blocks' reads of its sums.
+  __device__ void outwait_cluster() const {
+    if (is_clustered()) ptx::cluster_arrive(), ptx::cluster_wait();
+  }
+
  private:
+  __device__ bool is_clustered() const {
+    return L::kSumsInCluster && arguments_.schedule.clustered;
+  }
+
+  // The warps' parts of a tile are dealt out to the cluster's blocks, so that all share the
+  // reading.
+  __device__ bool completes_in_cluster(const Work& work) const {
+    const TileSchedule& schedule = arguments_.schedule;
+    return warp_ - schedule.by_unit_run.divide(warp_) * schedule.splits == work.split;
+  }
+
+  // A block has no other tile, so its sums take the place of its stages. The producers have ended
+  // or soon will, and a cluster's barrier does not wait for threads that have.
+  __device__ __forceinline__ bool settle_in_cluster(typename L::Accumulators& accumulators,
+                                                    const Work& work) const {
+    constexpr int kBlocksAtOnce = larger(smaller(8 / kQuads, 3), 1),
+                  kQuadStep = kThreads * sizeof(float4);
+    const uint32_t first = shared_.stage(0) + threadIdx.x * sizeof(float4);
+    const bool completes = completes_in_cluster(work);
+    ptx::named_barrier_sync<kThreads>(1);
+    if (!completes) {
+#pragma unroll
+      for (int i = 0; i < kQuads; ++i)
+        ptx::store_shared(first + i * kQuadStep, quad(accumulators, i));
+    }
+    ptx::cluster_arrive_releasing();
+    ptx::cluster_wait();
+    const int others = completes ? arguments_.schedule.splits - 1 : 0;
+#pragma unroll 1
+    for (int done = 0; done < others; done += kBlocksAtOnce) {
+#pragma unroll
+      for (int each = 0; each < kBlocksAtOnce * kQuads; ++each) {
+        const int other = done + each / kQuads, i = each % kQuads;
+        float4 share = {};
+        if (kBlocksAtOnce == 1 || other < others)
+          share = ptx::load_shared_in_block(first + i * kQuadStep, other + (other >= work.split));
+        add(accumulators, i, share);
+      }
+    }
+    return completes;
+  }
+
+  __device__ __forceinline__ static void add(typename L::Accumulators& accumulators, int i,
+                                             float4 share) {
+    float* const values = L::quad(accumulators, i);
+    values[0] += share.x, values[1] += share.y, values[2] += share.z, values[3] += share.w;
+  }
+
   __device__ __forceinline__ static float4 quad(typename L::Accumulators& accumulators, int i) {
     const float* const values = L::quad(accumulators, i);
     return {values[0], values[1], values[2], values[3]};
@@ -80,15 +136,11 @@ class Partials {
     __syncwarp();
     const float4* const from = slot(other);
 #pragma unroll
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 share = __ldcg(from + i * kThreads);
-      float* const accumulator = L::quad(accumulators, i);
-      accumulator[0] += share.x, accumulator[1] += share.y, accumulator[2] += share.z,
-          accumulator[3] += share.w;
-    }
+    for (int i = 0; i < kQuads; ++i) add(accumulators, i, __ldcg(from + i * kThreads));
   }
 
   const Arguments<L>& arguments_;
+  SharedMemory<L> shared_;
   BlockPlace<L> place_;
   int warp_;
 };

@@ -20,6 +20,9 @@ GEMMERY_PTX bool elect_one() {
 GEMMERY_PTX void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+GEMMERY_PTX void cluster_arrive_releasing() {
+  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
+}
 GEMMERY_PTX void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 template <int kRegisters>
@@ -276,6 +279,23 @@ GEMMERY_PTX float load_shared_float(uint32_t from) {
 
 GEMMERY_PTX void store_shared(uint32_t to, uint16_t value) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
+}
+
+GEMMERY_PTX void store_shared(uint32_t to, float4 value) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(value.x), "f"(value.y),
+               "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
+GEMMERY_PTX float4 load_shared_in_block(uint32_t from, uint32_t rank) {
+  float4 value;
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"(from), "r"(rank)
+      : "memory");
+  return value;
 }
 
 // Copies by ordinary threads

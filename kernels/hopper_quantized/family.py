@@ -6,10 +6,11 @@ from typing import Any
 from gemmery.authoring import QUANTIZED, Family, Options, Parameter, Point, Tiling, Wgmma
 
 SHARED_BYTES = 227 * 1024
+SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks
 MOST_STAGES = 32
 DEPTH = 128  # of a stage
-FRAGMENT_REGISTERS = 32  # for two halves of a record
-MOST_MATRIX_REGISTERS = 176
+RECORD_REGISTERS = 8  # for the codes, the scales and the zero points that are being unpacked
+MOST_MATRIX_REGISTERS = {1: 200, 2: 200, 3: 96, 4: 72}  # by the number of consumers
 
 
 @dataclass(frozen=True)
@@ -21,19 +22,35 @@ class Block:
     tile_n: int
     consumers: int
     stages: int
+    batch: int
 
     @property
     def rows(self) -> int:
         return self.tile_n // int(self.operation.b_tensors)
 
     @property
+    def blocks(self) -> int:
+        """Of 64 rows, in each consumer."""
+        return self.tile_n // (64 * self.consumers)
+
+    @property
+    def batch_depth(self) -> int:
+        return self.batch
+
+    @property
     def matrix_registers(self) -> int:
-        return self.tile_n // (64 * self.consumers) * (self.tile_m // 2 + FRAGMENT_REGISTERS)
+        return self.blocks * (self.tile_m // 2 + self.batch_depth // 2 + RECORD_REGISTERS)
+
+    @property
+    def resident_blocks(self) -> int:
+        """With two, the next launch can start beside this one."""
+        few_registers = self.matrix_registers * self.consumers <= 144
+        return 2 if few_registers and self.shared_bytes <= SHARED_BYTES_OF_TWO else 1
 
     @property
     def consumer_registers(self) -> int:
         """What setmaxnreg gives a consumer, or 0 where an even share of the registers is enough."""
-        return 232 if self.consumers == 2 and self.matrix_registers > 80 else 0
+        return 232 if self.consumers == 2 and self.matrix_registers > 96 else 0
 
     @property
     def threads(self) -> int:
@@ -41,23 +58,28 @@ class Block:
 
     @property
     def staging_buffers(self) -> int:
-        return min(self.rows // (64 * self.consumers) * -(-self.tile_m // 64), 2)
+        chunks = self.rows // (64 * self.consumers) * -(-self.tile_m // 64)
+        return 2 if chunks > 1 and self.bytes_with(2) <= SHARED_BYTES else 1
 
     @property
     def shared_bytes(self) -> int:
+        return self.bytes_with(self.staging_buffers)
+
+    def bytes_with(self, staging_buffers: int) -> int:
         warps, records = 4 * self.consumers, self.tile_n // 64 * self.operation.format.record_bytes
         stage = -(-int(records) // 1024) * 1024 + self.tile_m * DEPTH * 2
-        staging = warps * self.staging_buffers * 16 * min(self.tile_m, 64) * 2
+        staging = warps * staging_buffers * 16 * min(self.tile_m, 64) * 2
         return self.stages * stage + staging + 8 * (2 * self.stages + warps + 2)
 
 
 def block_for(point: Point) -> Block:
-    """Turns `stages: full` into as many as fit."""
+    """Turns `stages: full` and `stages: half` into as many as fit."""
     block = Block(*(point[name] for name in Block.__dataclass_fields__))
-    if point["stages"] != "full":
+    budget = {"full": SHARED_BYTES, "half": SHARED_BYTES_OF_TWO}.get(point["stages"])
+    if budget is None:
         return block
     blocks = [replace(block, stages=stages) for stages in range(2, MOST_STAGES + 1)]
-    return next((b for b in reversed(blocks) if b.shared_bytes <= SHARED_BYTES), blocks[0])
+    return next((b for b in reversed(blocks) if b.shared_bytes <= budget), blocks[0])
 
 
 def wgmma_shape(operation: Any, tile_m: int, tile_n: int, consumers: int) -> str | None:
@@ -69,8 +91,9 @@ def wgmma_shape(operation: Any, tile_m: int, tile_n: int, consumers: int) -> str
 
 
 def registers(**point: Any) -> str | None:
-    if (needed := block_for(point).matrix_registers) > MOST_MATRIX_REGISTERS:
-        return f"sums and weights would take {needed} registers, of {MOST_MATRIX_REGISTERS}"
+    most = MOST_MATRIX_REGISTERS[point["consumers"]]
+    if (needed := block_for(point).matrix_registers) > most:
+        return f"sums and weights would take {needed} registers, of {most}"
     return None
 
 
@@ -106,12 +129,13 @@ FAMILY = Family(
     parameters=(
         Parameter("tile_m", most=256),
         Parameter("tile_n", default=128, most=512),
-        Parameter("consumers", default=2, choices=(1, 2)),
-        Parameter("stages", default="full", words=("full",), most=MOST_STAGES),
+        Parameter("consumers", default=2, choices=(1, 2, 3, 4)),
+        Parameter("batch", default=64, choices=(16, 32, 64)),
+        Parameter("stages", default="full", words=("full", "half"), most=MOST_STAGES),
     ),
     options=(
         Parameter("split_k", default=1, most=256),
-        Parameter("reduction", default="two_stage", choices=("two_stage", "stream_k")),
+        Parameter("reduction", default="two_stage", choices=("two_stage", "stream_k", "cluster")),
         Parameter("order", default=16, most=1024),
         Parameter("pdl", default=False, choices=(False, True)),
         Parameter("lookahead", default=96, most=4096),
@@ -119,7 +143,7 @@ FAMILY = Family(
     ),
     rules=(wgmma_shape, registers, shared_memory),
     resolve=lambda point: {**point, "stages": block_for(point).stages},
-    spell=lambda point: "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}".format(**point),
+    spell=lambda point: "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}_b{batch}".format(**point),
     template_values=template_values,
     dynamic_shared_bytes=lambda point: block_for(point).shared_bytes,
     tiling=tiling,

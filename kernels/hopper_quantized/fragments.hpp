@@ -23,24 +23,20 @@ class Fragments {
   };
 
  public:
-  static constexpr int kDepth = 64;
-  using Registers = uint32_t[kDepth / 4];  // four for each wgmma
-
-  // For the kDepth of K from `first`. `thread` counts within the warpgroup.
-  GEMMERY_DEVICE static void read(const uint8_t* record, int thread, int first, Registers& to) {
+  // Gives the four registers for the 16 of K from `k`. A record must be read in order, since what
+  // serves several calls is loaded by the first. `thread` counts within the warpgroup.
+  GEMMERY_DEVICE void read(const uint8_t* record, int thread, int k, uint32_t (&to)[4]) {
     const uint8_t* const own =
         record + thread / 32 * F::kChunks * packed::kChunkBytes + thread % 32 * sizeof(Chunk);
-    Chunk chunk;
-    Group group;
+    if (k % F::kChunkDepth == 0)
+      chunk_ = *reinterpret_cast<const Chunk*>(own + k / F::kChunkDepth * packed::kChunkBytes);
+    if (k % F::kGroup == 0)
+      group_ = group_at(record, k / F::kGroup * packed::kTileRows + thread / 4 * 2);
     GEMMERY_UNROLL
-    for (int i = 0; i < kDepth / 4; ++i) {
-      const int k = first + i / 4 * 16, index = i % (4 * F::kPairs);
-      if (index == 0)
-        chunk = *reinterpret_cast<const Chunk*>(own + k / F::kChunkDepth * packed::kChunkBytes);
-      if (i % (F::kGroup / 4) == 0)
-        group = group_at(record, k / F::kGroup * packed::kTileRows + thread / 4 * 2);
-      const uint32_t codes = chunk.words[index / F::kPairs] >> index % F::kPairs * F::kBits;
-      to[i] = weights(codes, group.scales[i % 2], group.zeros[i % 2]);
+    for (int i = 0; i < 4; ++i) {
+      const int index = k % F::kChunkDepth / 4 + i;
+      const uint32_t codes = chunk_.words[index / F::kPairs] >> index % F::kPairs * F::kBits;
+      to[i] = weights(codes, group_.scales[i % 2], group_.zeros[i % 2]);
     }
   }
 
@@ -98,6 +94,9 @@ class Fragments {
       return multiply_pairs(type, small_floats<4, 1>(codes), scale);
     }
   }
+
+  Chunk chunk_;
+  Group group_;
 };
 
 }  // namespace gemmery::hopper_quantized

@@ -2,7 +2,7 @@
 // that one's schedule, barriers, partial sums and epilogue.
 //
 // A stage has a record for each 64 rows of each weight, and then the tokens' 128 of K. A consumer
-// unpacks half a record into registers while the tensor cores multiply the half before it.
+// unpacks a batch, which is part of that depth, while the tensor cores multiply the one before.
 #pragma once
 
 #include "hopper/gemm.cuh"
@@ -94,9 +94,8 @@ class RecordLoader {
 
 template <class L>
 class UnpackingMultiplier {
-  using Unpacking = Fragments<typename L::Weights, typename L::Element>;
   static constexpr int kBlocks = L::kWeights * L::kRowBlocks;
-  using Half = typename Unpacking::Registers[kBlocks];
+  using Batch = uint32_t[L::kBatchDepth / 16][kBlocks][4];
 
  public:
   __device__ UnpackingMultiplier(SharedMemory<L> shared, int team_warp)
@@ -123,14 +122,15 @@ class UnpackingMultiplier {
       ptx::barrier_wait(shared_.full(ring_.stage), ring_.phase);
       issue(accumulators, 0, step > 0);
       if (step > 0) release_previous_stage();
-      issue(accumulators, 1, true);
+#pragma unroll
+      for (int k = L::kBatchDepth; k < L::kDepth; k += L::kBatchDepth) issue(accumulators, k, true);
       ring_.advance();
     } while (++step < steps);
   }
 
   __device__ __forceinline__ void finish(typename L::Accumulators& accumulators) {
     ptx::wgmma_wait<0>();
-    pin(halves_[1]);
+    pin(batches_[1]);
     release_previous_stage();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
@@ -146,33 +146,37 @@ class UnpackingMultiplier {
   __device__ static int thread() { return threadIdx.x % 128; }
   __device__ int tile_of(int block) const { return first_tile_ + block % L::kRowBlocks; }
 
-  __device__ __forceinline__ static void pin(Half& half) {
+  __device__ __forceinline__ static void pin(Batch& batch) {
 #pragma unroll
-    for (auto& block : half)
+    for (auto& slice : batch)
 #pragma unroll
-      for (uint32_t& pair : block) ptx::pin(pair);
+      for (auto& block : slice)
+#pragma unroll
+        for (uint32_t& pair : block) ptx::pin(pair);
   }
 
-  // On return the other half's products are done, so its registers may be written again.
-  __device__ __forceinline__ void issue(typename L::Accumulators& accumulators, int half,
+  // On return the other batch's products are done, so its registers may be written again.
+  __device__ __forceinline__ void issue(typename L::Accumulators& accumulators, int first,
                                         bool accumulate) {
     const uint32_t stage = shared_.stage(ring_.stage);
     const auto* const records = static_cast<const uint8_t*>(__cvta_shared_to_generic(stage));
-    const int first = half * Unpacking::kDepth;
+    Batch& weights = batches_[first / L::kBatchDepth % 2];
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const int index = block / L::kRowBlocks * L::kTiles + tile_of(block);
-      Unpacking::read(records + index * L::Weights::kRecordBytes, thread(), first,
-                      halves_[half][block]);
-    }
-    pin(halves_[half]);
+    for (int k = 0; k < L::kBatchDepth; k += 16)
+#pragma unroll
+      for (int block = 0; block < kBlocks; ++block) {
+        const int index = block / L::kRowBlocks * L::kTiles + tile_of(block);
+        fragments_[block].read(records + index * L::Weights::kRecordBytes, thread(), first + k,
+                               weights[k / 16][block]);
+      }
+    pin(weights);
     const uint32_t tokens = (stage & 0x3ffff) / 16 + L::kRightOffset / 16;
     ptx::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < Unpacking::kDepth; k += 16)
+    for (int k = 0; k < L::kBatchDepth; k += 16)
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
-        L::multiply(accumulators[block], halves_[half][block] + k / 4,
+        L::multiply(accumulators[block], weights[k / 16][block],
                     L::Right::descriptor(tokens, first + k), accumulate || k > 0);
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
@@ -186,7 +190,8 @@ class UnpackingMultiplier {
   SharedMemory<L> shared_;
   int first_tile_;
   RingPosition<L::kStages> ring_;
-  Half halves_[2];
+  Fragments<typename L::Weights, typename L::Element> fragments_[kBlocks];
+  Batch batches_[2];
   float2 factors_[kBlocks];
 };
 

@@ -5,6 +5,7 @@ import pytest
 
 import gemmery
 from layer_sweeps import normal, wide
+from sanitizing import assert_clean
 from support import Project
 
 HOPPER = {"family": "hopper_attention"}
@@ -117,3 +118,11 @@ def test_refusals(built, arguments, named, words):
 @pytest.mark.slow
 def test_every_trial(built):
     assert len(built.selftest("s")) == len(VARIANTS) * len(SPACES[built.arch])
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("compute-sanitizer")
+@pytest.mark.parametrize("built", ["sm_90a"], indirect=True)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer(built, tool):
+    assert_clean(tool, "attention/ragged_lengths.py", built.libraries("attention_*"))

@@ -85,6 +85,16 @@ Action move_matrices(bool stores, bool transposes) {
 
 Action decode_memory(const Text& text) {
   if (text.has("matrix.sync")) return move_matrices(text.has("stmatrix"), text.has(".trans"));
+  if (text.has("ld.shared::cluster.v4"))
+    return [](In o) {
+      const uint32_t from = in_block(o[0], o[1]);
+      if (block_of(from).running == 0) fault("a block reads the memory of one that has ended");
+      for (int i = 0; i < 4; ++i) memcpy(o.place<char>(2 + i), in_shared(from, 16) + 4 * i, 4);
+    };
+  if (text.has("st.shared.v4"))
+    return [](In o) {
+      for (int i = 0; i < 4; ++i) memcpy(in_shared(o[0], 16) + 4 * i, o.place<char>(1 + i), 4);
+    };
   if (const int bytes = text.has(".u16") ? 2 : 4; text.has("ld.shared"))
     return [=](In o) { memcpy(o.place<char>(0), in_shared(o[1], bytes), bytes); };
   if (text.has("st.shared.u16"))

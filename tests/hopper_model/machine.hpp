@@ -102,6 +102,7 @@ struct Block {
   unsigned rank;
   char* shared;
   size_t shared_bytes;
+  unsigned running;  // threads
   Meeting named_barriers[16];
   std::map<uint32_t, Mbarrier> mbarriers;
 };

@@ -17,7 +17,7 @@ Thread* thread;
 
 namespace {
 
-constexpr unsigned kLargestCluster = 8, kMostThreads = kLargestCluster * 512;
+constexpr unsigned kLargestCluster = 8, kMostThreads = kLargestCluster * 544;
 constexpr uint32_t kReservedBytes = 1024, kSharedRoom = 256 << 10;
 
 Fiber fibers[kMostThreads];
@@ -29,12 +29,21 @@ const std::function<void()>* body;
 
 void suspend() { fibers[thread - threads.data()].suspend(); }
 
+// A cluster's barrier does not wait for threads that have ended.
+unsigned running_threads() {
+  unsigned count = 0;
+  for (const Block& block : blocks) count += block.running;
+  return count;
+}
+
 void run_thread_forever() {
   for (;; suspend()) {
     (*body)();
     if (!thread->stores.idle() || !thread->warp->products.idle())
       fault("a thread ended while its stores or products still read shared memory");
-    thread->done = true;
+    thread->done = true, --thread->block->running;
+    if (cluster_barrier.arrived && cluster_barrier.arrived == running_threads())
+      cluster_barrier.arrived = 0, ++cluster_barrier.round;
   }
 }
 
@@ -67,7 +76,7 @@ void run_cluster(unsigned first_block, unsigned size, size_t shared_bytes, bool 
   std::vector<Warp> warps(size * warps_each);
   blocks.assign(size, {}), threads.assign(size * blockDim.x, {});
   for (unsigned rank = 0; rank < size; ++rank) {
-    blocks[rank] = {rank, fresh_shared_memory(rank, shared_bytes), shared_bytes};
+    blocks[rank] = {rank, fresh_shared_memory(rank, shared_bytes), shared_bytes, blockDim.x};
     for (unsigned i = 0; i < blockDim.x; ++i) {
       Thread& each = threads[rank * blockDim.x + i];
       each.block = &blocks[rank], each.warp = &warps[rank * warps_each + i / kLanes],
@@ -128,7 +137,7 @@ void Meeting::join(unsigned count, bool waits, const std::function<void()>& last
 
 void arrive_in_cluster() {
   thread->cluster_round = cluster_barrier.round;
-  cluster_barrier.join(threads.size(), false);
+  cluster_barrier.join(running_threads(), false);
 }
 
 void wait_for_cluster() {

@@ -17,6 +17,7 @@ bool is_sound(const gemmery::TileSchedule& s) {
       if (w.row < 0 || w.row >= s.rows || w.column < 0 || w.column >= s.columns) return false;
       for (int step = w.first_step; step < w.end_step; ++step)
         if (!done.insert({w.row, w.column, step}).second) return false;
+      if (s.clustered && w.tile * s.splits + w.split != worker) return false;
       if (s.splits > 1) continue;
       if (w.end_step < s.steps && (waited || ++handed_over > 1)) return false;
       waited |= w.end_step == s.steps && w.first_step > 0;
@@ -44,10 +45,12 @@ int main() {
         for (int band : {1, 4, 16})
           for (int workers : {1, 7, 66, 132})
             for (int factor : {1, 2, 5})
-              for (bool streamed : {false, true}) {
+              for (int way : {0, 1, 2}) {
                 if (factor > steps) continue;
                 gemmery::TileSchedule s = {rows, columns, steps, gemmery::smaller(band, rows)};
-                streamed ? s.stream(factor, workers) : s.split(factor, workers);
+                if (way == 0) s.split(factor, workers);
+                if (way == 1) s.stream(factor, workers);
+                if (way == 2) s.split_in_clusters(factor);
                 if (!is_sound(s))
                   return printf("%d %d %d %d %d %d\n", rows, columns, steps, band, workers, factor);
                 ++checked;

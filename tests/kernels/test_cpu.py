@@ -81,4 +81,4 @@ def test_arm(project):
 def test_tile_schedules(tmp_path):
     source = ROOT / "tests/kernels/schedule_check.cpp"
     output_of("g++", "-std=c++17", "-O1", f"-I{ROOT}/kernels", source, "-o", tmp_path / "check")
-    assert output_of(tmp_path / "check") == "2592 schedules are sound\n"
+    assert output_of(tmp_path / "check") == "3888 schedules are sound\n"

@@ -1,7 +1,5 @@
-import os
 import re
 import shlex
-import sys
 from contextlib import suppress
 
 import numpy as np
@@ -15,11 +13,18 @@ from gemmery.bench.workload import Workload
 from gemmery.operations.gemm import GEMM
 from gemmery.runtime.abi import Binary
 from random_trials import passed, random_trials, trial
-from support import KINDS, ROOT, integers, output_of, product
+from sanitizing import assert_clean
+from support import KINDS, integers, output_of, product
 
 pytestmark = pytest.mark.gpu
 SPLITS = ("split_k=3", "split_k=2 reduction=atomic", "split_k=3 reduction=stream_k")
+IN_CLUSTER = "split_k=3 reduction=cluster"
 OPTIONS = ("", "pdl=1 order=1", *(f"pdl=1 {split}" for split in SPLITS))
+
+
+def with_options(hopper_build, options):
+    """Only kernels with no multicast can sum in a cluster."""
+    return hopper_build.libraries("gemm_bf16_rcr_*" + "c1x1*" * (options == IN_CLUSTER))
 
 
 @pytest.mark.parametrize(("dtype", "layout"), KINDS)
@@ -31,6 +36,16 @@ def test_edge_cases(hopper_build, gpu, dtype, layout):
             checked[record.options] += record.taken
             assert all("split_k: K has only" in refusal for refusal in record.declined)
     assert min(checked.values()) >= 12
+
+
+@pytest.mark.parametrize("blocks", [2, 3, 8])
+def test_sums_in_a_cluster(hopper_build, gpu, blocks):
+    options, shapes = f"split_k={blocks} reduction=cluster", ((37, 203, 520), (700, 904, 1096))
+    trials = [trial("bf16", "rcr", shape, alpha=2, beta=-0.5) for shape in shapes]
+    for path in hopper_build.libraries("gemm_bf16_rcr_*"):
+        [record] = passed(gpu, Binary(str(path)), trials, options)
+        assert record.taken == (2 if "c1x1" in path.name else 0)
+        assert all("reduction: cluster needs" in refusal for refusal in record.declined)
 
 
 @pytest.mark.parametrize("shape", [(8, 8192, 8192), (2900, 3000, 200), (2200, 4104, 712)])
@@ -82,7 +97,7 @@ def test_more_than_two_to_the_31_outputs(hopper_build):
         del out
 
 
-@pytest.mark.parametrize("options", ["", *SPLITS])
+@pytest.mark.parametrize("options", ["", *SPLITS, IN_CLUSTER])
 @pytest.mark.parametrize("produces", ["a", "b"])
 def test_dependent_launch_waits_for_either_operand(hopper_build, options, produces):
     """Each product permutes the last one's output, which is NaN until it is written."""
@@ -90,7 +105,7 @@ def test_dependent_launch_waits_for_either_operand(hopper_build, options, produc
     side, links = 512, 12
     shift = torch.eye(side, device="cuda").roll(1, 0).bfloat16()
     chain = torch.empty(links + 1, side, side, dtype=torch.bfloat16, device="cuda")
-    for path in hopper_build.libraries("gemm_bf16_rcr_*"):
+    for path in with_options(hopper_build, options):
         library = gemmery.load(path)
 
         def run(multiply):
@@ -109,11 +124,11 @@ def test_dependent_launch_waits_for_either_operand(hopper_build, options, produc
             assert torch.equal(found, chain[-1])
 
 
-@pytest.mark.parametrize("options", [SPLITS[0], SPLITS[2]])
+@pytest.mark.parametrize("options", [SPLITS[0], SPLITS[2], IN_CLUSTER])
 def test_split_sums_are_bitwise_repeatable(hopper_build, options):
     torch = pytest.importorskip("torch")
     a, w = (torch.randn(n, 8192, device="cuda").bfloat16() for n in (700, 900))
-    for path in hopper_build.libraries("gemm_bf16_rcr_*"):
+    for path in with_options(hopper_build, options):
         first, *others = (gemmery.load(path).gemm(a, w.T, options=options) for _ in range(20))
         assert all(torch.equal(first, other) for other in others)
 
@@ -133,13 +148,7 @@ def test_sanitizer(hopper_build, tool):
         *hopper_build.libraries("gemm_bf16_rcr_*"),
         *hopper_build.libraries("gemm_fp16_crr_*"),
     ]
-    program = [sys.executable, ROOT / "tests/kernels/partial_tiles.py", *libraries]
-    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-    output = output_of(
-        *sanitizer, *program, env=os.environ | {"PYTHONPATH": f"{ROOT}/python:{ROOT}/tests"}
-    )
-    assert "ERROR SUMMARY: 0 errors" in output
-    assert f"{len(libraries)} libraries ran" in output
+    assert_clean(tool, "kernels/partial_tiles.py", libraries)
 
 
 def test_an_export_gives_the_same_bits(hopper_build, tmp_path):

@@ -1,13 +1,11 @@
 """The tile family as sm_80 code, which a Hopper runs from its PTX."""
 
-import os
-import re
-import sys
 from collections import Counter
 
 import pytest
 
-from support import ROOT, Project, output_of
+from sanitizing import assert_clean
+from support import Project
 
 pytestmark = pytest.mark.gpu
 SPACE = {
@@ -49,11 +47,4 @@ def test_partial_tiles_odd_sizes_and_async_copies(swept):
 @pytest.mark.needs("compute-sanitizer")
 @pytest.mark.parametrize("tool", ["racecheck", "memcheck"])
 def test_sanitizer(swept, tool):
-    libraries = swept.libraries()
-    program = [sys.executable, ROOT / "tests/kernels/whole_tiles.py", *libraries]
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}/python:{ROOT}/tests"}
-    output = output_of(
-        "compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *program, env=environment
-    )
-    assert re.search(r"SUMMARY: 0 (errors|hazards)", output)
-    assert f"{len(libraries)} libraries ran" in output
+    assert_clean(tool, "kernels/whole_tiles.py", swept.libraries())

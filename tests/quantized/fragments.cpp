@@ -34,17 +34,19 @@ using namespace gemmery::packed;
 // The places are those of the PTX manual's figure for the A fragment of wgmma's m64nNk16.
 template <class F, class Element>
 void unpack(const uint8_t* tile, float (*weights)[kRecordDepth]) {
-  for (int thread = 0; thread < 128; ++thread)
-    for (int first = 0; first < kRecordDepth; first += 64) {
-      uint32_t registers[16];
-      hopper_quantized::Fragments<F, Element>::read(tile + kFactorBytes, thread, first, registers);
-      for (int i = 0; i < 32; ++i) {
-        const int a = i % 8, row = thread / 32 * 16 + thread % 32 / 4 + a / 2 % 2 * 8;
-        const int k = first + i / 8 * 16 + a / 4 * 8 + thread % 4 * 2 + a % 2;
+  for (int thread = 0; thread < 128; ++thread) {
+    hopper_quantized::Fragments<F, Element> fragments;
+    for (int first = 0; first < kRecordDepth; first += 16) {
+      uint32_t registers[4];
+      fragments.read(tile + kFactorBytes, thread, first, registers);
+      for (int a = 0; a < 8; ++a) {
+        const int row = thread / 32 * 16 + thread % 32 / 4 + a / 2 % 2 * 8;
+        const int k = first + a / 4 * 8 + thread % 4 * 2 + a % 2;
         const float factor = reinterpret_cast<const float*>(tile)[thread / 4 * 2 + a / 2 % 2];
-        weights[row][k] = widen(Element{}, registers[i / 2] >> a % 2 * 16) * factor;
+        weights[row][k] = widen(Element{}, registers[a / 2] >> a % 2 * 16) * factor;
       }
     }
+  }
 }
 
 #define EXPORT(name, ...)                                                                       \

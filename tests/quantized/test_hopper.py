@@ -1,4 +1,4 @@
-"""What can be checked of the Hopper kernel with no GPU."""
+"""The Hopper kernel's registers, its compiled code and its accesses."""
 
 import ctypes
 from pathlib import Path
@@ -11,6 +11,7 @@ from gemmery.runtime.dtypes import numpy_type
 from gemmery.runtime.quantized.formats import FORMATS
 from gemmery.runtime.quantized.weights import pack_weight
 from gemmery.toolchains.sealing import read_sealed
+from sanitizing import assert_clean
 from support import ROOT, Project, output_of
 
 
@@ -44,3 +45,12 @@ def test_no_kernel_spills_or_is_serialised(tmp_path, only):
     project.scons("sweep=quantized", f"only={only}", "kernels", "-j2")
     resources = {path.stem: read_sealed(path).resources for path in project.libraries()}
     assert {(r.spill_bytes, r.compiler_note) for r in resources.values()} == {(0, None)}, resources
+
+
+@pytest.mark.gpu
+@pytest.mark.needs("compute-sanitizer")
+def test_sanitizer(tmp_path):
+    project = Project(tmp_path, "sm_90a")
+    project.scons("sweep=quantized", "only=*int4_g32*bf16*", "kernels", "-j16")
+    for tool in ("memcheck", "racecheck"):
+        assert_clean(tool, "quantized/partial_tiles.py", project.libraries("quantized_*"))
