@@ -61,6 +61,11 @@ CASES = (
 )
 
 
+# Under torch.compile, transformers builds a mask even where nothing is masked, which slows PyTorch's
+# attention. It builds none for a name that it does not know.
+transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
+
+
 class SteadyCache(transformers.DynamicCache):  # type: ignore[misc]
     """Each step overwrites the last token, so that every replay does the same work."""
 
@@ -89,7 +94,9 @@ def model_for(case: Case, layers: int | None) -> Any:
     maker = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
     with torch.device(DEVICE):
         dtype = torch.float32 if case.kind == "train" else torch.bfloat16
-        return maker.from_config(config, dtype=dtype).train(case.kind == "train")
+        return maker.from_config(config, dtype=dtype, attn_implementation="unmasked").train(
+            case.kind == "train"
+        )
 
 
 def step_of(case: Case, model: Any, forward: Any = None, exact: bool = False) -> Callable[[], Any]:

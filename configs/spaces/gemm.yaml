@@ -58,6 +58,8 @@ spaces:
   - &swapped {<<: *streaming, swap: true, tile_m: [16, 32, 64], tile_n: 64, cluster_n: 1, lookahead: [96, 160]}
   - {<<: *swapped, tile_m: [16, 64], evict_first: true, lookahead: 96, split_k: [2, 4], reduction: stream_k}
   - {<<: *swapped, tile_m: 32, evict_first: true, lookahead: 96, split_k: [4, 8]}
+  - &narrow_n {<<: *swapped, tile_m: 16, evict_first: true, lookahead: 96, split_k: 4, reduction: cluster}
+  - {<<: *narrow_n, swap: false, tile_m: 64, tile_n: 16}
   # A gated layer needs 64 lines of each of its two weights.
   - {<<: *swapped, tile_m: [16, 32, 64], tile_n: 128, tile_k: 64, evict_first: true, lookahead: 96, split_k: [1, 2], reduction: stream_k, restrictions: [layer == gated]}
 

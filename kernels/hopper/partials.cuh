@@ -42,10 +42,9 @@ class Partials {
     const bool streamed = arguments_.reduction == kStreamK;
     if (streamed && work.end_step == schedule.steps) {
       const int tile_start = (work.tile - schedule.unit_tiles) * schedule.steps;
-#pragma unroll 1
-      for (int other = place_.worker - 1;
-           other >= 0 && schedule.stream_start(other + 1) > tile_start; --other)
-        collect(accumulators, other);
+      int others = 1;
+      while (schedule.stream_start(place_.worker - others) > tile_start) ++others;
+      collect(accumulators, others);
       return true;
     }
     float4* const to =
@@ -80,8 +79,7 @@ class Partials {
   // or soon will, and a cluster's barrier does not wait for threads that have.
   __device__ __forceinline__ bool settle_in_cluster(typename L::Accumulators& accumulators,
                                                     const Work& work) const {
-    constexpr int kBlocksAtOnce = larger(smaller(8 / kQuads, 3), 1),
-                  kQuadStep = kThreads * sizeof(float4);
+    constexpr int kQuadStep = kThreads * sizeof(float4);
     const uint32_t first = shared_.stage(0) + threadIdx.x * sizeof(float4);
     const bool completes = completes_in_cluster(work);
     ptx::named_barrier_sync<kThreads>(1);
@@ -92,25 +90,28 @@ class Partials {
     }
     ptx::cluster_arrive_releasing();
     ptx::cluster_wait();
-    const int others = completes ? arguments_.schedule.splits - 1 : 0;
-#pragma unroll 1
-    for (int done = 0; done < others; done += kBlocksAtOnce) {
-#pragma unroll
-      for (int each = 0; each < kBlocksAtOnce * kQuads; ++each) {
-        const int other = done + each / kQuads, i = each % kQuads;
-        float4 share = {};
-        if (kBlocksAtOnce == 1 || other < others)
-          share = ptx::load_shared_in_block(first + i * kQuadStep, other + (other >= work.split));
-        add(accumulators, i, share);
-      }
-    }
+    add_shares(accumulators, completes ? arguments_.schedule.splits - 1 : 0, [&](int other, int i) {
+      return ptx::load_shared_in_block(first + i * kQuadStep, other + (other >= work.split));
+    });
     return completes;
   }
 
-  __device__ __forceinline__ static void add(typename L::Accumulators& accumulators, int i,
-                                             float4 share) {
-    float* const values = L::quad(accumulators, i);
-    values[0] += share.x, values[1] += share.y, values[2] += share.z, values[3] += share.w;
+  // Adds load(share, quad) for each share in order. Small shares are loaded several at a time,
+  // since their latency is all that they cost.
+  template <class Load>
+  __device__ __forceinline__ static void add_shares(typename L::Accumulators& accumulators,
+                                                    int count, Load load) {
+    constexpr int kAtOnce = larger(8 / kQuads, 1);
+#pragma unroll 1
+    for (int done = 0; done < count; done += kAtOnce) {
+#pragma unroll
+      for (int each = 0; each < kAtOnce * kQuads; ++each) {
+        const int index = done + each / kQuads, i = each % kQuads;
+        const float4 share = kAtOnce == 1 || index < count ? load(index, i) : float4{};
+        float* const values = L::quad(accumulators, i);
+        values[0] += share.x, values[1] += share.y, values[2] += share.z, values[3] += share.w;
+      }
+    }
   }
 
   __device__ __forceinline__ static float4 quad(typename L::Accumulators& accumulators, int i) {
@@ -129,14 +130,21 @@ class Partials {
 
   // The workspace is never cleared. A flag counts as raised when it holds this launch's random
   // 64-bit token, and is lowered again for the next replay of a graph, which has the same token.
-  __device__ __forceinline__ void collect(typename L::Accumulators& accumulators, int other) const {
-    while (!__all_sync(~0u, ptx::load_acquire(flag(other)) == arguments_.token)) {
+  // The sharers are the workers just before this one, and each lane watches the flag of one.
+  __device__ __forceinline__ void collect(typename L::Accumulators& accumulators,
+                                          int others) const {
+#pragma unroll 1
+    for (int done = 0; done < others; done += 32) {
+      const int other = done + threadIdx.x % 32;
+      uint64_t* const watched = flag(place_.worker - 1 - smaller(other, others - 1));
+      while (!__all_sync(~0u, ptx::load_acquire(watched) == arguments_.token)) {
+      }
+      if (other < others) *watched = 0;
+      __syncwarp();
     }
-    if (threadIdx.x % 32 == 0) *flag(other) = 0;
-    __syncwarp();
-    const float4* const from = slot(other);
-#pragma unroll
-    for (int i = 0; i < kQuads; ++i) add(accumulators, i, __ldcg(from + i * kThreads));
+    add_shares(accumulators, others, [&](int other, int i) {
+      return __ldcg(slot(place_.worker - 1 - other) + i * kThreads);
+    });
   }
 
   const Arguments<L>& arguments_;

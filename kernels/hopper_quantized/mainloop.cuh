@@ -183,6 +183,7 @@ class UnpackingMultiplier {
   }
 
   __device__ __forceinline__ void release_previous_stage() const {
+    __syncwarp();  // Every lane has read its part of the records.
     if (threadIdx.x % 32 == 0)
       ptx::barrier_arrive(shared_.empty((ring_.stage ? ring_.stage : L::kStages) - 1));
   }
