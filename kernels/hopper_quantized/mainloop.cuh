@@ -124,6 +124,7 @@ class UnpackingMultiplier {
       if (step > 0) release_previous_stage();
 #pragma unroll
       for (int k = L::kBatchDepth; k < L::kDepth; k += L::kBatchDepth) issue(accumulators, k, true);
+      __syncwarp();  // One lane releases the stage for all that have read it.
       ring_.advance();
     } while (++step < steps);
   }
@@ -183,7 +184,6 @@ class UnpackingMultiplier {
   }
 
   __device__ __forceinline__ void release_previous_stage() const {
-    __syncwarp();  // Every lane has read its part of the records.
     if (threadIdx.x % 32 == 0)
       ptx::barrier_arrive(shared_.empty((ring_.stage ? ring_.stage : L::kStages) - 1));
   }
