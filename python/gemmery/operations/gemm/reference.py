@@ -40,7 +40,8 @@ class Reference:
 
     def write(self, product: Product) -> None:
         alpha, beta = self.scalars["alpha"], self.scalars["beta"]
-        if self.on_device and not (self.variant.op or self.variant.layer):
+        fused = self.variant.op, self.activation, product.bias, product.residual, product.up
+        if self.on_device and not any(fused):
             self._multiply_on_device(product, product.result, alpha, beta)
             return
         result = self._multiply(product, alpha)

@@ -36,7 +36,7 @@ def _with_dense_weights(
 ) -> list[list[Any]]:
     """Wider weights overflow the cache with fewer copies, so several sets share each."""
     count = signature.variant.b_tensors
-    weight = dequantised(signature.sample(case, (0, False)), np.float32)
+    weight = dequantised(signature.sample(case, (0, False)))
     copies = -(-len({views[1] for views in sets}) * FORMATS[signature.format].bits // 16)
     dense = [[copy(weight).T for _ in range(count)] for _ in range(copies)]
     others = arrays_in([(views[0], *views[1 + count : -count]) for views in sets], array_of)

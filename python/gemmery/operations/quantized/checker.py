@@ -1,9 +1,11 @@
-"""The reference multiplies, in fp64, by weights that it dequantises from the checkpoint."""
+"""The reference is a plain layer's, on weights that it dequantises from the checkpoint."""
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +16,10 @@ from gemmery.model.device import Device
 from gemmery.model.operands import Array, Operand
 from gemmery.model.tolerance import Tolerance
 from gemmery.operations.gemm.fusion import Fusion, fusions_of
-from gemmery.operations.quantized.samples import Sample, group_of
+from gemmery.operations.gemm.products import Product, products
+from gemmery.operations.gemm.reference import Reference
+from gemmery.operations.gemm.signature import GemmSignature
+from gemmery.operations.quantized.samples import KEPT_SAMPLES, Sample, group_of
 from gemmery.operations.quantized.signature import QuantizedSignature
 from gemmery.runtime.abi import View
 
@@ -22,13 +27,14 @@ _EDGE_SHAPES = (
     (32, 256, 256), (67, 77, 203), (1, 8, 8), (37, 264, 136), (130, 136, 384), (8, 64, 1160),
     (257, 1, 65), (2, 520, 7), (17, 65, 1), (16, 128, 520), (5, 193, 2100), (0, 8, 8),
 )  # fmt: skip
-_SLAB_ELEMENTS = 1 << 22
+_SLAB_ELEMENTS = 1 << 19
 _LARGEST_SUM = 6  # Sums are near 1, with a standard deviation below 1.5.
 
 
-def dequantised(sample: Sample, dtype: type = np.float64) -> Array:
-    """As (N, K)."""
-    weights: Array = np.empty((sample.n, sample.k), dtype)
+@functools.lru_cache(maxsize=KEPT_SAMPLES // 2)
+def dequantised(sample: Sample) -> Array:
+    """As (N, K), in fp32. That holds a code times a 16-bit scale exactly."""
+    weights: Array = np.empty((sample.n, sample.k), np.float32)
     step = max(_SLAB_ELEMENTS // sample.k, 1)
     sample.tensors  # noqa: B018 (it is drawn once, before the threads need it)
 
@@ -47,23 +53,47 @@ class QuantizedChecker(Checker):
     def write_reference(
         self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]
     ) -> None:
-        count, fusion = self._variant.b_tensors, Fusion.of(case.fusion)
-        scalars = self._signature.scalars_of(case)
-        x, *addends = (
-            device.read(view).astype(np.float64)
-            for view in (inputs[0], *inputs[1 + count : -count])
-        )
+        with ExitStack() as held:
+            for product in self._dense_products(device, case, inputs, expected, held):
+                self._reference(device, case).write(product)
+
+    def audit(
+        self, device: Device, case: Case, inputs: Sequence[View], scratch: Sequence[View]
+    ) -> None:
+        if (reference := self._reference(device, case)).on_device:
+            with ExitStack() as held:
+                for product in self._dense_products(device, case, inputs, scratch, held):
+                    reference.audit(product)
+
+    def _reference(self, device: Device, case: Case) -> Reference:
+        activation = self._variant.activation_named(Fusion.of(case.fusion).activation)
+        return Reference(self._variant, device, self._signature.scalars_of(case), activation)
+
+    def _dense_products(
+        self,
+        device: Device,
+        case: Case,
+        inputs: Sequence[View],
+        results: Sequence[View],
+        held: ExitStack,
+    ) -> Iterator[Product]:
+        """The plain layer's product, on fp32 copies of x and the weights that last while `held`."""
+
+        def placed(matrix: Array) -> View:
+            address = device.allocate(max(matrix.nbytes, 1))
+            held.callback(device.free, address)
+            device.upload(address, matrix)
+            return View(address, "fp32", matrix.shape, (matrix.shape[1], 1))
+
+        count = self._variant.b_tensors
+        x = placed(device.read(inputs[0]).astype(np.float32, order="C"))
         samples = (self._signature.sample(case, device.read(origin)) for origin in inputs[-count:])
-        result, *ups = (scalars["alpha"] * (x @ dequantised(each).T) for each in samples)
-        if fusion.bias:
-            result += addends.pop(0)
-        if activation := self._variant.activation_named(fusion.activation):
-            result = activation.reference(result)
-        if fusion.residual:
-            result += addends.pop(0)
-        for up in ups:
-            result *= up
-        device.write(expected[0], result + scalars["beta"] * addends[0] if addends else result)
+        weights = [
+            placed(dequantised(each))._replace(shape=(case.k, case.n), strides=(1, case.k))
+            for each in samples
+        ]
+        plain = GemmSignature(self._variant, composable_kernel_abi=False)
+        return products(plain, case, [x, *weights, *inputs[1 + count : -count]], results)
 
     def is_exact(self, case: Case, init: str) -> bool:
         """The scalars that are tried are powers of two, or zero."""

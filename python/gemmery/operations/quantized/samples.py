@@ -13,6 +13,7 @@ import numpy as np
 from gemmery.model.operands import Array
 from gemmery.runtime.dtypes import numpy_type
 
+KEPT_SAMPLES = 12  # A problem and its trials draw five for each weight.
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _GROUPS = {"int4_g128": 128, "int4_g64": 64, "int4_g32": 32, "mxfp4": 32, "nvfp4": 16}
 # The root mean square of a code. Scales make up for it and for K, so that outputs are near 1.
@@ -59,7 +60,7 @@ class Sample:
         return np.reshape(values * scales[..., None], (len(index), self.k))
 
 
-@functools.lru_cache(maxsize=6)
+@functools.lru_cache(maxsize=KEPT_SAMPLES)
 def _drawn(sample: Sample) -> dict[str, Array]:
     random, n, k = np.random.default_rng(sample.seed), sample.n, sample.k
     kind = sample.format.partition("_")[0]

@@ -11,7 +11,7 @@ from gemmery.model.operands import Array, Operand
 from gemmery.model.signature import Call
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.operations.gemm.variant import Variant
-from gemmery.operations.quantized.samples import Sample, group_of
+from gemmery.operations.quantized.samples import KEPT_SAMPLES, Sample, group_of
 from gemmery.runtime.abi import View
 from gemmery.runtime.quantized.formats import FORMATS
 from gemmery.runtime.quantized.packing import pack
@@ -25,7 +25,7 @@ def _origin(random: np.random.Generator, shape: Shape, exact: bool) -> Array:
     return np.array([random.integers(2**31), exact])
 
 
-@functools.lru_cache(maxsize=6)
+@functools.lru_cache(maxsize=KEPT_SAMPLES)
 def _packed(sample: Sample) -> Array:
     return pack(source_of(sample.tensors, "compressed-tensors", {}))
 
