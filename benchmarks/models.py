@@ -58,6 +58,7 @@ CASES = (
     Case("llama3_8b", "prefill", 1, 2048),
     *(Case("bert_base", "encode", batch, 128) for batch in (1, 32)),
     Case("bert_base", "train", 32, 128),
+    Case("llama3_8b", "train", 1, 2048),
 )
 
 
@@ -86,12 +87,18 @@ class SteadyCache(transformers.DynamicCache):  # type: ignore[misc]
 
 
 def model_for(case: Case, layers: int | None) -> Any:
-    """A model that trains keeps fp32 weights, under autocast."""
+    """A model that trains keeps fp32 weights, under autocast, and has no output layer."""
     kind, sizes = CONFIGS[case.model]
+    if kind == "llama" and case.kind == "train":
+        sizes = sizes | {"num_hidden_layers": 2, "vocab_size": 1000, "use_cache": False}
     config = transformers.AutoConfig.for_model(kind, **sizes)
     if layers:
         config = transformers.AutoConfig.for_model(kind, **sizes | {"num_hidden_layers": layers})
-    maker = transformers.AutoModel if kind == "bert" else transformers.AutoModelForCausalLM
+    maker = (
+        transformers.AutoModel
+        if kind == "bert" or case.kind == "train"
+        else transformers.AutoModelForCausalLM
+    )
     with torch.device(DEVICE):
         dtype = torch.float32 if case.kind == "train" else torch.bfloat16
         return maker.from_config(config, dtype=dtype, attn_implementation="unmasked").train(
@@ -100,7 +107,7 @@ def model_for(case: Case, layers: int | None) -> Any:
 
 
 def step_of(case: Case, model: Any, forward: Any = None, exact: bool = False) -> Callable[[], Any]:
-    """It gives the outputs, or the first layer's gradient. Each model gets the same inputs."""
+    """It gives the outputs, or the first MLP's gradient. Each model gets the same inputs."""
     torch.manual_seed(0)
     forward = model if forward is None else forward
     ids = torch.randint(1000, (case.batch, case.tokens), device=DEVICE)
@@ -111,6 +118,7 @@ def step_of(case: Case, model: Any, forward: Any = None, exact: bool = False) ->
         named = {"use_cache": False, "logits_to_keep": 1}
     if case.kind != "train":
         return torch.no_grad()(lambda: forward(ids, **named)[0])  # type: ignore[no-any-return]
+    first = next(p for p in model.parameters() if len(p) == model.config.intermediate_size)
     direction = torch.randn(model.config.hidden_size, device=DEVICE)
 
     def train() -> Any:
@@ -118,7 +126,7 @@ def step_of(case: Case, model: Any, forward: Any = None, exact: bool = False) ->
         with torch.autocast(DEVICE, torch.bfloat16, enabled=not exact):
             loss = (forward(ids)[0] * direction).mean()
         loss.backward()
-        return model.encoder.layer[0].intermediate.dense.weight.grad
+        return first.grad
 
     return train
 

@@ -193,6 +193,21 @@ def test_a_training_step_under_autocast(torch, blocks, library, launches):
     assert launches == [LINEAR, LINEAR, "gemm", "gemm"]
 
 
+def test_pytorch_keeps_a_small_call_that_needs_a_gradient(
+    torch, blocks, library, launches, monkeypatch
+):
+    from gemmery.runtime.accelerating.products import LEAST_TRAINED_FLOPS
+
+    monkeypatch.setitem(LEAST_TRAINED_FLOPS, "cpu", 2 * 8 * 40 * 24)
+    model = blocks.ready(blocks.mlp(blocks.nn.Tanh())).train()
+    assert "GFLOP that need a gradient" in str(gemmery.accelerate(model, library))
+    for rows, tracked, count in ((7, True, 0), (8, True, 2), (7, False, 2)):
+        launches.clear()
+        with torch.set_grad_enabled(tracked):
+            model(blocks.tokens(rows))
+        assert launches == [LINEAR] * count
+
+
 def test_the_gradients_of_fused_calls(torch, blocks, library):
     from gemmery.runtime.torch_gradients import ACTIVATE
 

@@ -20,7 +20,7 @@ from .linears import (
     product_of,
 )
 from .packing import activation_like, pack_layers
-from .products import Product, Route, Router, part_on, route_in
+from .products import LEAST_TRAINED_FLOPS, Product, Route, Router, part_on, route_in
 from .steps import BlockRunner
 from .summary import EVERY_COUNT, LayerUse, Summary
 
@@ -155,4 +155,7 @@ def install(
             _detach(module)
         packing.undo()
 
-    return Summary(layers, undo)
+    least, note = LEAST_TRAINED_FLOPS.get(activation_like(model).device.type), ""
+    if least and model.training and not everywhere:
+        note = f"PyTorch also runs eager calls below {least / 1e9:g} GFLOP that need a gradient."
+    return Summary(layers, undo, note)

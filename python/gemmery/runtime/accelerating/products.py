@@ -20,6 +20,9 @@ from .summary import EVERY_COUNT
 
 # Tracers put the last two in the place of plain tensors. Other subclasses have their own products.
 _SERVED_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
+# An eager call and its backward pass cost the host about 150 us more than PyTorch's, whose autograd
+# is in C++. A GPU hides that only behind a product of this many operations.
+LEAST_TRAINED_FLOPS = {"cuda": 5e10}
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_compiling = torch.compiler.is_compiling
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -108,6 +111,13 @@ def is_served(tensor: Any) -> bool:
     return type(tensor) in _SERVED_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
+def _trains_too_little(x: Any, weight: Any) -> bool:
+    if not torch.is_grad_enabled() or _is_compiling():
+        return False
+    least = LEAST_TRAINED_FLOPS.get(x.device.type, 0)
+    return bool((x.requires_grad or weight.requires_grad) and 2 * x.numel() * len(weight) < least)
+
+
 class Router:
     """A release, as the layers of one model use it."""
 
@@ -126,7 +136,9 @@ class Router:
         """The operation that runs this call, or nothing if PyTorch does, or would refuse it."""
         if not is_served(x) or is_transformed():
             return ""
-        if type(weight) is not PackedWeight and not is_served(weight):
+        if type(weight) is not PackedWeight and (
+            not is_served(weight) or (not self.everywhere and _trains_too_little(x, weight))
+        ):
             return ""
         device, dtype, k = x.device, computed_in(x), product[3]
         for tensor in (weight, *others):

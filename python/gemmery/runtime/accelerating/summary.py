@@ -33,6 +33,7 @@ class Summary:
 
     layers: tuple[LayerUse, ...]
     undo: Callable[[], None] = field(compare=False)
+    note: str = ""  # what holds for every layer
 
     @property
     def accelerated(self) -> tuple[str, ...]:
@@ -56,4 +57,4 @@ class Summary:
                 lines.append(f"    The release runs {_spelled(rows)}.")
             if reason:
                 lines.append(f"    PyTorch runs {'the rest' if rows else 'it'}: {reason}.")
-        return "\n".join(lines)
+        return "\n".join([*lines, self.note]).rstrip()
