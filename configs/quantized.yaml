@@ -9,20 +9,25 @@ problems:
   cpu: 1x1024x1024,48x512x512
 
 spaces:
-  # Decode: two consumers unpack, and K is shared out until every SM is busy.
+  # Decode: K is shared out until every SM is busy. Short rings leave room for the next launch.
   - &decode
     family: hopper_quantized
     pdl: true
     evict_first: true
     tile_m: 16
     tile_n: 128
-    split_k: [1, 2, 4]
-    reduction: stream_k
+    stages: half
+    instruction: [wgmma, mma]
+    split_k: [2, 4]
+    reduction: [stream_k, cluster]
     restrictions: [layer == linear]
-  - {<<: *decode, tile_m: 64}
-  - {<<: *decode, tile_m: 128, split_k: [1, 2]}
-  - {<<: *decode, tile_m: [192, 256], split_k: 1}
-  - &gated {<<: *decode, tile_n: 256, split_k: [1, 2], restrictions: [layer == gated]}
-  - {<<: *gated, tile_m: 96, split_k: 1}
+  - &narrow {<<: *decode, tile_n: 64, consumers: 1, stages: 6, split_k: [2, 3, 4, 6], reduction: cluster}
+  - {<<: *narrow, split_k: [2, 8], reduction: stream_k}
+  - {<<: *decode, tile_n: 256, stages: 6, split_k: [1, 2], reduction: stream_k, restrictions: []}
+
+  - &batch {<<: *decode, tile_m: [64, 128], stages: full, instruction: wgmma, split_k: [1, 4], reduction: stream_k}
+  - {<<: *batch, split_k: 2, reduction: cluster}
+  - {<<: *batch, tile_m: 128, tile_n: 192, consumers: 3, split_k: [1, 2], reduction: cluster}
+  - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: []}
 
   - family: cpu_quantized

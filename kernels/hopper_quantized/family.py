@@ -9,8 +9,9 @@ SHARED_BYTES = 227 * 1024
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks
 MOST_STAGES = 32
 DEPTH = 128  # of a stage
-RECORD_REGISTERS = 8  # for the codes, the scales and the zero points that are being unpacked
-MOST_MATRIX_REGISTERS = {1: 200, 2: 200, 3: 96, 4: 72}  # by the number of consumers
+WORKING_REGISTERS = 64  # addresses, counters and the epilogue's
+WEIGHT_REGISTERS = 24  # for two batches, and the codes and scales that they come from
+MOST_MATRIX_REGISTERS = {1: 200, 2: 200, 3: 96}  # by the number of consumers
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Block:
     tile_n: int
     consumers: int
     stages: int
-    batch: int
 
     @property
     def rows(self) -> int:
@@ -34,23 +34,20 @@ class Block:
         return self.tile_n // (64 * self.consumers)
 
     @property
-    def batch_depth(self) -> int:
-        return self.batch
-
-    @property
     def matrix_registers(self) -> int:
-        return self.blocks * (self.tile_m // 2 + self.batch_depth // 2 + RECORD_REGISTERS)
+        return self.blocks * (self.tile_m // 2 + WEIGHT_REGISTERS)
 
     @property
     def resident_blocks(self) -> int:
         """With two, the next launch can start beside this one."""
-        few_registers = self.matrix_registers * self.consumers <= 144
+        few_registers = self.matrix_registers * self.consumers <= 112
         return 2 if few_registers and self.shared_bytes <= SHARED_BYTES_OF_TWO else 1
 
     @property
     def consumer_registers(self) -> int:
         """What setmaxnreg gives a consumer, or 0 where an even share of the registers is enough."""
-        return 232 if self.consumers == 2 and self.matrix_registers > 96 else 0
+        share, traded = {1: (255, 0), 2: (168, 232), 3: (128, 152)}[self.consumers]
+        return traded if self.matrix_registers + WORKING_REGISTERS > share else 0
 
     @property
     def threads(self) -> int:
@@ -129,8 +126,8 @@ FAMILY = Family(
     parameters=(
         Parameter("tile_m", most=256),
         Parameter("tile_n", default=128, most=512),
-        Parameter("consumers", default=2, choices=(1, 2, 3, 4)),
-        Parameter("batch", default=64, choices=(16, 32, 64)),
+        Parameter("consumers", default=2, choices=(1, 2, 3)),
+        Parameter("instruction", default="wgmma", choices=("wgmma", "mma")),
         Parameter("stages", default="full", words=("full", "half"), most=MOST_STAGES),
     ),
     options=(
@@ -143,7 +140,7 @@ FAMILY = Family(
     ),
     rules=(wgmma_shape, registers, shared_memory),
     resolve=lambda point: {**point, "stages": block_for(point).stages},
-    spell=lambda point: "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}_b{batch}".format(**point),
+    spell=lambda point: "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}_{instruction}".format(**point),
     template_values=template_values,
     dynamic_shared_bytes=lambda point: block_for(point).shared_bytes,
     tiling=tiling,

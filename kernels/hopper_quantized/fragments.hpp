@@ -14,6 +14,14 @@ class Fragments {
   // The number whose last place is 1. A small integer in its mantissa is added to it exactly.
   static constexpr uint32_t kUnitPlace = ((kBias + kMantissa) << kMantissa) * kBoth;
 
+  // A byte has an int4 code for each of the lane's rows, and both are used where they lie. In fp16
+  // each goes into a number whose last place is the code's. bf16's mantissa is a bit too short for
+  // that, but its smallest numbers count evenly up to 255, and a large scale brings those back.
+  static constexpr int kInt4Boost = 116;  // The packer keeps a scale below 2^11.
+  GEMMERY_HOST_DEVICE static constexpr uint32_t int4_base(int row) {
+    return kIsBf16 ? 0 : kUnitPlace - (4 * row << kMantissa) * kBoth;
+  }
+
   struct alignas(16) Chunk {
     uint32_t words[4];
   };
@@ -23,39 +31,58 @@ class Fragments {
   };
 
  public:
+  // What `read` gives for a row, times this and the row's factor, is its weights.
+  GEMMERY_HOST_DEVICE static constexpr float unit(int row) {
+    constexpr int kSmallestLog2 = 1 - kBias - kMantissa;
+    return kIsBf16 && F::kCode == packed::kUnsigned4 ? 1 << (-kSmallestLog2 - kInt4Boost - 4 * row)
+                                                     : 1;
+  }
+
+  // A lane's first bytes of each kind, from the start of a record.
+  struct Places {
+    int codes, scales, zeros;
+  };
+
+  // `thread` counts within the warpgroup.
+  GEMMERY_DEVICE static Places places_of(int thread) {
+    const int row = thread / 4 * 2;
+    return {thread / 32 * F::kChunks * packed::kChunkBytes + thread % 32 * int(sizeof(Chunk)),
+            F::kScalesOffset + row * F::kScaleBytes, F::kZerosOffset + row};
+  }
+
   // Gives the four registers for the 16 of K from `k`. A record must be read in order, since what
-  // serves several calls is loaded by the first. `thread` counts within the warpgroup.
-  GEMMERY_DEVICE void read(const uint8_t* record, int thread, int k, uint32_t (&to)[4]) {
-    const uint8_t* const own =
-        record + thread / 32 * F::kChunks * packed::kChunkBytes + thread % 32 * sizeof(Chunk);
+  // serves several calls is loaded by the first.
+  GEMMERY_DEVICE void read(const uint8_t* record, Places own, int k, uint32_t (&to)[4]) {
     if (k % F::kChunkDepth == 0)
-      chunk_ = *reinterpret_cast<const Chunk*>(own + k / F::kChunkDepth * packed::kChunkBytes);
-    if (k % F::kGroup == 0)
-      group_ = group_at(record, k / F::kGroup * packed::kTileRows + thread / 4 * 2);
+      chunk_ = *reinterpret_cast<const Chunk*>(record + own.codes +
+                                               k / F::kChunkDepth * packed::kChunkBytes);
+    if (const int row = k / F::kGroup * packed::kTileRows; k % F::kGroup == 0)
+      group_ = group_at(record + own.scales + row * F::kScaleBytes, record + own.zeros + row);
     GEMMERY_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int index = k % F::kChunkDepth / 4 + i;
-      const uint32_t codes = chunk_.words[index / F::kPairs] >> index % F::kPairs * F::kBits;
-      to[i] = weights(codes, group_.scales[i % 2], group_.zeros[i % 2]);
+      to[i] = weights(chunk_.words[index / F::kPairs], index % F::kPairs, i % 2);
     }
   }
 
  private:
-  GEMMERY_DEVICE static Group group_at(const uint8_t* record, int place) {
-    const auto two_bytes = [&](int offset) -> uint32_t {
-      return *reinterpret_cast<const uint16_t*>(record + offset + place);
+  GEMMERY_DEVICE static Group group_at(const uint8_t* scales, const uint8_t* zeros) {
+    const auto two_bytes = [](const uint8_t* at) -> uint32_t {
+      return *reinterpret_cast<const uint16_t*>(at);
     };
     Group group = {};
     GEMMERY_UNROLL
     for (int row = 0; row < 2; ++row) {
       if constexpr (F::kScale == packed::kFp16AndZero) {
-        const uint32_t both =
-            *reinterpret_cast<const uint32_t*>(record + F::kScalesOffset + 2 * place);
+        const uint32_t both = *reinterpret_cast<const uint32_t*>(scales);
         const uint16_t scale = both >> 16 * row;
-        group.scales[row] = kIsBf16 ? twice(widen(Fp16{}, scale)) : scale * kBoth;
-        group.zeros[row] = (two_bytes(F::kZerosOffset) >> 8 * row & 0xff) * kBoth + kUnitPlace;
+        group.scales[row] =
+            kIsBf16 ? twice(widen(Fp16{}, scale) * bit_cast<float>((127 + kInt4Boost) << 23))
+                    : scale * kBoth;
+        const uint32_t zero = two_bytes(zeros) >> 8 * row & 0xff;
+        group.zeros[row] = zero * (kBoth << 4 * row) + int4_base(row);
       } else if constexpr (F::kScale != packed::kNoScale) {
-        const uint32_t scale = two_bytes(F::kScalesOffset) >> 8 * row & 0xff;
+        const uint32_t scale = two_bytes(scales) >> 8 * row & 0xff;
         group.scales[row] = F::kScale == packed::kE8m0 ? twice(bit_cast<float>(scale << 23))
                                                        : small_floats<8, 3>(scale * kBoth);
       }
@@ -77,13 +104,14 @@ class Fragments {
                           ((2 * kBias - kOwnBias) << kMantissa) * kBoth);
   }
 
-  // Each half of `codes` has its code in its lowest bits.
-  GEMMERY_DEVICE static uint32_t weights(uint32_t codes, uint32_t scale, uint32_t zero) {
+  // Each half of `word` has one code of each pair.
+  GEMMERY_DEVICE uint32_t weights(uint32_t word, int pair, int row) const {
     constexpr Element type = {};
+    [[maybe_unused]] const uint32_t codes = word >> pair * F::kBits, scale = group_.scales[row];
     if constexpr (F::kCode == packed::kUnsigned4) {
-      const uint32_t centred =
-          subtract_pairs(type, masked_into(codes, 0xf * kBoth, kUnitPlace), zero);
-      return multiply_pairs(type, centred, scale);
+      const uint32_t both =
+          masked_into(word >> pair / 2 * 8, 0xf * kBoth << 4 * row, int4_base(row));
+      return multiply_pairs(type, subtract_pairs(type, both, group_.zeros[row]), scale);
     } else if constexpr (F::kCode == packed::kSigned8) {
       // Eight bits do not fit bf16's mantissa, so the sign's -128 is subtracted apart.
       return subtract_pairs(type, masked_into(codes, 0x7f * kBoth, kUnitPlace),

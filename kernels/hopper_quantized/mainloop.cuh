@@ -95,11 +95,23 @@ class RecordLoader {
 template <class L>
 class UnpackingMultiplier {
   static constexpr int kBlocks = L::kWeights * L::kRowBlocks;
-  using Batch = uint32_t[L::kBatchDepth / 16][kBlocks][4];
+  static constexpr int kBatchDepth = 32;
+  using Unpacking = Fragments<typename L::Weights, typename L::Element>;
+  using Batch = uint32_t[kBatchDepth / 16][kBlocks][4];
 
  public:
   __device__ UnpackingMultiplier(SharedMemory<L> shared, int team_warp)
-      : shared_(shared), first_tile_(team_warp / 4 * L::kRowBlocks) {}
+      : shared_(shared),
+        first_tile_(team_warp / 4 * L::kRowBlocks),
+        places_(Unpacking::places_of(thread())) {
+    for (int* place : {&places_.codes, &places_.scales, &places_.zeros})
+      *place = kept(*place + first_tile_ * L::Weights::kRecordBytes);
+    if constexpr (L::kByWarps) {
+      const int token = threadIdx.x % 8, piece = threadIdx.x % 32 / 8;
+      for (int half = 0; half < 2; ++half)
+        token_places_[half] = kept(token * kLineBytes + ((4 * half + piece) ^ token) * 16);
+    }
+  }
 
   // Starts to load the rows' factors, which `finish` applies.
   __device__ __forceinline__ void expect(const Problem<L>& p, const Work& work) {
@@ -116,6 +128,7 @@ class UnpackingMultiplier {
   template <class Meanwhile>
   __device__ __forceinline__ void start(typename L::Accumulators& accumulators, int steps,
                                         Meanwhile) {
+    if constexpr (L::kByWarps) for_each_sum(accumulators, [](float& sum, int, int) { sum = 0; });
     int step = 0;
 #pragma unroll 1
     do {
@@ -123,29 +136,37 @@ class UnpackingMultiplier {
       issue(accumulators, 0, step > 0);
       if (step > 0) release_previous_stage();
 #pragma unroll
-      for (int k = L::kBatchDepth; k < L::kDepth; k += L::kBatchDepth) issue(accumulators, k, true);
+      for (int k = kBatchDepth; k < L::kDepth; k += kBatchDepth) issue(accumulators, k, true);
       __syncwarp();  // One lane releases the stage for all that have read it.
       ring_.advance();
     } while (++step < steps);
   }
 
   __device__ __forceinline__ void finish(typename L::Accumulators& accumulators) {
-    ptx::wgmma_wait<0>();
-    pin(batches_[1]);
+    if constexpr (!L::kByWarps) ptx::wgmma_wait<0>(), pin(batches_[1]);
     release_previous_stage();
-#pragma unroll
-    for (int block = 0; block < kBlocks; ++block)
-#pragma unroll
-      for (int i = 0; i < 4 * L::kColumnGroups; ++i) {
-        float& sum = accumulators[block][i];
-        ptx::pin(sum);
-        sum = __fmul_rn(sum, i / 2 % 2 ? factors_[block].y : factors_[block].x);
-      }
+    for_each_sum(accumulators, [&](float& sum, int block, int row) {
+      ptx::pin(sum);
+      sum = __fmul_rn(sum, Unpacking::unit(row) * (row ? factors_[block].y : factors_[block].x));
+    });
   }
 
  private:
   __device__ static int thread() { return threadIdx.x % 128; }
+  // The compiler would work each place out again in every step, unless a shuffle hides its origin.
+  __device__ static int kept(int place) { return __shfl_sync(~0u, place, threadIdx.x % 32); }
   __device__ int tile_of(int block) const { return first_tile_ + block % L::kRowBlocks; }
+
+  // Calls visit(sum, its block, which of the lane's two rows it is in).
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_sum(typename L::Accumulators& accumulators,
+                                                      Visit visit) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block)
+#pragma unroll
+      for (int i = 0; i < 4 * L::kColumnGroups; ++i)
+        visit(accumulators[block][i], block, i / 2 % 2);
+  }
 
   __device__ __forceinline__ static void pin(Batch& batch) {
 #pragma unroll
@@ -156,31 +177,58 @@ class UnpackingMultiplier {
         for (uint32_t& pair : block) ptx::pin(pair);
   }
 
-  // On return the other batch's products are done, so its registers may be written again.
   __device__ __forceinline__ void issue(typename L::Accumulators& accumulators, int first,
                                         bool accumulate) {
     const uint32_t stage = shared_.stage(ring_.stage);
     const auto* const records = static_cast<const uint8_t*>(__cvta_shared_to_generic(stage));
-    Batch& weights = batches_[first / L::kBatchDepth % 2];
+    Batch& weights = batches_[first / kBatchDepth % 2];
 #pragma unroll
-    for (int k = 0; k < L::kBatchDepth; k += 16)
+    for (int k = 0; k < kBatchDepth; k += 16)
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
-        const int index = block / L::kRowBlocks * L::kTiles + tile_of(block);
-        fragments_[block].read(records + index * L::Weights::kRecordBytes, thread(), first + k,
+        const int index = block / L::kRowBlocks * L::kTiles + block % L::kRowBlocks;
+        fragments_[block].read(records + index * L::Weights::kRecordBytes, places_, first + k,
                                weights[k / 16][block]);
       }
+    if constexpr (L::kByWarps)
+      multiply_by_warps(accumulators, weights, stage + L::kRightOffset, first);
+    else
+      multiply_by_wgmma(accumulators, weights, stage + L::kRightOffset, first, accumulate);
+  }
+
+  // On return the other batch's products are done, so its registers may be written again.
+  __device__ __forceinline__ static void multiply_by_wgmma(typename L::Accumulators& accumulators,
+                                                           Batch& weights, uint32_t tokens,
+                                                           int first, bool accumulate) {
     pin(weights);
-    const uint32_t tokens = (stage & 0x3ffff) / 16 + L::kRightOffset / 16;
     ptx::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < L::kBatchDepth; k += 16)
+    for (int k = 0; k < kBatchDepth; k += 16)
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block)
         L::multiply(accumulators[block], weights[k / 16][block],
-                    L::Right::descriptor(tokens, first + k), accumulate || k > 0);
+                    L::Right::descriptor((tokens & 0x3ffff) / 16, first + k), accumulate || k > 0);
     ptx::wgmma_commit();
     ptx::wgmma_wait<1>();
+  }
+
+  // A warp's registers lie for mma.sync as they do for wgmma. One ldmatrix brings a batch of eight
+  // tokens from their swizzled lines.
+  __device__ __forceinline__ void multiply_by_warps(typename L::Accumulators& accumulators,
+                                                    const Batch& weights, uint32_t tokens,
+                                                    int first) const {
+    tokens += first / kLine * L::Right::kSlabBytes + token_places_[first / kBatchDepth % 2];
+#pragma unroll
+    for (int group = 0; group < L::kColumnGroups; ++group) {
+      uint32_t right[4];
+      ptx::load_matrices<false>(tokens + group * 8 * kLineBytes, right);
+#pragma unroll
+      for (int slice = 0; slice < 2; ++slice)
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block)
+          multiply_in_warp(typename L::Element{}, accumulators[block] + 4 * group,
+                           weights[slice][block], right + 2 * slice);
+    }
   }
 
   __device__ __forceinline__ void release_previous_stage() const {
@@ -190,8 +238,10 @@ class UnpackingMultiplier {
 
   SharedMemory<L> shared_;
   int first_tile_;
+  typename Unpacking::Places places_;
+  int token_places_[2];  // for each half of a line
   RingPosition<L::kStages> ring_;
-  Fragments<typename L::Weights, typename L::Element> fragments_[kBlocks];
+  Unpacking fragments_[kBlocks];
   Batch batches_[2];
   float2 factors_[kBlocks];
 };

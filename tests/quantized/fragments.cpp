@@ -38,12 +38,13 @@ void unpack(const uint8_t* tile, float (*weights)[kRecordDepth]) {
     hopper_quantized::Fragments<F, Element> fragments;
     for (int first = 0; first < kRecordDepth; first += 16) {
       uint32_t registers[4];
-      fragments.read(tile + kFactorBytes, thread, first, registers);
+      fragments.read(tile + kFactorBytes, fragments.places_of(thread), first, registers);
       for (int a = 0; a < 8; ++a) {
         const int row = thread / 32 * 16 + thread % 32 / 4 + a / 2 % 2 * 8;
         const int k = first + a / 4 * 8 + thread % 4 * 2 + a % 2;
         const float factor = reinterpret_cast<const float*>(tile)[thread / 4 * 2 + a / 2 % 2];
-        weights[row][k] = widen(Element{}, registers[a / 2] >> a % 2 * 16) * factor;
+        weights[row][k] =
+            widen(Element{}, registers[a / 2] >> a % 2 * 16) * fragments.unit(a / 2 % 2) * factor;
       }
     }
   }

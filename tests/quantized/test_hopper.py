@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import gemmery
 from gemmery.operations.quantized.samples import Sample
 from gemmery.runtime.dtypes import numpy_type
 from gemmery.runtime.quantized.formats import FORMATS
 from gemmery.runtime.quantized.weights import pack_weight
 from gemmery.toolchains.sealing import read_sealed
+from layer_sweeps import normal
 from sanitizing import assert_clean
 from support import ROOT, Project, output_of
 
@@ -35,7 +37,7 @@ def test_each_weight_reaches_its_place_in_the_registers(tmp_path):
     "only",
     [
         pytest.param(
-            "*int4_g32_gated_bf16_hopper_96*,*nvfp4_linear_fp16_hopper_16*", marks=pytest.mark.slow
+            "*int4_g32_gated_bf16_hopper_128*,*nvfp4_linear_fp16_hopper_16*", marks=pytest.mark.slow
         ),
         pytest.param("*", marks=pytest.mark.exhaustive),
     ],
@@ -47,10 +49,23 @@ def test_no_kernel_spills_or_is_serialised(tmp_path, only):
     assert {(r.spill_bytes, r.compiler_note) for r in resources.values()} == {(0, None)}, resources
 
 
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("int4"), "sm_90a")
+    project.scons("sweep=quantized", "only=*int4_g32*bf16*", "kernels", "-j16")
+    return project
+
+
 @pytest.mark.gpu
 @pytest.mark.needs("compute-sanitizer")
-def test_sanitizer(tmp_path):
-    project = Project(tmp_path, "sm_90a")
-    project.scons("sweep=quantized", "only=*int4_g32*bf16*", "kernels", "-j16")
-    for tool in ("memcheck", "racecheck"):
-        assert_clean(tool, "quantized/partial_tiles.py", project.libraries("quantized_*"))
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_sanitizer(built, tool):
+    assert_clean(tool, "quantized/partial_tiles.py", built.libraries("quantized_*"))
+
+
+@pytest.mark.gpu
+def test_every_tile_gives_the_same_bits(built):
+    """Batch invariance rests on this."""
+    x, weight = normal((150, 4096), 0), pack_weight(normal((520, 4096), 1), "int4_g32", {})
+    first, *others = (gemmery.load(path).linear(x, weight) for path in built.libraries("*linear*"))
+    assert {np.array_equal(first, other) for other in others} == {True}
