@@ -27,7 +27,8 @@ spaces:
 
   - &batch {<<: *decode, tile_m: [64, 128], stages: full, instruction: wgmma, split_k: [1, 4], reduction: stream_k}
   - {<<: *batch, split_k: 2, reduction: cluster}
-  - {<<: *batch, tile_m: 128, tile_n: 192, consumers: 3, split_k: [1, 2], reduction: cluster}
   - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: []}
+  # With other formats, three consumers can spill.
+  - {<<: *batch, tile_m: 128, tile_n: 192, consumers: 3, split_k: [1, 2], reduction: cluster, restrictions: [layer == linear, weights == int4_g128]}
 
   - family: cpu_quantized

@@ -9,7 +9,6 @@ SHARED_BYTES = 227 * 1024
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks
 MOST_STAGES = 32
 DEPTH = 128  # of a stage
-WORKING_REGISTERS = 64  # addresses, counters and the epilogue's
 WEIGHT_REGISTERS = 24  # for two batches, and the codes and scales that they come from
 MOST_MATRIX_REGISTERS = {1: 200, 2: 200, 3: 96}  # by the number of consumers
 
@@ -46,8 +45,7 @@ class Block:
     @property
     def consumer_registers(self) -> int:
         """What setmaxnreg gives a consumer, or 0 where an even share of the registers is enough."""
-        share, traded = {1: (255, 0), 2: (168, 232), 3: (128, 152)}[self.consumers]
-        return traded if self.matrix_registers + WORKING_REGISTERS > share else 0
+        return 232 if self.consumers == 2 and self.matrix_registers > 96 else 0
 
     @property
     def threads(self) -> int:

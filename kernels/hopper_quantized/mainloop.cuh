@@ -154,7 +154,10 @@ class UnpackingMultiplier {
  private:
   __device__ static int thread() { return threadIdx.x % 128; }
   // The compiler would work each place out again in every step, unless a shuffle hides its origin.
-  __device__ static int kept(int place) { return __shfl_sync(~0u, place, threadIdx.x % 32); }
+  // Wide tiles have more time than registers to spare.
+  __device__ static int kept(int place) {
+    return L::kColumns <= 64 ? __shfl_sync(~0u, place, threadIdx.x % 32) : place;
+  }
   __device__ int tile_of(int block) const { return first_tile_ + block % L::kRowBlocks; }
 
   // Calls visit(sum, its block, which of the lane's two rows it is in).
