@@ -62,8 +62,8 @@ CASES = (
 )
 
 
-# Under torch.compile, transformers builds a mask even where nothing is masked, which slows PyTorch's
-# attention. It builds none for a name that it does not know.
+# Under torch.compile, transformers builds a mask even where nothing is masked, which slows
+# PyTorch's attention. It builds none for a name that it does not know.
 transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
 
 

@@ -101,6 +101,10 @@ def shared_memory(**point: Any) -> str | None:
     return None
 
 
+def spell(point: Point) -> str:
+    return "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}_{instruction}".format(**point)
+
+
 def template_values(point: Point) -> dict[str, object]:
     wgmma = Wgmma(point["tile_m"], point["dtype"], a_in_registers=True)
     return {"block": block_for(point), "wgmma": wgmma}
@@ -138,7 +142,7 @@ FAMILY = Family(
     ),
     rules=(wgmma_shape, registers, shared_memory),
     resolve=lambda point: {**point, "stages": block_for(point).stages},
-    spell=lambda point: "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}_{instruction}".format(**point),
+    spell=spell,
     template_values=template_values,
     dynamic_shared_bytes=lambda point: block_for(point).shared_bytes,
     tiling=tiling,
