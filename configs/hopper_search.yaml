@@ -18,7 +18,7 @@ spaces:
     cluster_n: [1, 2]
     stages: [full, half, 4, 5, 6]
     split_k: [1, 2, 3, 4, 5, 6, 8, 11, 16, 22]
-    reduction: [two_stage, stream_k]
+    reduction: [two_stage, stream_k, cluster]
     order: [2, 4, 8, 16, 32]
     pdl: [false, true]
     lookahead: [32, 96, 160, 192, 384]

@@ -301,7 +301,8 @@ def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> float:
     cluster, element = cluster_m * cluster_n, 1 if point["dtype"] in FP8 else 2
     tiles = max(-(-m // (tile_m * cluster_m)) * -(-n // (tile_n * cluster_n)), 1) * sizes["batch"]
     steps, step_bytes = max(-(-k // tile_k), 1), tile_k * element
-    if split > steps:
+    in_cluster = split > 1 and options["reduction"] == "cluster"
+    if split > steps or (in_cluster and (split > 8 or cluster > 1 or point["ping_pong"])):
         return math.inf
     workers = (132 if cluster <= 2 else 120) // cluster  # larger clusters leave some SMs out
     height, width = min(tile_m, m), min(tile_n, n)
@@ -323,7 +324,7 @@ def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> float:
         waves, left = divmod(tiles * split, workers)
         partials = tiles * split if split > 1 else 0
         loop = -(-steps // split) * (waves * step(workers) + step(left))
-    latency, rate = (0.5, 3e6) if options.get("reduction") == "cluster" else (1.5, 1.5e6)
+    latency, rate = (0.5, 3e6) if in_cluster else (1.5, 1.5e6)
     reduction = latency + partials * cluster * tile_m * tile_n * 4 / rate if partials else 0
     return float(3 + loop + height * width / 16e3 + reduction)
 
