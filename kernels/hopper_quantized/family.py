@@ -120,6 +120,11 @@ def essential_options(options: Options) -> Options:
     return {k: v for k, v in options.items() if k != "reduction" or options["split_k"] != 1}
 
 
+def summation(point: Point, options: Options) -> str | None:
+    """The PTX manual does not promise that the two instructions round alike."""
+    return f"in order, by {point['instruction']}" if options.get("split_k", "1") == "1" else None
+
+
 FAMILY = Family(
     operation=QUANTIZED,
     variants=("linear", "gated"),
@@ -147,5 +152,5 @@ FAMILY = Family(
     dynamic_shared_bytes=lambda point: block_for(point).shared_bytes,
     tiling=tiling,
     essential_options=essential_options,
-    summation=lambda point, options: "in order" if options.get("split_k", "1") == "1" else None,
+    summation=summation,
 )

@@ -64,8 +64,10 @@ def test_sanitizer(built, tool):
 
 
 @pytest.mark.gpu
-def test_every_tile_gives_the_same_bits(built):
+@pytest.mark.parametrize("instruction", ["wgmma", "mma"])
+def test_every_tile_gives_the_same_bits(built, instruction):
     """Batch invariance rests on this."""
     x, weight = normal((150, 4096), 0), pack_weight(normal((520, 4096), 1), "int4_g32", {})
-    first, *others = (gemmery.load(path).linear(x, weight) for path in built.libraries("*linear*"))
+    paths = built.libraries(f"*linear*_{instruction}")
+    first, *others = (gemmery.load(path).linear(x, weight) for path in paths)
     assert {np.array_equal(first, other) for other in others} == {True}
