@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,9 +15,8 @@ from gemmery.model.checker import Checker
 from gemmery.model.device import Device
 from gemmery.model.operands import Array, Operand
 from gemmery.model.tolerance import Tolerance
+from gemmery.operations.gemm.checker import GemmChecker
 from gemmery.operations.gemm.fusion import Fusion, fusions_of
-from gemmery.operations.gemm.products import Product, products
-from gemmery.operations.gemm.reference import Reference
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.operations.quantized.samples import KEPT_SAMPLES, Sample, group_of
 from gemmery.operations.quantized.signature import QuantizedSignature
@@ -49,35 +48,27 @@ def dequantised(sample: Sample) -> Array:
 class QuantizedChecker(Checker):
     def __init__(self, signature: QuantizedSignature) -> None:
         self._signature, self._variant = signature, signature.variant
+        self._plain = GemmChecker(GemmSignature(self._variant, composable_kernel_abi=False))
 
     def write_reference(
         self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]
     ) -> None:
         with ExitStack() as held:
-            for product in self._dense_products(device, case, inputs, expected, held):
-                self._reference(device, case).write(product)
+            dense = self._dense_inputs(device, case, inputs, held)
+            self._plain.write_reference(device, case, dense, expected)
 
     def audit(
         self, device: Device, case: Case, inputs: Sequence[View], scratch: Sequence[View]
     ) -> None:
-        if (reference := self._reference(device, case)).on_device:
+        if device.kind != "cpu":  # There the reference is NumPy's own, so the copies are spared.
             with ExitStack() as held:
-                for product in self._dense_products(device, case, inputs, scratch, held):
-                    reference.audit(product)
+                dense = self._dense_inputs(device, case, inputs, held)
+                self._plain.audit(device, case, dense, scratch)
 
-    def _reference(self, device: Device, case: Case) -> Reference:
-        activation = self._variant.activation_named(Fusion.of(case.fusion).activation)
-        return Reference(self._variant, device, self._signature.scalars_of(case), activation)
-
-    def _dense_products(
-        self,
-        device: Device,
-        case: Case,
-        inputs: Sequence[View],
-        results: Sequence[View],
-        held: ExitStack,
-    ) -> Iterator[Product]:
-        """The plain layer's product, on fp32 copies of x and the weights that last while `held`."""
+    def _dense_inputs(
+        self, device: Device, case: Case, inputs: Sequence[View], held: ExitStack
+    ) -> list[View]:
+        """The plain layer's, with fp32 copies of x and the weights that last while `held`."""
 
         def placed(matrix: Array) -> View:
             address = device.allocate(max(matrix.nbytes, 1))
@@ -92,8 +83,7 @@ class QuantizedChecker(Checker):
             placed(dequantised(each))._replace(shape=(case.k, case.n), strides=(1, case.k))
             for each in samples
         ]
-        plain = GemmSignature(self._variant, composable_kernel_abi=False)
-        return products(plain, case, [x, *weights, *inputs[1 + count : -count]], results)
+        return [x, *weights, *inputs[1 + count : -count]]
 
     def is_exact(self, case: Case, init: str) -> bool:
         """The scalars that are tried are powers of two, or zero."""
