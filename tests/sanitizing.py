@@ -1,5 +1,4 @@
 import os
-import re
 import sys
 
 from support import ROOT, output_of
@@ -11,6 +10,7 @@ def assert_clean(tool, program, libraries):
     folders = [ROOT / "python", ROOT / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     output = output_of(*command, ROOT / "tests" / program, *libraries, env=environment)
-    assert re.search(r"SUMMARY: 0 (errors|hazards)", output), output
+    clean = "RACECHECK SUMMARY: 0 hazards" if tool == "racecheck" else "ERROR SUMMARY: 0 errors"
+    assert clean in output, output
     assert libraries
     assert f"{len(libraries)} libraries ran" in output

@@ -17,7 +17,7 @@ Thread* thread;
 
 namespace {
 
-constexpr unsigned kLargestCluster = 8, kMostThreads = kLargestCluster * 544;
+constexpr unsigned kLargestCluster = 8, kMostThreads = kLargestCluster * 512;
 constexpr uint32_t kReservedBytes = 1024, kSharedRoom = 256 << 10;
 
 Fiber fibers[kMostThreads];

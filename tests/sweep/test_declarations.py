@@ -101,7 +101,7 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sweep = write(tmp_path / "~$s.yaml", {"family": "cpu"})
     assert find_sweep("~$s.yaml", []).samefile(sweep)
-    assert read_settings({"build": "~$out"}).build == tmp_path / "~$out"
+    assert read_settings({"build": "~$build"}).build == tmp_path / "~$build"
     with pytest.raises(InputError, match=r"there is no file '~\$shapes.csv'"):
         read_sweep(sweep, CPU, Families([ROOT / "kernels"]), {"problems": "~$shapes.csv"})
 
