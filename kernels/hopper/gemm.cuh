@@ -30,7 +30,6 @@ class HopperGemm {
   static constexpr int64_t kTileBytes =
       int64_t(L::kClusterSize) * L::kWeights * L::kRows * L::kColumns * sizeof(float);
   static constexpr int64_t kMostPartialBytes = 256 << 20;
-  static constexpr int kLargestCluster = 8;
   // Groups are known too late, and streamed rows arrive too late, to be copied first.
   static constexpr bool kRepacks = !kInGroups && !L::kStreamed;
 
@@ -171,8 +170,9 @@ class HopperGemm {
       return fail(GEMMERY_UNSUPPORTED,
                   "reduction: cluster needs a kernel with no multicast and no ping-pong, whose "
                   "stages can hold a tile's sums");
-    if (split_k_ > kLargestCluster)
-      return fail(GEMMERY_UNSUPPORTED, "split_k: a cluster has at most %d blocks", kLargestCluster);
+    if (split_k_ > gpu::kLargestPortableCluster)
+      return fail(GEMMERY_UNSUPPORTED, "split_k: a cluster has at most %d blocks",
+                  gpu::kLargestPortableCluster);
     return GEMMERY_OK;
   }
 

@@ -6,6 +6,8 @@
 
 namespace gemmery::gpu {
 
+constexpr int kLargestPortableCluster = 8;  // Not every GPU has a larger one.
+
 struct Launch {
   unsigned blocks = 1;
   unsigned threads = 1;
@@ -14,7 +16,7 @@ struct Launch {
   // must call wait_for_previous_grid() before it touches global memory.
   bool overlap_previous = false;
   unsigned shared_bytes = 0;
-  unsigned cluster = 1;            // above 8, a size that not every GPU has
+  unsigned cluster = 1;
   unsigned preferred_cluster = 1;  // a multiple of `cluster`, taken where the GPU has room
   bool cooperative = false;        // all the blocks run at once, so they may wait for each other
   unsigned required_threads = 0;   // required block dimensions, which are not supported
@@ -129,7 +131,6 @@ class LaunchConfig {
 
 // How many of the launch's clusters can run at once, on the SMs of its stream.
 inline Status count_resident_clusters(const void* kernel, const Launch& how, int& resident) {
-  constexpr unsigned kLargestPortableCluster = 8;
   if (larger(how.cluster, how.preferred_cluster) > kLargestPortableCluster)
     GEMMERY_TRY_GPU(FuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   const cudaError_t error =
@@ -143,7 +144,7 @@ inline Status count_resident_clusters(const void* kernel, const Launch& how, int
 inline Status launch_untyped(const void* kernel, const Launch& how, void** arguments) {
   GEMMERY_TRY(check_attributes(how));
   int resident;
-  if (larger(how.cluster, how.preferred_cluster) > 8)
+  if (larger(how.cluster, how.preferred_cluster) > kLargestPortableCluster)
     GEMMERY_TRY(count_resident_clusters(kernel, how, resident));
   return status_of(cudaLaunchKernelExC(LaunchConfig(how).get(), kernel, arguments));
 }
