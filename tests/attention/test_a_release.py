@@ -50,7 +50,7 @@ def assert_close(found, expected):
     assert (found.float() - expected.float()).norm() < 0.03 * expected.float().norm()
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "bert"])
 def test_prefill_and_decode_give_what_they_gave(torch, library, launches, kind):
     model, ids = tiny_model(torch, kind)
 
@@ -80,6 +80,19 @@ def test_masks_gradients_and_other_models_are_left_to_pytorch(torch, library, la
     assert torch.equal(model(ids)[0], other(ids)[0])
     with torch.no_grad():
         assert torch.equal(model(ids, padding)[0], other(ids, padding)[0])
+    assert not launches
+
+
+def test_a_module_of_unknown_heads_is_left_to_pytorch(torch, library, launches):
+    model, ids = tiny_model(torch, "gpt2")
+    for block in model.h:
+        del block.attn.head_dim
+    summary = gemmery.accelerate(model, library, everywhere=True)
+    assert "it does not say how wide its heads are" in str(summary)
+    for block in model.h:
+        block.attn.head_dim = 64
+    with torch.no_grad():
+        model(ids)
     assert not launches
 
 

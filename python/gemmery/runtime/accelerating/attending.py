@@ -21,12 +21,18 @@ from .products import Router, computed_in, is_served, part_on
 from .summary import LayerUse
 
 _IDLE_TENSORS = ("position_ids", "cache_position")  # Models pass these on, and sdpa ignores them.
+_HEAD_DIM_NAMES = ("head_dim", "attention_head_size", "head_size")
 _ELSEWHERE = "it has a mask, as for padding or a static cache, or dropout or a gradient"
 
 
 def is_attention(module: Any) -> bool:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+
+
+def head_dim_of(module: Any) -> int:
+    """It is 0 where the module does not say, or has several."""
+    return next((getattr(module, name) for name in _HEAD_DIM_NAMES if hasattr(module, name)), 0)
 
 
 def has_attention(library: Any) -> bool:
@@ -88,7 +94,8 @@ class AttentionRunner:
 
     def use(self, name: str, module: Any, like: Any) -> LayerUse:
         """For the device and the dtype of the module's weights, or if it has none, of `like`."""
-        head_dim = getattr(module, "head_dim", getattr(module, "attention_head_size", 0))
+        if not (head_dim := head_dim_of(module)):
+            return LayerUse(name, "attention", (), "it does not say how wide its heads are")
         weight = next((p for p in module.parameters() if p.is_floating_point()), like)
         kind = "causal" if getattr(module, "is_causal", True) else "full"
         product = f"{kind} attention with heads of {head_dim}"

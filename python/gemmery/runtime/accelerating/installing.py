@@ -9,7 +9,7 @@ from typing import Any
 from ..coverage import REACH
 from ..errors import DeviceError
 from ..torch_gradients import DTYPE_NAMES
-from .attending import AttentionRunner, has_attention, is_attention
+from .attending import AttentionRunner, has_attention, head_dim_of, is_attention
 from .chains import chain_of
 from .linears import (
     LinearRunner,
@@ -105,8 +105,10 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
 
     for name, module in model.named_modules():
         if attends and is_attention(module):
-            module._gemmery = AttentionRunner(router)
-            yield module._gemmery.use(name, module, like)
+            runner = AttentionRunner(router)
+            if head_dim_of(module):  # Otherwise the summary could not say who runs it.
+                module._gemmery = runner
+            yield runner.use(name, module, like)
         elif type(module) is PackedLinear:
             module.library = router.library
             is_fused = module in fused and fused[module].rows
