@@ -1,5 +1,7 @@
 """Builds a Hugging Face model around a quantised checkpoint's tensors, and never a dense weight."""
 
+import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,12 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import LoadError
 from .linears import is_linear
+
+# Constants that a model now computes for itself, and the scales of a cache that stays in 16 bits.
+_IDLE_NAMES = (
+    *("inv_freq", "position_ids", "masked_bias"),
+    *(f"{of}_{kind}" for of in ("q", "k", "v", "kv") for kind in ("scale", "zero_point")),
+)
 
 
 class StoredLinear(torch.nn.Module):  # type: ignore[misc]
@@ -26,6 +34,18 @@ class StoredLinear(torch.nn.Module):  # type: ignore[misc]
         raise LoadError("checkpoint: the model runs only after gemmery.accelerate(model, lib)")
 
 
+class DividedActivation(torch.nn.Module):  # type: ignore[misc]
+    """AWQ scales a layer's columns. After a GELU, no earlier weight can make up for that."""
+
+    def __init__(self, activation: Any, scales: Any) -> None:
+        super().__init__()
+        self.activation = activation
+        self.register_buffer("scales", scales)
+
+    def forward(self, x: Any) -> Any:
+        return self.activation(x) / self.scales
+
+
 def _without_memory(module: Any, name: str, parameter: Any) -> Any:
     """Buffers stay real, since a checkpoint lacks those that a model computes for itself."""
     if parameter is None or parameter.is_meta:
@@ -33,11 +53,57 @@ def _without_memory(module: Any, name: str, parameter: Any) -> Any:
     return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
+def _files_in(folder: Path) -> list[Path]:
+    """A folder may hold other files of tensors too, such as an adapter's."""
+    if (whole := folder / "model.safetensors").is_file():
+        return [whole]
+    if (index := folder / "model.safetensors.index.json").is_file():
+        shards = json.loads(index.read_bytes())["weight_map"].values()
+        return [folder / name for name in sorted(set(shards))]
+    return sorted(folder.glob("*.safetensors"))
+
+
+def _tensors_by_module(files: list[Path]) -> dict[str, dict[str, Any]]:
+    by_module: dict[str, dict[str, Any]] = defaultdict(dict)
+    for file in files:
+        try:
+            tensors = safetensors.torch.load_file(file)
+        except (OSError, safetensors.SafetensorError) as error:
+            raise LoadError(f"checkpoint: cannot read {file}: {error}") from None
+        for key, tensor in tensors.items():
+            owner, _, name = key.rpartition(".")
+            if name in by_module[owner]:
+                raise LoadError(f"checkpoint: {key} is in {file} and in another file")
+            by_module[owner][name] = tensor
+    return by_module
+
+
+def _config_in(folder: Path) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    for name in ("quantize_config.json", "quant_config.json"):  # AutoGPTQ's and AutoAWQ's own
+        if (folder / name).is_file() and not getattr(config, "quantization_config", None):
+            config.quantization_config = json.loads((folder / name).read_bytes())
+    return config
+
+
+def _refuse_unused(model: Any, unused: dict[str, Any]) -> None:
+    """Those of a module that the model lacks, such as a vision tower, change nothing."""
+    modules = dict(model.named_modules())
+    for key, tensor in unused.items():
+        owner, _, name = key.rpartition(".")
+        if name.startswith("weight_") or name == "qweight":
+            what = "a mixture of experts" if ".experts." in key else "no linear layer of the model"
+            raise LoadError(f"checkpoint: {key} quantises {what}, which is not supported")
+        is_causal_mask = tensor.dim() == 4
+        if owner in modules and name not in _IDLE_NAMES and not is_causal_mask:
+            raise LoadError(f"checkpoint: {key} has no place in a {type(modules[owner]).__name__}")
+
+
 def model_in(folder: Path, dtype: Any, device: Any) -> Any:
-    files = sorted(folder.glob("*.safetensors"))
+    files = _files_in(folder)
     if not files or not (folder / "config.json").is_file():
         raise LoadError(f"checkpoint: {folder} must have a config.json and .safetensors files")
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config = _config_in(folder)
     stored = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
     dtype = dtype or (torch.float16 if stored == torch.float16 else torch.bfloat16)
     with register_module_parameter_registration_hook(_without_memory):
@@ -45,23 +111,25 @@ def model_in(folder: Path, dtype: Any, device: Any) -> Any:
     if (folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
-    by_module: dict[str, dict[str, Any]] = {}
-    for file in files:
-        for key, tensor in safetensors.torch.load_file(file).items():
-            owner, _, name = key.rpartition(".")
-            by_module.setdefault(owner, {})[name] = tensor
+    by_module = _tensors_by_module(files)
+    if "embed_out" in by_module and not hasattr(model, "embed_out"):
+        by_module["lm_head"] = by_module.pop("embed_out")  # transformers has renamed GPT-NeoX's.
     for owner, module in list(model.named_modules()):
-        if is_linear(module) and by_module.get(owner, {}).keys() - {"weight", "bias"}:
+        names = by_module[owner].keys()
+        if is_linear(module) and names - {"weight", "bias"}:
             model.set_submodule(owner, StoredLinear(by_module.pop(owner), dtype))
+        elif names == {"scales"} and not module.state_dict():
+            scales = by_module.pop(owner)["scales"].to(dtype)
+            model.set_submodule(owner, DividedActivation(module, scales))
     dense = {
         f"{owner}.{name}".lstrip("."): tensor.to(dtype) if tensor.is_floating_point() else tensor
         for owner, tensors in by_module.items()
         for name, tensor in tensors.items()
     }
-    strays = model.load_state_dict(dense, strict=False, assign=True).unexpected_keys
-    model.tie_weights()
+    unused = model.load_state_dict(dense, strict=False, assign=True).unexpected_keys
+    _refuse_unused(model, {key: dense[key] for key in unused})
+    if not isinstance(model.get_output_embeddings(), StoredLinear):
+        model.tie_weights()
     if missing := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise LoadError(f"checkpoint: {folder} lacks {len(missing)} tensors, such as {missing[0]}")
-    if strays := [key for key in strays if ".weight_" in key or key.endswith("qweight")]:
-        raise LoadError(f"checkpoint: {strays[0]} quantises something other than a linear layer")
     return model.to(device).eval()
