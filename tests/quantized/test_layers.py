@@ -72,6 +72,7 @@ def test_fusions_slices_and_merged_gates(library):
     for call, message in (
         (lambda: library.linear(x[..., :64], merged), "x needs K = 96"),
         (lambda: library.linear(x.astype(np.float16), merged), "int4_g32 weights and fp16"),
+        (lambda: library.linear(x.astype(np.float32), merged), "x is fp32, and a packed weight"),
         (lambda: library.gated_linear(x, halves[0]), "pack its halves apart"),
         (lambda: library.gated_linear(x, halves[0], merged), "up_weight: it must be packed as"),
         (lambda: library.linear(x, merged._replace(format="int4_g64")), "the packed weight is 2x"),

@@ -11,6 +11,8 @@ from .formats import TILE_ROWS, operation_name
 def _operation(binary: Binary, format: str, layer: str, x: View, n: int, k: int) -> str:
     if not x.shape or x.shape[-1] != k:
         raise OperandError(f"shape: x is {x.shape} and the weight is {(n, k)}, so x needs K = {k}")
+    if x.dtype not in ("bf16", "fp16"):
+        raise UnsupportedError(f"dtype: x is {x.dtype}, and a packed weight takes bf16 or fp16")
     if not layouts_of(binary, operation := operation_name(format, layer), x.dtype):
         raise UnsupportedError(
             f"variant: this library for {binary.arch} has no {layer} layer for {format} weights "
