@@ -9,16 +9,13 @@ import pytest
 
 import gemmery
 from support import ROOT, Project, output_of
+from tiny_configs import tiny_config
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.needs("torch", "transformers"),
     pytest.mark.xdist_group("attention"),
 ]
-TINY = {
-    "vocab_size": 64, "hidden_size": 256, "intermediate_size": 48, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0,
-}  # fmt: skip
 
 
 @pytest.fixture(scope="module")
@@ -38,11 +35,13 @@ def library(release):
     return gemmery.load(release)
 
 
-def tiny_model(torch, kind="llama", **changes):
-    from transformers import AutoConfig, AutoModel
+def tiny_model(torch, kind="llama", hidden=256):
+    from transformers import AutoModel
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **TINY | {"initializer_range": 0.1} | changes)
+    config = tiny_config(
+        kind, hidden, 48, num_hidden_layers=2, num_attention_heads=4, initializer_range=0.1
+    )
     return AutoModel.from_config(config).bfloat16().eval(), torch.randint(1, 64, (2, 9))
 
 
@@ -108,7 +107,7 @@ def test_the_summary_says_why_not(torch, release, tmp_path):
     assert "attention_h64_cached was slower (0.50x)" in printed
     model.set_attn_implementation("eager")
     assert "is eager, and not sdpa" in str(gemmery.accelerate(model, library))
-    narrow, _ = tiny_model(torch, hidden_size=128)
+    narrow, _ = tiny_model(torch, hidden=128)
     assert "heads are 32 wide" in str(gemmery.accelerate(narrow, library))
 
 

@@ -6,12 +6,9 @@ import re
 import pytest
 
 import gemmery
+from tiny_configs import tiny_config
 
 pytestmark = [pytest.mark.needs("torch", "transformers"), pytest.mark.xdist_group("models")]
-TINY = {
-    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1,
-    "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0,
-}  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -25,12 +22,12 @@ TINY = {
     ],
 )
 def test_the_usual_mlps_are_fused(torch, library, launches, kind, fused):
-    from transformers import AutoConfig, AutoModel
+    from transformers import AutoModel
 
     from blocks import assert_close
 
     torch.manual_seed(0)
-    model = AutoModel.from_config(AutoConfig.for_model(kind, **TINY)).bfloat16().eval()
+    model = AutoModel.from_config(tiny_config(kind, 32, 48)).bfloat16().eval()
     ids = torch.randint(1, 64, (2, 5))
     with torch.no_grad():
         expected = model(ids).last_hidden_state

@@ -6,26 +6,23 @@ import pytest
 
 import gemmery
 from checkpoint_layouts import awq, gptq, random_layer
+from tiny_configs import tiny_config
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.needs("torch", "transformers"),
     pytest.mark.xdist_group("quantized"),
 ]
-TINY = {
-    "vocab_size": 64, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1,
-    "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0,
-}  # fmt: skip
 
 
 @pytest.fixture
 def quantized(torch, tmp_path):
     """Writes a config. Gives a dense model, and the tensors of a checkpoint that equals it."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     def make(kind, write, also=(), **changes):
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY | changes))
+        model = AutoModelForCausalLM.from_config(tiny_config(kind, 64, 128, **changes))
         model.config.save_pretrained(tmp_path)
         tensors = {key: tensor.clone() for key, tensor in model.state_dict().items()}
         for seed, (owner, layer) in enumerate(model.named_modules()):

@@ -7,16 +7,13 @@ import pytest
 
 import gemmery
 from checkpoint_layouts import awq, gptq, random_layer
+from tiny_configs import tiny_config
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.needs("torch", "transformers", "compressed_tensors"),
     pytest.mark.xdist_group("quantized"),
 ]
-TINY = {
-    "vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1,
-    "num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0,
-}  # fmt: skip
 
 
 def calibrate(torch, model, weights):
@@ -62,10 +59,10 @@ def weights_of(preset, **changes):
 
 
 def tiny_model(torch, kind="llama"):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **TINY))
+    model = AutoModelForCausalLM.from_config(tiny_config(kind, 128, 256))
     return model.bfloat16().eval(), torch.randint(1, 64, (2, 5))
 
 
