@@ -91,6 +91,15 @@ def test_only_the_models_own_files_are_read(quantized, save, assert_loads_as, tm
         gemmery.load_checkpoint(tmp_path)
 
 
+@pytest.mark.parametrize("text", ['{"weight_map": {"a', "[]"])
+@pytest.mark.parametrize("name", ["config", "quantize_config", "model.safetensors.index"])
+def test_a_damaged_file_is_named(quantized, save, tmp_path, name, text):
+    save(quantized("llama", gptq)[1], "model-1")
+    (tmp_path / f"{name}.json").write_text(text)
+    with pytest.raises(gemmery.LoadError, match=f"/{name}.json"):
+        gemmery.load_checkpoint(tmp_path)
+
+
 def test_an_unused_tensor_is_refused_if_it_matters(
     torch, quantized, save, assert_loads_as, tmp_path
 ):

@@ -64,6 +64,21 @@ def test_one_layer_packs_alike_from_each_layout():
     assert len({each.array.tobytes() for each in packed}) == 1
 
 
+@pytest.mark.parametrize("quantizer", ["gptqmodel:0.9.0", ["optimum:1.24.0", "gptqmodel:7.7.0"]])
+def test_gptqmodel_borrows_from_the_next_zero_point(quantizer):
+    v2 = gptq(*PARTS, v2=True)
+    v1 = v2 | {"qzeros": v2["qzeros"] - 0x11111111}
+    assert (v1["qzeros"] != GPTQ["qzeros"]).any()
+    found = pack_weight(v1, "gptq", {"meta": {"quantizer": quantizer}})
+    assert np.array_equal(found.array, pack_weight(GPTQ, "gptq", {}).array)
+
+
+def test_gptqmodel_may_give_some_layers_other_settings():
+    dynamic = {"-:.*o_proj": {}, "+:.*down_proj": {"group_size": 32, "sym": False}}
+    found = pack_weight(GPTQ, "gptq", {"group_size": 128, "sym": True, "dynamic": dynamic})
+    assert np.array_equal(found.array, pack_weight(GPTQ, "gptq", {}).array)
+
+
 def test_modelopt_multiplies_where_compressed_tensors_divides():
     theirs = {"weight": FP4["weight_packed"], "weight_scale": FP4["weight_scale"]}
     first = pack_weight(theirs | {"weight_scale_2": np.float32(0.25)}, CT, {})

@@ -53,13 +53,24 @@ def _without_memory(module: Any, name: str, parameter: Any) -> Any:
     return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
+def _object_in(file: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadError(f"checkpoint: cannot read {file}: {error}") from None
+    if not isinstance(found, dict):
+        raise LoadError(f"checkpoint: {file} must hold a JSON object")
+    return found
+
+
 def _files_in(folder: Path) -> list[Path]:
     """A folder may hold other files of tensors too, such as an adapter's."""
     if (whole := folder / "model.safetensors").is_file():
         return [whole]
     if (index := folder / "model.safetensors.index.json").is_file():
-        shards = json.loads(index.read_bytes())["weight_map"].values()
-        return [folder / name for name in sorted(set(shards))]
+        if not isinstance(shards := _object_in(index).get("weight_map"), dict):
+            raise LoadError(f"checkpoint: {index} has no weight_map")
+        return [folder / name for name in sorted(set(map(str, shards.values())))]
     return sorted(folder.glob("*.safetensors"))
 
 
@@ -79,10 +90,13 @@ def _tensors_by_module(files: list[Path]) -> dict[str, dict[str, Any]]:
 
 
 def _config_in(folder: Path) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder)
+    except (OSError, TypeError, ValueError) as error:
+        raise LoadError(f"checkpoint: cannot read {folder / 'config.json'}: {error}") from None
     for name in ("quantize_config.json", "quant_config.json"):  # AutoGPTQ's and AutoAWQ's own
         if (folder / name).is_file() and not getattr(config, "quantization_config", None):
-            config.quantization_config = json.loads((folder / name).read_bytes())
+            config.quantization_config = _object_in(folder / name)
     return config
 
 

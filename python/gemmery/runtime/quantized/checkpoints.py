@@ -99,6 +99,16 @@ def _integers(
     return Source(f"int4_g{own}", (n, k), rows)
 
 
+def _gptq_zeros(words: Array, bits: int, settings: Settings) -> Array:
+    """The first format stores each less one, and its writers differ in what becomes of a 0."""
+    if settings.layout == "gptq_v2":
+        return _fields(words, bits)
+    largest = (1 << bits) - 1
+    if settings.is_from_gptqmodel:  # It subtracts from whole words, so a 0 borrows from the next.
+        return _fields(words.view(np.uint32) + np.uint32(0xFFFFFFFF // largest), bits)
+    return (_fields(words, bits) + np.uint8(1)) & largest
+
+
 def _gptq(tensors: Tensors, settings: Settings) -> Source:
     _only(tensors, "qweight", "scales", "qzeros", "g_idx")
     if settings.layout not in ("", "gptq", "gptq_v2"):
@@ -111,7 +121,7 @@ def _gptq(tensors: Tensors, settings: Settings) -> Source:
     _require_shape("qzeros", zeros, groups, n * bits // 32)
     k = len(words) * 32 // bits
     group = _group(settings.group, k, groups, tensors.get("g_idx"))
-    zeros = _fields(zeros, bits).T + np.uint8(settings.layout != "gptq_v2") & (1 << bits) - 1
+    zeros = _gptq_zeros(zeros, bits, settings).T
     return _integers(
         lambda r: _fields(words[:, r].T, bits), k, scales.T, zeros, bits, group, settings
     )

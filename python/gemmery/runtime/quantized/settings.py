@@ -17,6 +17,7 @@ class Settings(NamedTuple):
     is_symmetric: bool | None
     is_float: bool | None
     layout: str  # the format's own name for its variety, such as gptq_v2
+    is_from_gptqmodel: bool
 
 
 def _as_mapping(config: Any) -> Mapping[str, Any]:
@@ -29,7 +30,9 @@ def _word(value: Any) -> str:
 
 
 def _schemes(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Those of compressed-tensors, which may have one for each group of layers."""
+    """compressed-tensors may have one for each group of layers, and GPTQModel has `dynamic`."""
+    if isinstance(overrides := config.get("dynamic"), Mapping):
+        return [config, *({**config, **override} for override in overrides.values())]
     groups = map(_as_mapping, (config.get("config_groups") or {"": config}).values())
     return [
         {"format": group.get("format") or config.get("format"), **_as_mapping(group["weights"])}
@@ -54,6 +57,7 @@ def _read(scheme: Mapping[str, Any]) -> Settings:
         first("sym", "symmetric") if zero_point is None else not zero_point,
         _word(first("type")) == "float" if first("type") else None,
         _word(first("checkpoint_format", "version", "format")),
+        "gptqmodel:" in _word((first("meta") or {}).get("quantizer")),
     )
 
 
