@@ -164,6 +164,7 @@ def test_layers_that_hold_gptq_or_awq_tensors(torch, library, write):
         for name, array in write(*parts).items():
             layer.register_buffer(name, torch.from_numpy(array.copy()))
         layer.register_buffer("bias", torch.ones(64).bfloat16())
+        layer.register_buffer("wf_unsqueeze_zero", torch.arange(8), persistent=False)
         return layer, torch.from_numpy(weight)
 
     (first, w1), (second, w2) = holder(0), holder(1)
@@ -176,6 +177,18 @@ def test_layers_that_hold_gptq_or_awq_tensors(torch, library, write):
     assert set(model[0].state_dict()) == {"packed_weight", "bias"}
     summary.undo()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["gptqmodel.nn_modules.qlinear.exllamav2", "auto_gptq.nn_modules.qlinear.qlinear_exllamav2"],
+)
+def test_a_layer_whose_kernel_shuffles_its_codes_is_refused(torch, library, origin):
+    layer = type("QuantLinear", (torch.nn.Module,), {"__module__": origin})()
+    for name, array in gptq(*random_layer(64, 64, 32)[:3]).items():
+        layer.register_buffer(name, torch.from_numpy(array))
+    with pytest.raises(gemmery.UnsupportedError, match="exllamav2 may have rearranged"):
+        gemmery.accelerate(layer, library)
 
 
 @pytest.mark.parametrize("kind", ["llama", "phi3", "gpt2"])

@@ -16,10 +16,31 @@ from ..torch_gradients import DTYPE_NAMES
 from .linears import PackedLinear, is_linear, obstacle_in, weight_of
 
 _MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+# For each quantiser, the files whose layers keep a checkpoint's layout, or visibly change a dtype.
+# Others may not: ExLlama's shuffle the codes in place, and leave the shapes as they were.
+_READABLE_LAYERS = {
+    "auto_gptq": ("qlinear_cuda", "qlinear_cuda_old", "qlinear_triton"),
+    "awq": ("gemm",),
+    "gptqmodel": (
+        *("torch", "torch_awq", "tritonv2", "gemm_awq", "gemm_awq_triton"),
+        *("torch_aten_kernel", "torch_aten_kernel_awq", "torch_fused", "torch_fused_awq"),
+    ),
+}
 
 
 def _tensors_of(module: Any) -> dict[str, Any]:
-    return dict((*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)))
+    """Those that a checkpoint would store, without the tables that a kernel keeps beside them."""
+    named = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return {name: x for name, x in named if name not in module._non_persistent_buffers_set}
+
+
+def _refuse_rearranged(module: Any) -> None:
+    path = type(module).__module__.split(".")
+    if path[0] in _READABLE_LAYERS and path[-1] not in _READABLE_LAYERS[path[0]]:
+        raise UnsupportedError(
+            f"layer: {'.'.join(path)} may have rearranged its tensors for its own kernel; "
+            "load the folder with gemmery.load_checkpoint"
+        )
 
 
 def activation_like(model: Any) -> Any:
@@ -36,6 +57,7 @@ def _config_of(model: Any, given: Any) -> dict[str, Any]:
 
 def _checkpoint_of(module: Any, config: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
     """The arguments of `source_of`. What a library's own layer says of itself comes first."""
+    _refuse_rearranged(module)
     tensors = _tensors_of(module)
     if "qweight" not in tensors:
         if (scheme := getattr(module, "quantization_scheme", None)) is not None:
