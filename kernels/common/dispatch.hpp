@@ -31,7 +31,7 @@ struct Ordered {
 struct Key {
   int64_t sizes[kMostSizes];
   float logs[kMostSizes];
-  uint64_t fingerprint;  // of every extent, for problems whose sizes alone do not tell them apart
+  uint64_t fingerprint;  // of the setting and every extent, for problems that share their sizes
 };
 
 struct TunedProblem {
@@ -58,6 +58,7 @@ struct DispatchTable {
   int ordered_count;
   SizeSource sources[kMostSizes];
   int size_count;
+  int setting_offset;  // of an int32 in the call's arguments, such as an activation; or 0
   const Shipped* candidates;
   int candidate_count;
   const TunedProblem* problems;
@@ -86,6 +87,8 @@ struct DispatchTable {
     }
     // The 8 keeps the sizes 1 and 8 from seeming far apart.
     for (int i = 0; i < size_count; ++i) key.logs[i] = logf(key.sizes[i] + 8.f);
+    if (uint32_t words[64] = {}; setting_offset && read_sized(call.args, "", words) == GEMMERY_OK)
+      key.fingerprint = words[setting_offset / sizeof *words];
     for (const Tensor* t = call.operands; t < call.operands + call.operand_count; ++t)
       for (int axis = 0; axis < t->rank; ++axis)
         key.fingerprint = key.fingerprint * 0x100000001b3 + t->extent[axis] + 1;

@@ -40,7 +40,7 @@ def test_edge_cases(hopper_build, gpu, dtype, layout):
 
 @pytest.mark.parametrize("blocks", [2, 3, 8])
 def test_sums_in_a_cluster(hopper_build, gpu, blocks):
-    options, shapes = f"split_k={blocks} reduction=cluster", ((37, 203, 520), (700, 904, 1096))
+    options, shapes = f"split_k={blocks} reduction=cluster", ((37, 203, 1032), (700, 904, 1096))
     trials = [trial("bf16", "rcr", shape, alpha=2, beta=-0.5) for shape in shapes]
     for path in hopper_build.libraries("gemm_bf16_rcr_*"):
         [record] = passed(gpu, Binary(str(path)), trials, options)

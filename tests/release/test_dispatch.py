@@ -8,7 +8,7 @@ from gemmery.authoring import GEMM
 from gemmery.release.checking import required_trials
 from gemmery.release.selection import Table, Timing
 from gemmery.results.files import RESULT_COLUMNS, to_csv
-from gemmery.runtime.abi import Binary, PlannedCall, View
+from gemmery.runtime.abi import ACTIVATIONS, Binary, PlannedCall, View, absent, variant_arguments
 from support import Project, faulty
 from variant_sweeps import CPU
 
@@ -62,6 +62,25 @@ def test_problems_that_share_their_flattened_sizes_each_get_their_winner(swept):
         for m, n, k in (map(int, shape.split("x")) for shape in shapes.split("+")):
             views += dense(*stack, m, k), dense(*stack, k, n, by_columns=True), dense(*stack, m, n)
         call = PlannedCall(binary, views, operation="gemm_batched" if batch else "gemm_grouped")
+        assert f"_{winner}x2_" in call.choice.kernel, sizes
+
+
+def test_problems_that_differ_only_in_their_activation_each_get_their_winner(project):
+    winners = {"8x32x32": "1", "8x32x32:gelu": "2", "8x32x32:relu": "1"}
+    spaces = CPU | {"micro_m": [1, 2]}
+    project.write_sweep(spaces, variant={"layer": "linear"}, problems=",".join(winners))
+    project.scons("bench")
+    project.lose_device()
+    rows = project.rows("s/results.csv")
+    for row in rows:
+        row["latency_ms"] = row["final_ms"] = 2 - (f"_{winners[row['sizes']]}x2_" in row["kernel"])
+    project.path("s/results.csv").write_text(to_csv(RESULT_COLUMNS, rows))
+    project.scons("package")
+    [library] = project.path("s/release/lib").glob("*.so")
+    for sizes, winner in winners.items():
+        views = [dense(8, 32), dense(32, 32, by_columns=True), *[absent("bf16")] * 2, dense(8, 32)]
+        settings = variant_arguments(activation=ACTIVATIONS.index(sizes[8:] or "none"))
+        call = PlannedCall(Binary(str(library)), views, settings, operation="gemm_linear")
         assert f"_{winner}x2_" in call.choice.kernel, sizes
 
 

@@ -52,6 +52,8 @@ class Signature(ABC):
     # The run-time options that a problem may fix, each with its value in a family that lacks it.
     pins: Mapping[str, int] = MappingProxyType({})
     size_sources: tuple[SizeSource, ...]
+    # The offset in its arguments of an int32 that tells problems apart too, or 0 for none.
+    setting_offset = 0
     ordered: tuple[int, ...] = ()  # the operands whose order a layout's letters give
     implementation = "Implementation"  # the C++ type with a kernel's `plan` and `run`
     exports_template = ""  # of further functions that a library of one kernel exports

@@ -10,7 +10,7 @@ from gemmery.bench.verification.session import Record, Session
 from gemmery.bench.verification.trials import AT_START, INTEGERS, RANDOM, Scope, Trial
 from gemmery.bench.worker import Bench
 from gemmery.model.cases import Case
-from gemmery.release.dispatch import call_views
+from gemmery.release.dispatch import call_views, setting_of
 from gemmery.release.selection import Shipped, Table, fastest
 from gemmery.runtime.abi import Binary
 
@@ -68,7 +68,7 @@ def _look_of(table: Table, case: Case) -> object:
         (view.dtype, *((n, stride * (n > 1)) for n, stride in zip(*view[2:], strict=True)))
         for view in call_views(table, case)
     )
-    return table.operation.name, *geometry
+    return table.operation.name, setting_of(table, case), *geometry
 
 
 _Faults = Iterator[tuple[str, Shipped | None]]

@@ -47,6 +47,8 @@ class GemmSignature(Signature):
         self.size_sources = (SizeSource(-1, -2), SizeSource(-1, -1), SizeSource(0, -1))
         if variant.batching == "batched":
             self.size_sources += (SizeSource(-1, 0),)
+        if variant.layer:
+            self.setting_offset = type(variant_arguments()).activation.offset
         if composable_kernel_abi:
             self.exports_template = "composable_kernel.hpp.j2"
 
