@@ -33,6 +33,7 @@ class Call(NamedTuple):
     pointers: Mapping[str, View] = {}  # the fields of `arguments` that hold an array's address
 
 
+Kept = TypeVar("Kept")
 Description = TypeVar("Description", bound=Callable[..., Call])
 _descriptions: dict[str, Callable[..., Call]] = {}
 
@@ -179,12 +180,15 @@ class PlanCache(threading.local):
     capacity = 16384
 
     def __init__(self) -> None:
-        self.by_key: dict[Hashable, Plan] = {}
+        self.by_key: dict[Hashable, Any] = {}  # a plan, or what `torch_repeats` keeps beside one
+        self.last_launch: tuple[Plan, Sequence[int]] | None = None  # on tensors, by their addresses
         self._keys: list[Hashable] = []
         self._random = random.Random(0)  # its own, so that the program's sequence is left alone
 
-    def add(self, key: Hashable, plan: Plan) -> Plan:
-        if len(self._keys) < self.capacity:
+    def add(self, key: Hashable, plan: Kept) -> Kept:
+        if key in self.by_key:
+            pass
+        elif len(self._keys) < self.capacity:
             self._keys.append(key)
         else:
             victim = self._random.randrange(len(self._keys))

@@ -23,6 +23,7 @@ from .calls import Arrays, describe
 from .errors import OperandError
 from .origins import library_from
 from .torch_gradients import GRADIENTS
+from .torch_repeats import is_watched, repeat
 from .torch_rules import autocast, count_flops
 from .torch_tensors import (
     PLAIN_TYPES,
@@ -35,10 +36,7 @@ from .torch_tensors import (
 NAMESPACE = __name__.rpartition(".")[0].replace(".", "_")  # Each wheel registers its own.
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
-_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _is_jit_tracing = torch._C._is_tracing
 _is_functorch_active = torch._C._are_functorch_transforms_active
 _PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
@@ -54,18 +52,6 @@ def constant_when_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
 def is_transformed() -> bool:
     """Whether torch.func, forward-mode differentiation or the TorchScript tracer is at work."""
     return bool(_is_functorch_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing())
-
-
-def is_watched() -> Any:
-    """Whether anything in this thread expects to see each operator."""
-    return (
-        _count_dispatch_modes()
-        or _is_function_mode_enabled()
-        or _is_key_included(_PRE_DISPATCH)  # Its modes are on neither of those stacks.
-        or _is_jit_tracing()
-        or _is_functorch_active()
-        or forward_ad._current_level >= 0
-    )
 
 
 def _only_sets_default_device() -> bool:
@@ -341,14 +327,21 @@ def _flops_into(read: Sequence[Any], outputs: Sequence[Any], text: str, out_val:
     return count_flops(recipe.name, placed, recipe.written, outputs)
 
 
+def _launch_if_plain(tensors: Sequence[Any], text: str) -> Any:
+    """Gives the one output, or None if the call needs the dispatcher."""
+    library, name, given, written, settings = recipe = read_recipe(text)
+    if len(written) > 1 or given[written[0]] or is_watched():
+        return None
+    outputs = launch_if_plain(library, name, recipe.placed(tensors), written, settings)
+    return outputs and outputs[0]
+
+
 def _launch_or_dispatch(*arguments: Any, **named: Any) -> Any:
     """Stands between a Python caller of the operator, such as compiled code, and the dispatcher."""
-    if len(arguments) == 2 and type(arguments[1]) is str and not is_watched():
-        library, name, given, written, settings = recipe = read_recipe(arguments[1])
-        if len(written) == 1 and not given[written[0]]:
-            tensors = recipe.placed(arguments[0])
-            if outputs := launch_if_plain(library, name, tensors, written, settings):
-                return outputs
+    if len(arguments) == 2 and type(arguments[1]) is str and arguments[0]:
+        tensors, text = arguments
+        if (output := repeat(text, tensors, _launch_if_plain, tensors, text)) is not None:
+            return [output]
     return _dispatch(*arguments, **named)
 
 

@@ -109,6 +109,7 @@ def launch_if_plain(
         return None
     if plan is None:
         plan = plans.add(key, _plan(library, name, tensors, written, settings))
+    plans.last_launch = plan, addresses
     return _launch(plan, list(tensors), addresses, written)
 
 

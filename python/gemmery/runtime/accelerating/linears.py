@@ -7,6 +7,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..quantized.formats import PackedWeight
+from ..torch_repeats import repeat
 from .products import Product, Router
 
 
@@ -58,6 +59,16 @@ def weight_of(linear: Any) -> Any:
     return linear.weight if isinstance(linear, (torch.nn.Linear, PackedLinear)) else linear.weight.T
 
 
+def parameters_of(linear: Any) -> tuple[Any, ...]:
+    """Its weight as it is stored, and its bias if it has one."""
+    try:  # A module takes a microsecond to find each as an attribute.
+        weight, bias = linear._parameters["weight"], linear._parameters["bias"]
+    except KeyError:
+        weight = linear.packed_weight if type(linear) is PackedLinear else linear.weight
+        bias = linear.bias
+    return (weight,) if bias is None else (weight, bias)
+
+
 def layout_with(weight: Any) -> str:
     """For a packed weight, its format."""
     if type(weight) is PackedWeight:
@@ -77,6 +88,10 @@ class LinearRunner:
 
     def run(self, linear: Any, x: Any) -> Any:
         """Gives None where PyTorch is to run the call."""
+        tensors = (x, *parameters_of(linear))
+        return repeat((self.router, type(linear)), tensors, self._route, linear, x)
+
+    def _route(self, linear: Any, x: Any) -> Any:
         weight, bias = weight_of(linear), linear.bias
         n, k = weight.shape
         product = ("linear", layout_with(weight), n, k, bias is not None)

@@ -12,7 +12,8 @@ from torch.nn.modules import module as all_modules
 
 from ..quantized.formats import TILE_ROWS
 from ..torch_gradients import ACTIVATE
-from .linears import PackedLinear, layout_with, weight_of
+from ..torch_repeats import repeat
+from .linears import PackedLinear, layout_with, parameters_of, weight_of
 from .products import Product, Router, is_served
 
 
@@ -79,34 +80,56 @@ class FusedStep:
             return not torch.is_grad_enabled() or not (
                 x.requires_grad or any([p.requires_grad for c in children for p in c.parameters()])  # noqa: C419
             )
-        if self.after.child and (dropout := block._modules[self.after.child]).training:  # noqa: SIM102
-            if dropout.p:
-                return False
         residual = arguments[self.residual]
         shape = (*x.shape[:-1], weight_of(children[0]).shape[0])
         return is_served(residual) and residual.shape == shape
 
     def run(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
-        if self._is_unchanged(block) and self.suits(block, x, arguments):
-            first, last = block._modules[self.linears[0]], block._modules[self.linears[-1]]
-            weight, activation = weight_of(first), self.after.activation
-            if self.is_gated:
-                up = None if len(self.linears) == 1 else weight_of(last)
-                if router.operation_for(self.product(block), x, weight, up):
-                    return router.library.gated_linear(x, weight, up, activation)
-            else:
-                residual = None if self.residual is None else arguments[self.residual]
-                if router.operation_for(self.product(block), x, weight, first.bias, residual):
-                    return router.library.linear(x, weight, first.bias, activation, residual)
+        if self._is_unchanged(block):
+            first = block._modules[self.linears[0]]
+            tensors = (x, *parameters_of(first))
+            if self.residual is not None:
+                tensors += (arguments[self.residual],)
+            elif len(self.linears) == 2:
+                tensors += parameters_of(block._modules[self.linears[1]])
+            packing = first.weight[1:] if type(first) is PackedLinear else None
+            site = (
+                router,
+                type(first),
+                packing,
+                self.is_gated,
+                self.after.activation,
+                self.residual,
+            )
+            if (y := repeat(site, tensors, self._route, block, router, x, arguments)) is not None:
+                return y
         return self._run_apart(block, router, x, arguments)
 
+    def _route(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
+        """Gives None where the children are to run."""
+        if not self.suits(block, x, arguments):
+            return None
+        first, last = block._modules[self.linears[0]], block._modules[self.linears[-1]]
+        weight, activation = weight_of(first), self.after.activation
+        if self.is_gated:
+            up = None if len(self.linears) == 1 else weight_of(last)
+            if router.operation_for(self.product(block), x, weight, up):
+                return router.library.gated_linear(x, weight, up, activation)
+        else:
+            residual = None if self.residual is None else arguments[self.residual]
+            if router.operation_for(self.product(block), x, weight, first.bias, residual):
+                return router.library.linear(x, weight, first.bias, activation, residual)
+        return None
+
     def _is_unchanged(self, block: Any) -> bool:
-        """An adapter such as LoRA replaces a child, and a hook expects the child to be called."""
+        """An adapter such as LoRA replaces a child, a hook expects a call, and dropout drops."""
         for name, cls in self.classes:
             child = block._modules[name]
             if not isinstance(child, cls) or _has_hooks(child) or "forward" in child.__dict__:
                 return False
             if type(child) is not cls and type(child).__name__ != cls.__name__:
+                return False
+            if cls is torch.nn.Dropout and child.training and child.p:
                 return False
         return True
 
