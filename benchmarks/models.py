@@ -28,6 +28,7 @@ from graph_timing import ROUNDS, Work, captured, microseconds_by_turns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CACHED_TOKENS = 1024
+ERROR_SAMPLES = 8
 CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama3_8b": ("llama", {
         "num_hidden_layers": 8, "hidden_size": 4096, "intermediate_size": 14336,
@@ -106,9 +107,11 @@ def model_for(case: Case, layers: int | None) -> Any:
         )
 
 
-def step_of(case: Case, model: Any, forward: Any = None, exact: bool = False) -> Callable[[], Any]:
+def step_of(
+    case: Case, model: Any, forward: Any = None, exact: bool = False, seed: int = 0
+) -> Callable[[], Any]:
     """It gives the outputs, or the first MLP's gradient. Each model gets the same inputs."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     forward = model if forward is None else forward
     ids = torch.randint(1000, (case.batch, case.tokens), device=DEVICE)
     named: dict[str, Any] = {}
@@ -141,13 +144,31 @@ def _microseconds_on_the_cpu(works: Sequence[Work]) -> list[float]:
     return [statistics.median(own) for own in zip(*rounds, strict=True)]
 
 
+def _take_rounded_weights(theirs: Any, ours: Any, library: gemmery.Library) -> None:
+    """Both sides then compute the same function, so that their errors can be compared."""
+    for name, layer in ours.named_modules():
+        if hasattr(layer, "packed_weight"):
+            identity = torch.eye(layer.in_features, dtype=theirs.dtype, device=DEVICE)
+            theirs.get_submodule(name).weight.data.copy_(library.linear(identity, layer.weight).T)
+
+
+def _errors_against_fp32(case: Case, *models: Any) -> list[float]:
+    """One token's error varies by a tenth, so each is a mean over several inputs."""
+    exact, errors = copy.deepcopy(models[-1]).float(), []
+    for seed in range(ERROR_SAMPLES):
+        truth = step_of(case, exact, exact=True, seed=seed)()
+        found = (step_of(case, model, seed=seed)() for model in models)
+        errors.append([float((each - truth).norm() / truth.norm()) for each in found])
+    return [statistics.mean(own) for own in zip(*errors, strict=True)]
+
+
 def race(
     case: Case, theirs: Any, library: gemmery.Library, modes: Sequence[str], quantize: str | None
 ) -> None:
     ours = copy.deepcopy(theirs)
     summary = gemmery.accelerate(ours, library, quantize=quantize)
-    truth = step_of(case, copy.deepcopy(theirs).float(), exact=True)()
-    errors = [(step_of(case, each)() - truth).norm() / truth.norm() for each in (ours, theirs)]
+    _take_rounded_weights(theirs, ours, library)
+    errors = _errors_against_fp32(case, ours, theirs)
     print(
         f"{case}: {len(summary.accelerated)} layers are the release's. "
         "The error against fp32 is {:.5f}, and PyTorch's {:.5f}.".format(*errors)

@@ -18,7 +18,8 @@ spaces:
   - {<<: *prefill, tile_q: 192, stages: 3, restrictions: [head_dim == 64]}
   - {<<: *prefill, stages: 3, restrictions: [head_dim == 64, cache == none]}
 
-  # Decode: one consumer, and all of shared memory for keys in flight.
-  - {family: hopper_attention, tile_q: 64, tile_k: 128, stages: auto}
+  # Decode: one consumer. Narrow blocks of a long head's keys start sooner, and split more evenly.
+  - &decode {family: hopper_attention, tile_q: 64, tile_k: 128, stages: auto, restrictions: [head_dim == 64 or cache == none]}
+  - {<<: *decode, tile_k: 64, stages: 3, restrictions: [head_dim == 128, cache != none]}
 
   - family: cpu_attention

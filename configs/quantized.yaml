@@ -17,7 +17,6 @@ spaces:
     tile_m: 16
     tile_n: 128
     stages: half
-    instruction: [wgmma, mma]
     split_k: [2, 4]
     reduction: [stream_k, cluster]
     restrictions: [layer == linear]
@@ -25,7 +24,7 @@ spaces:
   - {<<: *narrow, split_k: [2, 8], reduction: stream_k}
   - {<<: *decode, tile_n: 256, stages: 6, split_k: [1, 2], reduction: stream_k, restrictions: []}
 
-  - &batch {<<: *decode, tile_m: [64, 128], stages: full, instruction: wgmma, split_k: [1, 4], reduction: stream_k}
+  - &batch {<<: *decode, tile_m: [64, 128], stages: full, split_k: [1, 4], reduction: stream_k}
   - {<<: *batch, split_k: 2, reduction: cluster}
   - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: []}
   # With other formats, three consumers can spill.

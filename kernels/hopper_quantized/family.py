@@ -102,7 +102,7 @@ def shared_memory(**point: Any) -> str | None:
 
 
 def spell(point: Point) -> str:
-    return "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}_{instruction}".format(**point)
+    return "hopper_{tile_m}x{tile_n}_s{stages}_w{consumers}".format(**point)
 
 
 def template_values(point: Point) -> dict[str, object]:
@@ -121,8 +121,7 @@ def essential_options(options: Options) -> Options:
 
 
 def summation(point: Point, options: Options) -> str | None:
-    """The PTX manual does not promise that the two instructions round alike."""
-    return f"in order, by {point['instruction']}" if options.get("split_k", "1") == "1" else None
+    return "in order" if options.get("split_k", "1") == "1" else None
 
 
 FAMILY = Family(
@@ -134,7 +133,6 @@ FAMILY = Family(
         Parameter("tile_m", most=256),
         Parameter("tile_n", default=128, most=512),
         Parameter("consumers", default=2, choices=(1, 2, 3)),
-        Parameter("instruction", default="wgmma", choices=("wgmma", "mma")),
         Parameter("stages", default="full", words=("full", "half"), most=MOST_STAGES),
     ),
     options=(

@@ -106,11 +106,6 @@ class UnpackingMultiplier {
         places_(Unpacking::places_of(thread())) {
     for (int* place : {&places_.codes, &places_.scales, &places_.zeros})
       *place = kept(*place + first_tile_ * L::Weights::kRecordBytes);
-    if constexpr (L::kByWarps) {
-      const int token = threadIdx.x % 8, piece = threadIdx.x % 32 / 8;
-      for (int half = 0; half < 2; ++half)
-        token_places_[half] = kept(token * kLineBytes + ((4 * half + piece) ^ token) * 16);
-    }
   }
 
   // Starts to load the rows' factors, which `finish` applies.
@@ -128,7 +123,6 @@ class UnpackingMultiplier {
   template <class Meanwhile>
   __device__ __forceinline__ void start(typename L::Accumulators& accumulators, int steps,
                                         Meanwhile) {
-    if constexpr (L::kByWarps) for_each_sum(accumulators, [](float& sum, int, int) { sum = 0; });
     int step = 0;
 #pragma unroll 1
     do {
@@ -143,7 +137,8 @@ class UnpackingMultiplier {
   }
 
   __device__ __forceinline__ void finish(typename L::Accumulators& accumulators) {
-    if constexpr (!L::kByWarps) ptx::wgmma_wait<0>(), pin(batches_[1]);
+    ptx::wgmma_wait<0>();
+    pin(batches_[1]);
     release_previous_stage();
     for_each_sum(accumulators, [&](float& sum, int block, int row) {
       ptx::pin(sum);
@@ -193,16 +188,13 @@ class UnpackingMultiplier {
         fragments_[block].read(records + index * L::Weights::kRecordBytes, places_, first + k,
                                weights[k / 16][block]);
       }
-    if constexpr (L::kByWarps)
-      multiply_by_warps(accumulators, weights, stage + L::kRightOffset, first);
-    else
-      multiply_by_wgmma(accumulators, weights, stage + L::kRightOffset, first, accumulate);
+    multiply(accumulators, weights, stage + L::kRightOffset, first, accumulate);
   }
 
   // On return the other batch's products are done, so its registers may be written again.
-  __device__ __forceinline__ static void multiply_by_wgmma(typename L::Accumulators& accumulators,
-                                                           Batch& weights, uint32_t tokens,
-                                                           int first, bool accumulate) {
+  __device__ __forceinline__ static void multiply(typename L::Accumulators& accumulators,
+                                                  Batch& weights, uint32_t tokens, int first,
+                                                  bool accumulate) {
     pin(weights);
     ptx::wgmma_fence();
 #pragma unroll
@@ -215,25 +207,6 @@ class UnpackingMultiplier {
     ptx::wgmma_wait<1>();
   }
 
-  // A warp's registers lie for mma.sync as they do for wgmma. One ldmatrix brings a batch of eight
-  // tokens from their swizzled lines.
-  __device__ __forceinline__ void multiply_by_warps(typename L::Accumulators& accumulators,
-                                                    const Batch& weights, uint32_t tokens,
-                                                    int first) const {
-    tokens += first / kLine * L::Right::kSlabBytes + token_places_[first / kBatchDepth % 2];
-#pragma unroll
-    for (int group = 0; group < L::kColumnGroups; ++group) {
-      uint32_t right[4];
-      ptx::load_matrices<false>(tokens + group * 8 * kLineBytes, right);
-#pragma unroll
-      for (int slice = 0; slice < 2; ++slice)
-#pragma unroll
-        for (int block = 0; block < kBlocks; ++block)
-          multiply_in_warp(typename L::Element{}, accumulators[block] + 4 * group,
-                           weights[slice][block], right + 2 * slice);
-    }
-  }
-
   __device__ __forceinline__ void release_previous_stage() const {
     if (threadIdx.x % 32 == 0)
       ptx::barrier_arrive(shared_.empty((ring_.stage ? ring_.stage : L::kStages) - 1));
@@ -242,7 +215,6 @@ class UnpackingMultiplier {
   SharedMemory<L> shared_;
   int first_tile_;
   typename Unpacking::Places places_;
-  int token_places_[2];  // for each half of a line
   RingPosition<L::kStages> ring_;
   Unpacking fragments_[kBlocks];
   Batch batches_[2];

@@ -83,26 +83,6 @@ Action move_matrices(bool stores, bool transposes) {
   };
 }
 
-// mma.sync's m16n8k16. The operands are D, A, B and C, with the PTX manual's places.
-Action decode_warp_product(const Text& text) {
-  if (!text.has("mma.sync")) return nullptr;
-  return [type = text.has(".bf16") ? kBf16 : kFp16](In own) {
-    as_warp(own, [=](const Operands* const* all) {
-      const auto element = [&](int line, int operand, int k) {
-        return ::decode(type, all[line * 4 + k % 8 / 2]->place<uint16_t>(operand)[k % 2]);
-      };
-      for (int lane = 0; lane < kLanes; ++lane)
-        for (int i = 0; i < 4; ++i) {
-          double sum = *all[lane]->place<float>(10 + i);
-          for (int k = 0; k < 16; ++k)
-            sum += double(element(lane / 4, 4 + i / 2 + k / 8 * 2, k)) *
-                   element(lane % 4 * 2 + i % 2, 8 + k / 8, k);
-          *all[lane]->place<float>(i) = sum;
-        }
-    });
-  };
-}
-
 Action decode_memory(const Text& text) {
   if (text.has("matrix.sync")) return move_matrices(text.has("stmatrix"), text.has(".trans"));
   if (text.has("ld.shared::cluster.v4"))
@@ -155,7 +135,7 @@ const Instruction* decode(const char* ptx) {
   for (size_t at = 0; (at = text.find('%', at)) != text.npos;)
     instruction->order.push_back(atoi(&text[++at]));
   for (auto decoder : {decode_ignored, decode_arithmetic, decode_memory, decode_threads,
-                       decode_copy, decode_warp_product, decode_wgmma})
+                       decode_copy, decode_wgmma})
     if ((instruction->action = decoder(text))) return instruction;
   fault("there is no model of `" + text + "`");
 }

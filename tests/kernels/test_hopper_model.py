@@ -22,13 +22,9 @@ def modelled(project, modelled_cuda):
 
 @pytest.mark.slow
 def test_packed_weights_with_every_reduction(modelled):
-    splits = {
-        "split_k": 3,
-        "reduction": ["two_stage", "stream_k", "cluster"],
-        "instruction": ["wgmma", "mma"],
-    }
+    splits = {"split_k": 3, "reduction": ["two_stage", "stream_k", "cluster"]}
     modelled.write_sweep(SMALL | splits, problems="20x200x640", variant={"weights": "int4_g32"})
-    assert len(modelled.selftest("s")) == 2
+    assert len(modelled.selftest("s")) == 1
 
 
 @pytest.mark.exhaustive

@@ -64,10 +64,9 @@ def test_sanitizer(built, tool):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("instruction", ["wgmma", "mma"])
-def test_every_tile_gives_the_same_bits(built, instruction):
+def test_every_tile_gives_the_same_bits(built):
     """Batch invariance rests on this."""
     x, weight = normal((150, 4096), 0), pack_weight(normal((520, 4096), 1), "int4_g32", {})
-    paths = built.libraries(f"*linear*_{instruction}")
+    paths = built.libraries("*linear*")
     first, *others = (gemmery.load(path).linear(x, weight) for path in paths)
     assert {np.array_equal(first, other) for other in others} == {True}
