@@ -168,13 +168,13 @@ def torch():
 @pytest.fixture
 def launches(monkeypatch):
     """The operation of each kernel that is launched."""
-    from gemmery.runtime import torch_tensors
+    from gemmery.runtime.abi import PlannedCall
 
-    seen, launch = [], torch_tensors._launch
+    seen, launch = [], PlannedCall.launch
 
-    def noted(plan, *arguments):
-        seen.append(plan.call._call.operation.decode())
-        return launch(plan, *arguments)
+    def noted(call, *arguments):
+        seen.append(call._call.operation.decode())
+        return launch(call, *arguments)
 
-    monkeypatch.setattr(torch_tensors, "_launch", noted)
+    monkeypatch.setattr(PlannedCall, "launch", noted)
     return seen

@@ -33,10 +33,13 @@ def pair(request, blocks, library):
 def test_it_is_not_routed_again(blocks, pair, launches, monkeypatch):
     from gemmery.runtime.accelerating.products import Router
 
-    monkeypatch.delattr(Router, "operation_for")
     x = -blocks.tokens(8)
-    blocks.assert_close(*(each(x) for each in pair))
-    assert len(launches) == 2
+    wide = blocks.torch.cat([x, x], 1)[:, : blocks.WIDE]
+    pair[0](wide)
+    monkeypatch.delattr(Router, "operation_for")
+    for given in (x, wide, x):
+        blocks.assert_close(*(each(given) for each in pair))
+    assert len(launches) == 2 * 4
 
 
 def test_the_same_shape_with_another_look(torch, blocks, pair):

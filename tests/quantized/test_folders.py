@@ -113,6 +113,17 @@ def test_an_unused_tensor_is_refused_if_it_matters(
         gemmery.load_checkpoint(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("W_q", "o_proj holds W_q, which are not"), ("weight", r"weight is \(2048, 1\), and the")],
+)
+def test_other_quantisers_layers_are_refused(torch, quantized, save, tmp_path, name, words):
+    tensors = {key: x for key, x in quantized("llama", gptq)[1].items() if "o_proj" not in key}
+    save(tensors | {f"model.layers.0.self_attn.o_proj.{name}": torch.ones(2048, 1).byte()})
+    with pytest.raises(gemmery.LoadError, match=words):
+        gemmery.load_checkpoint(tmp_path)
+
+
 def test_experts_are_refused_by_name(torch, quantized, save, tmp_path):
     _, tensors = quantized("mixtral", gptq)
     tensors = {key: tensor for key, tensor in tensors.items() if "experts" not in key}

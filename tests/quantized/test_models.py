@@ -208,6 +208,20 @@ def test_rounding_a_model_and_undoing_it(torch, library, launches, kind):
         assert torch.equal(model(ids).logits, expected)
 
 
+def test_adapters_and_weights_that_a_block_reads_are_not_rounded(torch, library):
+    nn = torch.nn
+    adapted = nn.ModuleDict({"base": nn.Linear(64, 64), "lora_A": nn.Linear(64, 8)})
+    adapted.adapter_layer_names = ("lora_A",)
+    encoder = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
+    model, x = nn.ModuleList([adapted, encoder]).bfloat16().eval(), torch.ones(1, 3, 64).bfloat16()
+    with torch.no_grad():
+        expected = encoder(x)
+        summary = gemmery.accelerate(model, library, quantize="int8")
+        assert torch.equal(encoder(x), expected)
+    assert summary.accelerated == ("0.base",)
+    assert "not rounded since it is an adapter" in str(summary)
+
+
 def test_compiled_and_differentiated(torch, library, launches):
     mlp = tiny_model(torch)[0].model.layers[0].mlp
     dense, x = copy.deepcopy(mlp), torch.randn(5, 128).bfloat16().requires_grad_()

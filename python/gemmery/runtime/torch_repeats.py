@@ -4,17 +4,20 @@ To route a layer's call and to find its plan takes longer than to launch it. Bot
 how the tensors look, so the outcome is kept, and one check in C++ tells whether it still holds.
 """
 
-import copy
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
-from . import torch_tensors
-from .calls import ALIGNMENT_BITS, Plan, plans
-from .torch_tensors import PLAIN_TYPES
+from .abi import PlannedCall
+from .calls import ALIGNMENT_BITS, plans
+from .torch_rules import autocast_dtype
+from .torch_tensors import PLAIN_TYPES, empty_on_cpu, empty_on_gpu
 
+# Layers of one shape may take turns with other strides, as Llama's query and output layers do.
+_MOST_LOOKS = 8
+_UNKNOWN: Any = object()
 # Dynamo's check of the tensors' types, dispatch keys, dtypes, devices, shapes and strides, and of
 # whether they require grad.
 _Guards = torch._C._dynamo.guards.TensorGuards
@@ -41,6 +44,16 @@ def is_watched() -> Any:
     )
 
 
+class _Launch(NamedTuple):
+    """A plan, cut down to what a launch with one new output needs."""
+
+    call: PlannedCall
+    slots: list[tuple[Any, int, int]]  # each with the index of its tensor, and an offset
+    output: tuple[Any, ...]  # its shape, strides and dtype
+    workspace_bytes: int
+    gpu: int  # or -1
+
+
 def repeat(
     site: Hashable, tensors: Sequence[Any], call: Callable[..., Any], *arguments: Any
 ) -> Any:
@@ -51,56 +64,68 @@ def repeat(
     """
     if _is_dynamo_compiling() or type(first := tensors[0]) not in PLAIN_TYPES or is_watched():
         return call(*arguments)
-    count = len(tensors)
+    count, launch = len(tensors), _UNKNOWN
     try:
-        cast = _is_any_autocast_enabled() and torch.get_autocast_dtype(
-            "cuda" if first.is_cuda else "cpu"
-        )
+        cast = _is_any_autocast_enabled() and autocast_dtype(first)
         key = (site, count, first.shape, tensors[count > 1].shape, _is_grad_enabled(), cast)
-        known = plans.by_key.get(key)
-        matches = known is not None and known[0](*tensors)
+        for matches, outcome in plans.by_key.get(key, ()):
+            if matches(*tensors):
+                launch = outcome
+                break
     except (AttributeError, RuntimeError, TypeError):  # One is not a dense tensor.
         return call(*arguments)
-    if not matches:
+    if launch is _UNKNOWN:
         return _call_and_remember(key, tensors, call, arguments)
-    if (plan := known[1]) is None:
+    if launch is None:
         return None
+
+    planned, slots, like, workspace_bytes, gpu = launch
+    if gpu < 0:
+        empty, stream = empty_on_cpu, 0
+    elif gpu == torch._C._cuda_getDevice():
+        empty, stream = empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
+    else:
+        return call(*arguments)
     addresses = []
     for tensor in tensors:
         if not (address := tensor.data_ptr()) or address & ALIGNMENT_BITS:
             return call(*arguments)
         addresses.append(address)
-    addresses.append(0)
-    return torch_tensors._launch(plan, [*tensors, None], addresses, (count,))[0]
+    output = empty(*like)
+    addresses.append(output.data_ptr())
+    for slot, index, offset in slots:
+        slot.value = addresses[index] + offset
+    workspace = empty((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
+    planned.launch(stream, 0 if workspace is None else workspace.data_ptr())
+    return output
 
 
 def _call_and_remember(
     key: Hashable, tensors: Sequence[Any], call: Callable[..., Any], arguments: Sequence[Any]
 ) -> Any:
     plans.last_launch = None
-    result, plan = call(*arguments), None
+    result, launch = call(*arguments), None
     if not all(type(t) in PLAIN_TYPES and t.layout is torch.strided for t in tensors):
         return result
-    if result is None or (plan := _plan_that_gave(result, tensors)):
+    if result is None or (launch := _launch_that_gave(result, tensors)):
         guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        plans.add(key, (guards.check, plan))
+        plans.add(key, [(guards.check, launch), *plans.by_key.get(key, ())][:_MOST_LOOKS])
     return result
 
 
-def _plan_that_gave(result: Any, tensors: Sequence[Any]) -> Plan | None:
-    """The last launch's, if it read just `tensors`. It takes them, and then its output."""
+def _launch_that_gave(result: Any, tensors: Sequence[Any]) -> _Launch | None:
+    """The last one, if it read just `tensors` and wrote just `result`."""
     if plans.last_launch is None or result.requires_grad:
         return None
     plan, addresses = plans.last_launch
     used = [position for position, address in enumerate(addresses) if address]
+    like = (tuple(result.shape), result.stride(), result.dtype)
     if (
         plan.copied
-        or [(position, shape) for position, shape, *_ in plan.new] != [(used[-1], result.shape)]
         or [addresses[position] for position in used] != [t.data_ptr() for t in (*tensors, result)]
+        or plan.new != [(used[-1], *like, False)]
         or any(address & ALIGNMENT_BITS for address in addresses)
     ):
         return None
-    renumbered = copy.copy(plan)
-    renumbered.slots = [(slot, used.index(at), offset) for slot, at, offset in plan.slots]
-    renumbered.new = [(len(tensors), *plan.new[0][1:])]
-    return renumbered
+    slots = [(slot, used.index(position), offset) for slot, position, offset in plan.slots]
+    return _Launch(plan.call, slots, like, plan.workspace_bytes, result.get_device())

@@ -22,8 +22,8 @@ _WIDEST_ELEMENT = 8
 _LARGEST_TENSOR = 1 << 40  # bytes
 _is_grad_enabled = torch.is_grad_enabled
 # These are the allocators that Inductor's code calls. They take a third of torch.empty's time.
-_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
-_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
 
 def framework_type(dtype: str) -> Any:
@@ -125,9 +125,9 @@ def _launch(
 ) -> list[Any]:
     gpu = tensors[0].get_device()
     if gpu < 0:
-        empty, stream = _empty_on_cpu, 0
+        empty, stream = empty_on_cpu, 0
     elif gpu == torch._C._cuda_getDevice():
-        empty, stream = _empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
+        empty, stream = empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
     else:
         with torch.cuda.device(gpu):
             return _launch(plan, tensors, addresses, written)

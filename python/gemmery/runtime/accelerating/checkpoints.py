@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..errors import LoadError
 from .linears import is_linear
+from .packing import MARKS
 
 # Constants that a model now computes for itself, and the scales of a cache that stays in 16 bits.
 _IDLE_NAMES = (
@@ -131,6 +132,11 @@ def model_in(folder: Path, dtype: Any, device: Any) -> Any:
     for owner, module in list(model.named_modules()):
         names = by_module[owner].keys()
         if is_linear(module) and names - {"weight", "bias"}:
+            if names.isdisjoint(MARKS):
+                raise LoadError(
+                    f"checkpoint: {owner} holds {', '.join(names)}, which are not the tensors of "
+                    "GPTQ, AWQ or compressed-tensors"
+                )
             model.set_submodule(owner, StoredLinear(by_module.pop(owner), dtype))
         elif names == {"scales"} and not module.state_dict():
             scales = by_module.pop(owner)["scales"].to(dtype)
@@ -140,6 +146,10 @@ def model_in(folder: Path, dtype: Any, device: Any) -> Any:
         for owner, tensors in by_module.items()
         for name, tensor in tensors.items()
     }
+    for key, own in model.state_dict().items():
+        if key in dense and dense[key].shape != own.shape:
+            shapes = f"{tuple(dense[key].shape)}, and the config needs {tuple(own.shape)}"
+            raise LoadError(f"checkpoint: {key} is {shapes}")
     unused = model.load_state_dict(dense, strict=False, assign=True).unexpected_keys
     _refuse_unused(model, {key: dense[key] for key in unused})
     if not isinstance(model.get_output_embeddings(), StoredLinear):

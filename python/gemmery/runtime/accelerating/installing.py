@@ -118,7 +118,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
             for step in chain.fused if chain else ():
                 product = step.described(module)
                 if chain and router.could_run(product):
-                    _attach(module, BlockRunner(router, chain))
+                    _attach(module, BlockRunner(router, chain, module))
                 for child in step.linears:
                     linear = module._modules[child]
                     fused[linear] = use(f"{name}.{child}".lstrip("."), product, linear)
@@ -126,7 +126,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
             yield LayerUse(name, type(module).__name__, (), obstacle)
         else:
             if router.could_run(product_of(module)):
-                _attach(module, LinearRunner(router))
+                _attach(module, LinearRunner(router, product_of(module).n))
             # Where a fused layer is not run as one, its linears still may be.
             alone = use(name, product_of(module), module)
             if module in fused:

@@ -83,11 +83,13 @@ def product_of(linear: Any) -> Product:
 
 
 class LinearRunner:
-    def __init__(self, router: Router) -> None:
-        self.router = router
+    def __init__(self, router: Router, n: int) -> None:
+        self.router, self.n = router, n
 
     def run(self, linear: Any, x: Any) -> Any:
         """Gives None where PyTorch is to run the call."""
+        if torch.is_grad_enabled() and self.router.trains_too_little(x, self.n, linear):
+            return None
         tensors = (x, *parameters_of(linear))
         return repeat((self.router, type(linear)), tensors, self._route, linear, x)
 

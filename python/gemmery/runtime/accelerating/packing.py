@@ -15,7 +15,7 @@ from ..quantized.weights import source_of
 from ..torch_gradients import DTYPE_NAMES
 from .linears import PackedLinear, is_linear, obstacle_in, weight_of
 
-_MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 # For each quantiser, the files whose layers keep a checkpoint's layout, or visibly change a dtype.
 # Others may not: ExLlama's shuffle the codes in place, and leave the shapes as they were.
 _READABLE_LAYERS = {
@@ -79,9 +79,19 @@ def _checkpoint_of(module: Any, config: dict[str, Any]) -> tuple[dict[str, Any],
     return tensors, method, config
 
 
-def _why_not_rounded(model: Any, linear: Any, format: str, holders: Counter[Any]) -> str:
-    if linear is getattr(model, "get_output_embeddings", lambda: None)():
-        return "it is the output layer"
+def _kept_dense(model: Any) -> dict[Any, str]:
+    """The modules that their place in the model keeps from being rounded, each with the reason."""
+    reasons = {getattr(model, "get_output_embeddings", lambda: None)(): "it is the output layer"}
+    for module in model.modules():
+        for name in getattr(module, "adapter_layer_names", ()):  # PEFT lists them so.
+            if isinstance(adapters := getattr(module, name, None), torch.nn.Module):
+                reasons |= dict.fromkeys(adapters.modules(), "it is an adapter")
+        if isinstance(module, torch.nn.TransformerEncoderLayer):
+            reasons |= dict.fromkeys(module.children(), "its block uses its weight directly")
+    return reasons
+
+
+def _why_not_rounded(linear: Any, format: str, holders: Counter[Any]) -> str:
     if holders[linear.weight] > 1:
         return "another module shares its weight"
     k, kind = weight_of(linear).shape[1], FORMATS[format]
@@ -152,14 +162,14 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
     if quantize is not None and quantize not in FORMATS:
         raise OperandError(f"quantize: {quantize!r:.40} is not one of {', '.join(FORMATS)}")
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    packing = Packing()
+    packing, kept_dense = Packing(), _kept_dense(model)
     sources: dict[tuple[str, Any], str | None] = {}  # the format to round to, for each layer
     for name, module in model.named_modules():
         tensors = _tensors_of(module)
-        if any(mark in tensors for mark in _MARKS) and not _is_only_calibrated(tensors):
+        if any(mark in tensors for mark in MARKS) and not _is_only_calibrated(tensors):
             sources[name, module] = None
         elif quantize and is_linear(module) and not obstacle_in(module):
-            if reason := _why_not_rounded(model, module, quantize, holders):
+            if reason := kept_dense.get(module) or _why_not_rounded(module, quantize, holders):
                 packing.not_rounded[name] = reason
             else:
                 sources[name, module] = quantize

@@ -111,13 +111,6 @@ def is_served(tensor: Any) -> bool:
     return type(tensor) in _SERVED_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _trains_too_little(x: Any, weight: Any) -> bool:
-    if not torch.is_grad_enabled() or _is_compiling():
-        return False
-    least = LEAST_TRAINED_FLOPS.get(x.device.type, 0)
-    return bool((x.requires_grad or weight.requires_grad) and 2 * x.numel() * len(weight) < least)
-
-
 class Router:
     """A release, as the layers of one model use it."""
 
@@ -132,13 +125,20 @@ class Router:
             for dtype in DTYPE_NAMES.values()
         )
 
+    def trains_too_little(self, x: Any, n: int, linear: Any = None) -> bool:
+        """For a call in grad mode. It precedes all routing, since the host bounds such steps."""
+        if self.everywhere or _is_compiling() or type(x) not in PLAIN_TYPES:
+            return False
+        is_small = 2 * x.numel() * n < LEAST_TRAINED_FLOPS.get("cuda" if x.is_cuda else "cpu", 0)
+        return bool(
+            is_small and (x.requires_grad or (linear is not None and linear.weight.requires_grad))
+        )
+
     def operation_for(self, product: tuple[Any, ...], x: Any, weight: Any, *others: Any) -> str:
         """The operation that runs this call, or nothing if PyTorch does, or would refuse it."""
         if not is_served(x) or is_transformed():
             return ""
-        if type(weight) is not PackedWeight and (
-            not is_served(weight) or (not self.everywhere and _trains_too_little(x, weight))
-        ):
+        if type(weight) is not PackedWeight and not is_served(weight):
             return ""
         device, dtype, k = x.device, computed_in(x), product[3]
         for tensor in (weight, *others):

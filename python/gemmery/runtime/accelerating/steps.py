@@ -163,14 +163,17 @@ class Chain:
 
 
 class BlockRunner:
-    def __init__(self, router: Router, chain: Chain) -> None:
+    def __init__(self, router: Router, chain: Chain, block: Any) -> None:
         self.router, self.chain = router, chain
+        self.widest = max(step.described(block).n for step in chain.fused)
 
     def run(self, block: Any, *arguments: Any) -> Any:
         """Gives None where the block's own forward is to run."""
+        x = arguments[0] if arguments else None
+        if torch.is_grad_enabled() and self.router.trains_too_little(x, self.widest):
+            return None
         if not self.chain.applies(block, arguments):
             return None
-        x = arguments[0]
         for step in self.chain.steps:
             x = step.run(block, self.router, x, arguments)
         return x
