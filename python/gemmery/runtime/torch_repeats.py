@@ -54,9 +54,7 @@ class _Launch(NamedTuple):
     gpu: int  # or -1
 
 
-def repeat(
-    site: Hashable, tensors: Sequence[Any], call: Callable[..., Any], *arguments: Any
-) -> Any:
+def repeat(site: object, tensors: Sequence[Any], call: Callable[..., Any], *arguments: Any) -> Any:
     """Gives `call(*arguments)`, which is a new tensor or None. Dynamo traces this.
 
     What `call` does must follow from `site`, the look of `tensors`, grad mode and autocast. If it

@@ -125,11 +125,11 @@ class FusedStep:
         """An adapter such as LoRA replaces a child, a hook expects a call, and dropout drops."""
         for name, cls in self.classes:
             child = block._modules[name]
+            if type(child) is torch.nn.Dropout and child.training and child.p:
+                return False
             if not isinstance(child, cls) or _has_hooks(child) or "forward" in child.__dict__:
                 return False
             if type(child) is not cls and type(child).__name__ != cls.__name__:
-                return False
-            if cls is torch.nn.Dropout and child.training and child.p:
                 return False
         return True
 
