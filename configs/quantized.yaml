@@ -26,7 +26,8 @@ spaces:
 
   - &batch {<<: *decode, tile_m: [64, 128], stages: full, split_k: [1, 4], reduction: stream_k}
   - {<<: *batch, split_k: 2, reduction: cluster}
-  - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: []}
+  # In the widest linear tile, 8-bit codes would spill.
+  - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: [tile_m == 64 or layer == gated or (weights != int8 and weights != fp8)]}
   # With other formats, three consumers can spill.
   - {<<: *batch, tile_m: 128, tile_n: 192, consumers: 3, split_k: [1, 2], reduction: cluster, restrictions: [layer == linear, weights == int4_g128]}
 

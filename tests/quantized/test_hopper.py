@@ -37,7 +37,8 @@ def test_each_weight_reaches_its_place_in_the_registers(tmp_path):
     "only",
     [
         pytest.param(
-            "*int4_g32_gated_bf16_hopper_128*,*nvfp4_linear_fp16_hopper_16*", marks=pytest.mark.slow
+            "*int4_g32_gated_bf16_hopper_128*,*nvfp4_linear_fp16_hopper_16*,*int8_linear_bf16*x256*",
+            marks=pytest.mark.slow,
         ),
         pytest.param("*", marks=pytest.mark.exhaustive),
     ],
