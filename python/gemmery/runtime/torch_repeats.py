@@ -4,16 +4,16 @@ To route a layer's call and to find its plan takes longer than to launch it. Bot
 how the tensors look, so the outcome is kept, and one check in C++ tells whether it still holds.
 """
 
+import copy
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
-from .abi import PlannedCall
-from .calls import ALIGNMENT_BITS, plans
+from .calls import ALIGNMENT_BITS, Plan, plans
 from .torch_rules import autocast_dtype
-from .torch_tensors import PLAIN_TYPES, empty_on_cpu, empty_on_gpu
+from .torch_tensors import PLAIN_TYPES, launch_plan
 
 # Layers of one shape may take turns with other strides, as Llama's query and output layers do.
 _MOST_LOOKS = 8
@@ -44,16 +44,6 @@ def is_watched() -> Any:
     )
 
 
-class _Launch(NamedTuple):
-    """A plan, cut down to what a launch with one new output needs."""
-
-    call: PlannedCall
-    slots: list[tuple[Any, int, int]]  # each with the index of its tensor, and an offset
-    output: tuple[Any, ...]  # its shape, strides and dtype
-    workspace_bytes: int
-    gpu: int  # or -1
-
-
 def repeat(site: object, tensors: Sequence[Any], call: Callable[..., Any], *arguments: Any) -> Any:
     """Gives `call(*arguments)`, which is a new tensor or None. Dynamo traces this.
 
@@ -62,57 +52,43 @@ def repeat(site: object, tensors: Sequence[Any], call: Callable[..., Any], *argu
     """
     if _is_dynamo_compiling() or type(first := tensors[0]) not in PLAIN_TYPES or is_watched():
         return call(*arguments)
-    count, launch = len(tensors), _UNKNOWN
+    count, plan = len(tensors), _UNKNOWN
     try:
         cast = _is_any_autocast_enabled() and autocast_dtype(first)
         key = (site, count, first.shape, tensors[count > 1].shape, _is_grad_enabled(), cast)
         for matches, outcome in plans.by_key.get(key, ()):
             if matches(*tensors):
-                launch = outcome
+                plan = outcome
                 break
     except (AttributeError, RuntimeError, TypeError):  # One is not a dense tensor.
         return call(*arguments)
-    if launch is _UNKNOWN:
+    if plan is _UNKNOWN:
         return _call_and_remember(key, tensors, call, arguments)
-    if launch is None:
+    if plan is None:
         return None
-
-    planned, slots, like, workspace_bytes, gpu = launch
-    if gpu < 0:
-        empty, stream = empty_on_cpu, 0
-    elif gpu == torch._C._cuda_getDevice():
-        empty, stream = empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
-    else:
-        return call(*arguments)
     addresses = []
     for tensor in tensors:
         if not (address := tensor.data_ptr()) or address & ALIGNMENT_BITS:
             return call(*arguments)
         addresses.append(address)
-    output = empty(*like)
-    addresses.append(output.data_ptr())
-    for slot, index, offset in slots:
-        slot.value = addresses[index] + offset
-    workspace = empty((workspace_bytes,), (1,), torch.uint8) if workspace_bytes else None
-    planned.launch(stream, 0 if workspace is None else workspace.data_ptr())
-    return output
+    return launch_plan(plan, [*tensors, None], [*addresses, 0], (count,))[0]
 
 
 def _call_and_remember(
     key: Hashable, tensors: Sequence[Any], call: Callable[..., Any], arguments: Sequence[Any]
 ) -> Any:
     plans.last_launch = None
-    result, launch = call(*arguments), None
+    result, plan = call(*arguments), None
     if not all(type(t) in PLAIN_TYPES and t.layout is torch.strided for t in tensors):
         return result
-    if result is None or (launch := _launch_that_gave(result, tensors)):
+    if result is None or (plan := _plan_that_gave(result, tensors)):
         guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        plans.add(key, [(guards.check, launch), *plans.by_key.get(key, ())][:_MOST_LOOKS])
+        plans.add(key, [(guards.check, plan), *plans.by_key.get(key, ())][:_MOST_LOOKS])
     return result
 
 
-def _launch_that_gave(result: Any, tensors: Sequence[Any]) -> _Launch | None:
-    """The last one, if it read just `tensors` and wrote just `result`."""
+def _plan_that_gave(result: Any, tensors: Sequence[Any]) -> Plan | None:
+    """The last launch's, if it read just `tensors`. It takes them, and then its output."""
     if plans.last_launch is None or result.requires_grad:
         return None
     plan, addresses = plans.last_launch
@@ -125,5 +101,7 @@ def _launch_that_gave(result: Any, tensors: Sequence[Any]) -> _Launch | None:
         or any(address & ALIGNMENT_BITS for address in addresses)
     ):
         return None
-    slots = [(slot, used.index(position), offset) for slot, position, offset in plan.slots]
-    return _Launch(plan.call, slots, like, plan.workspace_bytes, result.get_device())
+    renumbered = copy.copy(plan)
+    renumbered.slots = [(slot, used.index(at), offset) for slot, at, offset in plan.slots]
+    renumbered.new = [(len(tensors), *plan.new[0][1:])]
+    return renumbered

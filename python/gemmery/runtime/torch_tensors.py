@@ -1,7 +1,7 @@
 """Launches on PyTorch's plain tensors, in place and on the current stream.
 
-Eager calls on small matrices are bound by the host, so `launch_if_plain` and `_launch` are written
-for speed. All that needs PyTorch's dispatcher is in `torch_operator`.
+Eager calls on small matrices are bound by the host, so `launch_if_plain` and `launch_plan` are
+written for speed. All that needs PyTorch's dispatcher is in `torch_operator`.
 """
 
 import sys
@@ -22,8 +22,8 @@ _WIDEST_ELEMENT = 8
 _LARGEST_TENSOR = 1 << 40  # bytes
 _is_grad_enabled = torch.is_grad_enabled
 # These are the allocators that Inductor's code calls. They take a third of torch.empty's time.
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
-empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
 
 def framework_type(dtype: str) -> Any:
@@ -110,7 +110,7 @@ def launch_if_plain(
     if plan is None:
         plan = plans.add(key, _plan(library, name, tensors, written, settings))
     plans.last_launch = plan, addresses
-    return _launch(plan, list(tensors), addresses, written)
+    return launch_plan(plan, list(tensors), addresses, written)
 
 
 def _plan(
@@ -120,17 +120,17 @@ def _plan(
     return Plan(adapter, binary, name, tensors, written, settings)
 
 
-def _launch(
+def launch_plan(
     plan: Plan, tensors: list[Any], addresses: list[int], written: Sequence[int]
 ) -> list[Any]:
     gpu = tensors[0].get_device()
     if gpu < 0:
-        empty, stream = empty_on_cpu, 0
+        empty, stream = _empty_on_cpu, 0
     elif gpu == torch._C._cuda_getDevice():
-        empty, stream = empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
+        empty, stream = _empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
     else:
         with torch.cuda.device(gpu):
-            return _launch(plan, tensors, addresses, written)
+            return launch_plan(plan, tensors, addresses, written)
 
     if len(plan.new) < len(written):  # Autograd may have saved the old values of an output.
         for position in written:
