@@ -18,7 +18,7 @@ spaces:
   - {<<: *prefill, tile_q: 192, stages: 3, restrictions: [head_dim == 64]}
   - {<<: *prefill, stages: 3, restrictions: [head_dim == 64, cache == none]}
 
-  # Decode: one consumer. Narrow blocks of a long head's keys start sooner, and split more evenly.
+  # Decode: one consumer. With heads of 128, blocks of 64 keys were about 1% faster.
   - &decode {family: hopper_attention, tile_q: 64, tile_k: 128, stages: auto, restrictions: [head_dim == 64 or cache == none]}
   - {<<: *decode, tile_k: 64, stages: 3, restrictions: [head_dim == 128, cache != none]}
 

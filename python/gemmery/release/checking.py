@@ -10,7 +10,7 @@ from gemmery.bench.verification.session import Record, Session
 from gemmery.bench.verification.trials import AT_START, INTEGERS, RANDOM, Scope, Trial
 from gemmery.bench.worker import Bench
 from gemmery.model.cases import Case
-from gemmery.release.dispatch import call_views, setting_of
+from gemmery.release.dispatch import as_dispatch_sees
 from gemmery.release.selection import Shipped, Table, fastest
 from gemmery.runtime.abi import Binary
 
@@ -64,11 +64,12 @@ def check_release(bench: Bench, library: Path, tables: Sequence[Table]) -> Fault
 
 def _look_of(table: Table, case: Case) -> object:
     """The stride of an extent of 1 means nothing."""
+    views, setting = as_dispatch_sees(table, case)
     geometry = (
         (view.dtype, *((n, stride * (n > 1)) for n, stride in zip(*view[2:], strict=True)))
-        for view in call_views(table, case)
+        for view in views
     )
-    return table.operation.name, setting_of(table, case), *geometry
+    return table.operation.name, setting, *geometry
 
 
 _Faults = Iterator[tuple[str, Shipped | None]]

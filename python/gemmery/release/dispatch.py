@@ -5,31 +5,23 @@ import math
 from collections.abc import Sequence
 
 from gemmery.model.cases import Case
-from gemmery.model.signature import Call
 from gemmery.release.rendering import render
 from gemmery.release.selection import Table, Timing
 from gemmery.runtime.abi import View
 
 
-def _call_on(table: Table, case: Case) -> Call:
+def as_dispatch_sees(table: Table, case: Case) -> tuple[Sequence[View], int]:
+    """A call's operands, dense and at the address 0, and its setting, such as an activation."""
     signature = table.operation.signature
-    return signature.call(case, [operand.view(0) for operand in signature.operands(case)])
-
-
-def call_views(table: Table, case: Case) -> Sequence[View]:
-    """The operands of a call on that problem, dense and at the address 0."""
-    return _call_on(table, case)[0]
-
-
-def setting_of(table: Table, case: Case) -> int:
-    """What dispatch reads from the call's arguments, such as a layer's activation."""
-    offset, arguments = table.operation.signature.setting_offset, _call_on(table, case)[1]
-    return ctypes.c_uint32.from_buffer(arguments, offset).value if offset and arguments else 0
+    views, arguments = signature.call(case, [each.view(0) for each in signature.operands(case)])
+    offset = signature.setting_offset
+    setting = ctypes.c_uint32.from_buffer(arguments, offset).value if offset and arguments else 0
+    return views, setting
 
 
 def _key(table: Table, case: Case) -> str:
     """As `DispatchTable::key_of` reads it from a call."""
-    views, fingerprint = call_views(table, case), setting_of(table, case)
+    views, fingerprint = as_dispatch_sees(table, case)
     sizes = [source.read(views) for source in table.operation.signature.size_sources]
     for extent in (extent for view in views for extent in view.shape):
         fingerprint = (fingerprint * 0x100000001B3 + extent + 1) % 2**64

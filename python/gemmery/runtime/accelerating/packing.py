@@ -162,7 +162,7 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
     if quantize is not None and quantize not in FORMATS:
         raise OperandError(f"quantize: {quantize!r:.40} is not one of {', '.join(FORMATS)}")
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    packing, kept_dense = Packing(), _kept_dense(model)
+    packing, kept_dense = Packing(), _kept_dense(model) if quantize else {}
     sources: dict[tuple[str, Any], str | None] = {}  # the format to round to, for each layer
     for name, module in model.named_modules():
         tensors = _tensors_of(module)
