@@ -14,9 +14,8 @@ namespace gemmery::hopper {
 template <class L>
 class Bias {
  public:
-  // Whether a warp loads it before it multiplies, so that the epilogue does not wait for it. In
-  // ping-pong, the other team's products hide that wait.
-  static constexpr bool kLoadsEarly = L::kHasSpareRegisters && !L::kPingPong;
+  // Whether a warp loads it before it multiplies, so that the epilogue does not wait for it.
+  static constexpr bool kLoadsEarly = L::kHasSpareRegisters;
 
   __device__ __forceinline__ static void prefetch(const Problem<L>& p, int row, int column) {
     const int x = (L::kSwap ? row : column) + threadIdx.x % 32 * 64;
@@ -151,24 +150,28 @@ __device__ __forceinline__ void scale_lines(typename L::Accumulators& accumulato
 
 // A slice of the accumulators at a time passes through one copy of each activation's code, which
 // would otherwise outgrow the instruction cache. In a gated kernel it takes only the gates.
+//
+// One branch both puts a slice back and takes the next. ptxas would turn a shorter one into
+// predicated moves, and every round would then issue those of all the slices.
 template <class L>
 __device__ __forceinline__ void activate(typename L::Accumulators& accumulators, int activation) {
   constexpr int kCount = 4 * L::kQuads, kSlice = smaller(kCount, L::kHasSpareRegisters ? 32 : 16);
-  const auto for_each_in_slice = [&](int first, auto visit) {
+  const auto accumulator = [&](int i) -> float& { return L::quad(accumulators, i / 4)[i % 4]; };
+  float values[kSlice];
+#pragma unroll
+  for (int i = 0; i < kSlice; ++i) values[i] = moved(accumulator(i));
+#pragma unroll 1
+  for (int first = 0; first < kCount; first += kSlice) {
+    L::Op::template apply<kSlice>(activation, values);
 #pragma unroll
     for (int each = 0; each < kCount; each += kSlice) {  // registers take only constant indices
       if (each != first) continue;
 #pragma unroll
-      for (int i = 0; i < kSlice; ++i)
-        if (each + i < kCount) visit(L::quad(accumulators, (each + i) / 4)[i % 4], i);
+      for (int i = each; i < each + kSlice; ++i) {
+        if (i < kCount) accumulator(i) = moved(values[i - each]);
+        if (i + kSlice < kCount) values[i - each] = moved(accumulator(i + kSlice));
+      }
     }
-  };
-#pragma unroll 1
-  for (int first = 0; first < kCount; first += kSlice) {
-    float values[kSlice] = {};
-    for_each_in_slice(first, [&](float& accumulator, int i) { values[i] = moved(accumulator); });
-    L::Op::template apply<kSlice>(activation, values);
-    for_each_in_slice(first, [&](float& accumulator, int i) { accumulator = moved(values[i]); });
   }
 }
 
