@@ -20,6 +20,7 @@ spaces:
   - {<<: *wide, tile_n: 256, cluster_m: 2, split_k: [2, 4], reduction: stream_k}
   - {<<: *wide, tile_m: 256, tile_n: [128, 160, 192], cluster_m: 1, cluster_n: 2}
   - {<<: *wide, tile_m: [144, 160], tile_n: 256, cluster_m: 2, swap: true, evict_first: false}
+  - {<<: *wide, tile_m: 144, tile_n: 256, cluster_m: 1, swap: true, evict_first: false, order: 2, lookahead: 32}
 
   # A few waves, a short K or an unaligned C: one team stores while the other multiplies.
   - &teams {family: hopper, pdl: true, ping_pong: true, tile_m: 128, tile_n: [128, 160, 176, 192], cluster_m: [1, 2]}
@@ -41,9 +42,13 @@ spaces:
   - {<<: *short, tile_n: [72, 80], evict_first: [false, true]}
   - {<<: *short, tile_m: 72, tile_n: 128, swap: true}
   - {<<: *short, tile_n: [96, 128, 160], ping_pong: true}
+  - {<<: *short, tile_n: [128, 192], ping_pong: true, evict_first: false}
   - {<<: *short, tile_m: 64, tile_n: [96, 192], ping_pong: true, order: 8}
+  - {<<: *short, tile_m: 64, tile_n: 128, ping_pong: true, evict_first: false}
   - &low {<<: *short, tile_m: 64, tile_n: [96, 144], consumers: 1}
   - {<<: *low, tile_n: [16, 48, 64], tile_k: 128, pdl: true}
+  - {<<: *low, tile_n: [64, 96], tile_k: 128, cluster_m: 2}
+  - {<<: *low, tile_n: 112, cluster_m: 2}
   - {<<: *low, tile_n: 80, tile_k: 128, split_k: [1, 2], reduction: stream_k}
 
   # M up to 64: stream the weights.
@@ -55,6 +60,7 @@ spaces:
     tile_k: 128
     cluster_m: 1
     cluster_n: [1, 2]
+  - {<<: *streaming, tile_n: [32, 48], cluster_n: 2, evict_first: true, pdl: false}
   - &swapped {<<: *streaming, swap: true, tile_m: [16, 32, 64], tile_n: 64, cluster_n: 1, lookahead: [96, 160]}
   - {<<: *swapped, tile_m: [16, 64], evict_first: true, lookahead: 96, split_k: [2, 4], reduction: stream_k}
   - {<<: *swapped, tile_m: 32, evict_first: true, lookahead: 96, split_k: [4, 8]}
@@ -66,6 +72,7 @@ spaces:
   # Few tiles and a deep K.
   - &deep {<<: *single, tile_n: 128, consumers: 2, evict_first: true, split_k: [2, 3, 5, 8, 11, 16, 22]}
   - {<<: *deep, tile_m: 64, tile_n: 64, consumers: 1, split_k: [2, 4, 8]}
+  - {<<: *deep, tile_m: 64, tile_k: 128, consumers: 1, cluster_m: 1, swap: true, split_k: [8, 16], lookahead: 32}
 
   # NVIDIA GPUs other than Hopper. Those with 99 KB of shared memory reject the largest tiles.
   - &ampere
