@@ -336,13 +336,10 @@ def _launch_if_plain(tensors: Sequence[Any], text: str) -> Any:
     return outputs and outputs[0]
 
 
-def _launch_or_dispatch(*arguments: Any, **named: Any) -> Any:
+def _launch_or_dispatch(tensors: Sequence[Any], recipe: str) -> Any:
     """Stands between a Python caller of the operator, such as compiled code, and the dispatcher."""
-    if len(arguments) == 2 and type(arguments[1]) is str and arguments[0]:
-        tensors, text = arguments
-        if (output := repeat(text, tensors, _launch_if_plain, tensors, text)) is not None:
-            return [output]
-    return _dispatch(*arguments, **named)
+    output = repeat(recipe, tensors, _launch_if_plain, tensors, recipe) if tensors else None
+    return _dispatch(tensors, recipe) if output is None else [output]
 
 
 _operators = torch.library.Library(NAMESPACE, "FRAGMENT")

@@ -66,12 +66,12 @@ def repeat(site: object, tensors: Sequence[Any], call: Callable[..., Any], *argu
         return _call_and_remember(key, tensors, call, arguments)
     if plan is None:
         return None
-    addresses = []
+    addresses = [0]
     for tensor in tensors:
         if not (address := tensor.data_ptr()) or address & ALIGNMENT_BITS:
             return call(*arguments)
         addresses.append(address)
-    return launch_plan(plan, [*tensors, None], [*addresses, 0], (count,))[0]
+    return launch_plan(plan, first.get_device(), addresses)[0]
 
 
 def _call_and_remember(
@@ -88,7 +88,7 @@ def _call_and_remember(
 
 
 def _plan_that_gave(result: Any, tensors: Sequence[Any]) -> Plan | None:
-    """The last launch's, if it read just `tensors`. It takes them, and then its output."""
+    """The last launch's, if it read just `tensors`. It takes its output, and then them."""
     if plans.last_launch is None or result.requires_grad:
         return None
     plan, addresses = plans.last_launch
@@ -101,7 +101,7 @@ def _plan_that_gave(result: Any, tensors: Sequence[Any]) -> Plan | None:
         or any(address & ALIGNMENT_BITS for address in addresses)
     ):
         return None
-    renumbered = copy.copy(plan)
-    renumbered.slots = [(slot, used.index(at), offset) for slot, at, offset in plan.slots]
-    renumbered.new = [(len(tensors), *plan.new[0][1:])]
+    renumbered, order = copy.copy(plan), [used[-1], *used[:-1]]
+    renumbered.slots = [(slot, order.index(at), offset) for slot, at, offset in plan.slots]
+    renumbered.new = [(0, *plan.new[0][1:])]
     return renumbered

@@ -110,7 +110,31 @@ def launch_if_plain(
     if plan is None:
         plan = plans.add(key, _plan(library, name, tensors, written, settings))
     plans.last_launch = plan, addresses
-    return launch_plan(plan, list(tensors), addresses, written)
+    copies = plan.copied and _copy_inputs(plan, tensors, addresses)
+    made = launch_plan(plan, tensors[0].get_device(), addresses)
+    del copies  # They had to live until the launch.
+    return made if len(made) == len(written) == 1 else _outputs(plan, tensors, made, written)
+
+
+def _copy_inputs(plan: Plan, tensors: Sequence[Any], addresses: list[int]) -> list[Any]:
+    copies = []
+    for position, shape, outer_axis in plan.copied:
+        whole = tensors[position].expand(shape).movedim(outer_axis, 0)
+        copies.append(whole.clone(memory_format=torch.contiguous_format))
+        addresses[position] = copies[-1].data_ptr()
+    return copies
+
+
+def _outputs(
+    plan: Plan, tensors: Sequence[Any], made: Sequence[Any], written: Sequence[int]
+) -> list[Any]:
+    outputs = {position: tensors[position] for position in written}
+    for given in outputs.values():
+        if given is not None:  # Autograd may have saved its old values.
+            torch.autograd.graph.increment_version(given)
+    for (position, *_), output in zip(plan.new, made, strict=True):
+        outputs[position] = output
+    return list(outputs.values())
 
 
 def _plan(
@@ -120,28 +144,19 @@ def _plan(
     return Plan(adapter, binary, name, tensors, written, settings)
 
 
-def launch_plan(
-    plan: Plan, tensors: list[Any], addresses: list[int], written: Sequence[int]
-) -> list[Any]:
-    gpu = tensors[0].get_device()
+def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
+    """Gives the outputs that it made, and adds their addresses. `gpu` is -1 on the cpu."""
     if gpu < 0:
         empty, stream = _empty_on_cpu, 0
     elif gpu == torch._C._cuda_getDevice():
         empty, stream = _empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
     else:
         with torch.cuda.device(gpu):
-            return launch_plan(plan, tensors, addresses, written)
+            return launch_plan(plan, gpu, addresses)
 
-    if len(plan.new) < len(written):  # Autograd may have saved the old values of an output.
-        for position in written:
-            if tensors[position] is not None:
-                torch.autograd.graph.increment_version(tensors[position])
-    for position, shape, outer_axis in plan.copied:
-        whole = tensors[position].expand(shape).movedim(outer_axis, 0)
-        tensors[position] = copy = whole.clone(memory_format=torch.contiguous_format)
-        addresses[position] = copy.data_ptr()
+    made = []
     for position, shape, strides, dtype, zeroed in plan.new:
-        tensors[position] = output = empty(shape, strides, dtype)
+        made.append(output := empty(shape, strides, dtype))
         addresses[position] = output.data_ptr()
         if zeroed:
             output.zero_()
@@ -152,4 +167,4 @@ def launch_plan(
         plan.call.launch(stream, workspace.data_ptr())
     else:
         plan.call.launch(stream, 0)
-    return [tensors[written[0]]] if len(written) == 1 else [tensors[p] for p in written]
+    return made
