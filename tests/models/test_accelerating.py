@@ -196,7 +196,7 @@ def test_a_training_step_under_autocast(torch, blocks, library, launches):
 def test_pytorch_keeps_a_small_call_that_needs_a_gradient(
     torch, blocks, library, launches, monkeypatch
 ):
-    from gemmery.runtime.accelerating.products import LEAST_TRAINED_FLOPS
+    from gemmery.runtime.accelerating.linears import LEAST_TRAINED_FLOPS
 
     monkeypatch.setitem(LEAST_TRAINED_FLOPS, "cpu", 2 * 8 * 40 * 24)
     model = blocks.ready(blocks.mlp(blocks.nn.Tanh())).train()
@@ -206,6 +206,30 @@ def test_pytorch_keeps_a_small_call_that_needs_a_gradient(
         with torch.set_grad_enabled(tracked):
             model(blocks.tokens(rows))
         assert launches == [LINEAR] * count
+
+
+@pytest.mark.needs("transformers")
+@pytest.mark.parametrize("dropped", [0, 0.5])
+def test_small_blocks_train_with_pytorchs_own_bits(
+    torch, blocks, library, launches, monkeypatch, dropped
+):
+    from transformers.pytorch_utils import Conv1D
+
+    from gemmery.runtime.accelerating.linears import LEAST_TRAINED_FLOPS
+
+    monkeypatch.setitem(LEAST_TRAINED_FLOPS, "cpu", 1e9)
+    nn, results = blocks.nn, []
+    skipping = blocks.Skipping(act=nn.GELU(), drop=nn.Dropout(dropped))
+    model = nn.Sequential(blocks.Gated(), skipping, nn.Sequential(Conv1D(40, 24), nn.GELU()))
+    original = copy.deepcopy(blocks.ready(model).train())
+    gemmery.accelerate(model, library)
+    for each in (model, original):
+        torch.manual_seed(0)
+        with torch.enable_grad():
+            y = each(blocks.tokens(8))
+            results.append([y, *torch.autograd.grad(y.sum(), each[1].a.weight)])
+    assert all(map(torch.equal, *results))
+    assert not launches
 
 
 def test_the_gradients_of_fused_calls(torch, blocks, library):
@@ -256,6 +280,20 @@ def test_compiled_with_no_graph_break(torch, blocks, library, launches):
         assert len(launches) == count, rows
     summary.undo()
     assert torch.equal(compiled(blocks.tokens(8)), original(blocks.tokens(8)))
+
+
+def test_a_compiler_is_left_the_residual_to_fuse(torch, blocks, library):
+    model = blocks.ready(blocks.Skipping(act=blocks.nn.GELU(), drop=blocks.nn.Dropout()))
+    gemmery.accelerate(model, library, everywhere=True)
+    called = []
+
+    def backend(module, inputs):
+        called.extend(node.target.__name__ for node in module.graph.nodes if callable(node.target))
+        return module
+
+    x = blocks.tokens(8)
+    blocks.assert_close(torch.compile(model, fullgraph=True, backend=backend)(x), model(x))
+    assert called[-3:] == ["call.default", "getitem", "add"]
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from ..torch_gradients import DTYPE_NAMES
 from .attending import AttentionRunner, has_attention, head_dim_of, is_attention
 from .chains import chain_of
 from .linears import (
+    LEAST_TRAINED_FLOPS,
     LinearRunner,
     PackedLinear,
     is_linear,
@@ -20,7 +21,7 @@ from .linears import (
     product_of,
 )
 from .packing import activation_like, pack_layers
-from .products import LEAST_TRAINED_FLOPS, Product, Route, Router, part_on, route_in
+from .products import Product, Route, Router, part_on, route_in
 from .steps import BlockRunner
 from .summary import EVERY_COUNT, LayerUse, Summary
 
@@ -118,7 +119,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
             for step in chain.fused if chain else ():
                 product = step.described(module)
                 if chain and router.could_run(product):
-                    _attach(module, BlockRunner(router, chain, module))
+                    _attach(module, BlockRunner(router, chain))
                 for child in step.linears:
                     linear = module._modules[child]
                     fused[linear] = use(f"{name}.{child}".lstrip("."), product, linear)
@@ -126,7 +127,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
             yield LayerUse(name, type(module).__name__, (), obstacle)
         else:
             if router.could_run(product_of(module)):
-                _attach(module, LinearRunner(router, product_of(module).n))
+                _attach(module, LinearRunner(router))
             # Where a fused layer is not run as one, its linears still may be.
             alone = use(name, product_of(module), module)
             if module in fused:

@@ -3,12 +3,18 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils.parametrize import is_parametrized
 
 from ..quantized.formats import PackedWeight
 from ..torch_repeats import repeat
+from ..torch_tensors import PLAIN_TYPES
 from .products import Product, Router
+
+# An eager call and its backward pass cost the host about 150 us more than PyTorch's, whose autograd
+# is in C++. A GPU hides that only behind a product of this many operations.
+LEAST_TRAINED_FLOPS = {"cuda": 5e10, "cpu": 0}
 
 
 class PackedLinear(torch.nn.Module):  # type: ignore[misc]
@@ -82,15 +88,34 @@ def product_of(linear: Any) -> Product:
     return Product("linear", layout_with(weight), n, k, linear.bias is not None)
 
 
+def trained_by_pytorch(router: Router, linear: Any, tensors: tuple[Any, ...]) -> Any:
+    """PyTorch's result, if the call needs a gradient and is too small to gain; or else None.
+
+    `tensors` are the input and the parameters. The host bounds such steps, so this precedes all
+    routing, and spares the module's own forward from finding the parameters again.
+    """
+    if not torch.is_grad_enabled() or router.everywhere or torch.compiler.is_dynamo_compiling():
+        return None
+    x, weight = tensors[:2]
+    if type(x) not in PLAIN_TYPES or not (x.requires_grad or weight.requires_grad):
+        return None
+    least = LEAST_TRAINED_FLOPS["cuda" if x.is_cuda else "cpu"]
+    if isinstance(linear, torch.nn.Linear):
+        return F.linear(*tensors) if 2 * x.numel() * linear.out_features < least else None
+    if type(linear) is not PackedLinear and 2 * x.numel() * weight.shape[1] < least:
+        return original_class(linear).forward(linear, x)
+    return None
+
+
 class LinearRunner:
-    def __init__(self, router: Router, n: int) -> None:
-        self.router, self.n = router, n
+    def __init__(self, router: Router) -> None:
+        self.router = router
 
     def run(self, linear: Any, x: Any) -> Any:
-        """Gives None where PyTorch is to run the call."""
-        if torch.is_grad_enabled() and self.router.trains_too_little(x, self.n, linear):
-            return None
+        """Gives None where the module's own forward is to run."""
         tensors = (x, *parameters_of(linear))
+        if (y := trained_by_pytorch(self.router, linear, tensors)) is not None:
+            return y
         return repeat((self.router, type(linear)), tensors, self._route, linear, x)
 
     def _route(self, linear: Any, x: Any) -> Any:

@@ -20,9 +20,6 @@ from .summary import EVERY_COUNT
 
 # Tracers put the last two in the place of plain tensors. Other subclasses have their own products.
 _SERVED_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
-# An eager call and its backward pass cost the host about 150 us more than PyTorch's, whose autograd
-# is in C++. A GPU hides that only behind a product of this many operations.
-LEAST_TRAINED_FLOPS = {"cuda": 5e10}
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_compiling = torch.compiler.is_compiling
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -123,15 +120,6 @@ class Router:
             route_in(part, product, dtype, self.everywhere).rows
             for part in self.library._loaded_parts()
             for dtype in DTYPE_NAMES.values()
-        )
-
-    def trains_too_little(self, x: Any, n: int, linear: Any = None) -> bool:
-        """For a call in grad mode. It precedes all routing, since the host bounds such steps."""
-        if self.everywhere or _is_compiling() or type(x) not in PLAIN_TYPES:
-            return False
-        is_small = 2 * x.numel() * n < LEAST_TRAINED_FLOPS.get("cuda" if x.is_cuda else "cpu", 0)
-        return bool(
-            is_small and (x.requires_grad or (linear is not None and linear.weight.requires_grad))
         )
 
     def operation_for(self, product: tuple[Any, ...], x: Any, weight: Any, *others: Any) -> str:

@@ -13,7 +13,7 @@ from torch.nn.modules import module as all_modules
 from ..quantized.formats import TILE_ROWS
 from ..torch_gradients import ACTIVATE
 from ..torch_repeats import repeat
-from .linears import PackedLinear, layout_with, parameters_of, weight_of
+from .linears import PackedLinear, layout_with, parameters_of, trained_by_pytorch, weight_of
 from .products import Product, Router, is_served
 
 
@@ -26,6 +26,10 @@ def _has_hooks(module: Any) -> bool:
         or all_modules._global_forward_hooks
         or all_modules._global_forward_pre_hooks
     )
+
+
+def _drops(dropout: Any) -> bool:
+    return dropout is not None and dropout.training and dropout.p > 0
 
 
 @dataclass(frozen=True)
@@ -85,25 +89,23 @@ class FusedStep:
         return is_served(residual) and residual.shape == shape
 
     def run(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
-        if self._is_unchanged(block):
-            first = block._modules[self.linears[0]]
-            tensors = (x, *parameters_of(first))
-            if self.residual is not None:
-                tensors += (arguments[self.residual],)
-            elif len(self.linears) == 2:
-                tensors += parameters_of(block._modules[self.linears[1]])
-            packing = first.weight[1:] if type(first) is PackedLinear else None
-            site = (
-                router,
-                type(first),
-                packing,
-                self.is_gated,
-                self.after.activation,
-                self.residual,
-            )
-            if (y := repeat(site, tensors, self._route, block, router, x, arguments)) is not None:
-                return y
-        return self._run_apart(block, router, x, arguments)
+        first = block._modules[self.linears[0]]
+        if not self._is_unchanged(block):
+            return self._finish_apart(block, router, x, first(x), arguments)
+        tensors = (x, *parameters_of(first))
+        drops = self.residual is not None and _drops(block._modules.get(self.after.child))
+        if (y := trained_by_pytorch(router, first, tensors)) is not None:
+            if self.residual is None or drops:
+                return self._finish_apart(block, router, x, y, arguments)
+            return y + arguments[self.residual]
+        if self.residual is not None:
+            tensors += (arguments[self.residual],)
+        elif len(self.linears) == 2:
+            tensors += parameters_of(block._modules[self.linears[1]])
+        packing = first.weight[1:] if type(first) is PackedLinear else None
+        site = (router, type(first), packing, self.is_gated, self.after.activation, self.residual)
+        y = None if drops else repeat(site, tensors, self._route, block, router, x, arguments)
+        return self._finish_apart(block, router, x, first(x), arguments) if y is None else y
 
     def _route(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
         """Gives None where the children are to run."""
@@ -117,24 +119,28 @@ class FusedStep:
                 return router.library.gated_linear(x, weight, up, activation)
         else:
             residual = None if self.residual is None else arguments[self.residual]
-            if router.operation_for(self.product(block), x, weight, first.bias, residual):
-                return router.library.linear(x, weight, first.bias, activation, residual)
+            if not router.operation_for(self.product(block), x, weight, first.bias, residual):
+                return None
+            if residual is not None and torch.compiler.is_dynamo_compiling():
+                # The compiler fuses the sum into the norm that follows, where it costs less.
+                return router.library.linear(x, weight, first.bias, activation) + residual
+            return router.library.linear(x, weight, first.bias, activation, residual)
         return None
 
     def _is_unchanged(self, block: Any) -> bool:
-        """An adapter such as LoRA replaces a child, a hook expects a call, and dropout drops."""
+        """An adapter such as LoRA replaces a child, and a hook expects a call."""
         for name, cls in self.classes:
             child = block._modules[name]
-            if type(child) is torch.nn.Dropout and child.training and child.p:
-                return False
             if not isinstance(child, cls) or _has_hooks(child) or "forward" in child.__dict__:
                 return False
             if type(child) is not cls and type(child).__name__ != cls.__name__:
                 return False
         return True
 
-    def _run_apart(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
-        y = block._modules[self.linears[0]](x)
+    def _finish_apart(
+        self, block: Any, router: Router, x: Any, y: Any, arguments: tuple[Any, ...]
+    ) -> Any:
+        """`y` is what the first linear made of `x`."""
         if not self.is_gated:
             y = self.after.run(block, router, y, arguments)
             return y if self.residual is None else y + arguments[self.residual]
@@ -163,17 +169,14 @@ class Chain:
 
 
 class BlockRunner:
-    def __init__(self, router: Router, chain: Chain, block: Any) -> None:
+    def __init__(self, router: Router, chain: Chain) -> None:
         self.router, self.chain = router, chain
-        self.widest = max(step.described(block).n for step in chain.fused)
 
     def run(self, block: Any, *arguments: Any) -> Any:
         """Gives None where the block's own forward is to run."""
-        x = arguments[0] if arguments else None
-        if torch.is_grad_enabled() and self.router.trains_too_little(x, self.widest):
-            return None
         if not self.chain.applies(block, arguments):
             return None
+        x = arguments[0]
         for step in self.chain.steps:
             x = step.run(block, self.router, x, arguments)
         return x
