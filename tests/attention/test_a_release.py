@@ -18,16 +18,30 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("attention"))
+def packaged(project, space):
     variant = {"head_dim": 64, "causal": [False, True], "cache": ["none", "contiguous"]}
     problem = {"batch": 1, "heads": 2, "kv_heads": 1, "q_len": 8, "kv_len": 8, "head_dim": 64}
-    project.write_sweep(
-        {"family": "cpu_attention"}, variant=variant, layout="r", problems=[problem]
-    )
+    project.write_sweep(space, variant=variant, layout="r", problems=[problem])
     project.scons("package")
     return project.path("s/release")
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return packaged(Project(tmp_path_factory.mktemp("attention")), {"family": "cpu_attention"})
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def device_release(request, device, tmp_path_factory):
+    if device == "cpu":
+        return request.getfixturevalue("release")
+    space = {"family": "hopper_attention", "tile_q": 64, "tile_k": 128, "stages": "auto"}
+    return packaged(Project(tmp_path_factory.mktemp("attention"), "sm_90a"), space)
 
 
 @pytest.fixture
@@ -50,8 +64,8 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "bert"])
-def test_prefill_and_decode_give_what_they_gave(torch, library, launches, kind):
-    model, ids = tiny_model(torch, kind)
+def test_prefill_and_decode_give_what_they_gave(torch, device, device_release, launches, kind):
+    model, ids = (each.to(device) for each in tiny_model(torch, kind))
 
     def states():
         first = model(ids[:, :8])
@@ -60,7 +74,7 @@ def test_prefill_and_decode_give_what_they_gave(torch, library, launches, kind):
 
     with torch.no_grad():
         expected = states()
-        summary = gemmery.accelerate(model, library, everywhere=True)
+        summary = gemmery.accelerate(model, gemmery.load(device_release), everywhere=True)
         for found, theirs in zip(states(), expected, strict=True):
             assert_close(found, theirs)
         operations = ["h64"] if kind == "bert" else ["h64_causal", "h64_cached"]
@@ -144,8 +158,8 @@ def test_a_gradient_is_refused(torch, library):
         library.attention(x, x, x)
 
 
-def test_the_c_example(release, tmp_path):
-    [library], program = release.glob("lib/*.so"), tmp_path / "attend"
+def test_the_c_example(device_release, tmp_path):
+    [library], program = device_release.glob("lib/*.so"), tmp_path / "attend"
     source, runpath = ROOT / "examples/c/attend.c", f"-Wl,-rpath,{library.parent}"
-    output_of("gcc", source, f"-I{release}/include", library, runpath, "-o", program)
+    output_of("gcc", source, f"-I{device_release}/include", library, runpath, "-o", program)
     assert "0x3f80 and 0x4000" in output_of(program)
