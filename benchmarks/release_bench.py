@@ -25,9 +25,10 @@ class ReleaseBench:
         self.arch_folder = release.resolve().parents[1]
         self.choices = manifest["choices"]
         self.binary = Binary(str(release.resolve() / manifest["library"]))
-        self.device = open_device(
-            device_for(arch_named(manifest["arch"])), self.arch_folder / "verifier.so"
-        )
+        verifier = self.arch_folder / "verifier.so"
+        if manifest["arch"] != "cpu" and not verifier.exists():
+            raise SystemExit(f"{release} must be in its build folder, which has the verifier")
+        self.device = open_device(device_for(arch_named(manifest["arch"])), verifier)
 
     @contextmanager
     def workload(self, case: Case) -> Iterator[Workload]:
