@@ -101,6 +101,7 @@ def test_edit_build_kill_revert(project):
     project.environment["STALL"] = "yes"
     process = project.start("kernels", "-j1")
     wait_for(lambda: len(list(project.path(".cache").glob("*/*/[0-9a-f]*"))) == 3)
+    wait_for(first.exists)  # A compile reaches the cache before its library is written.
     process.kill()
     finish(process)
     assert first.read_bytes() != original
