@@ -12,8 +12,8 @@ from ..torch_repeats import repeat
 from ..torch_tensors import PLAIN_TYPES
 from .products import Product, Router
 
-# An eager call and its backward pass cost the host about 150 us more than PyTorch's, whose autograd
-# is in C++. A GPU hides that only behind a product of this many operations.
+# An eager call and its backward pass cost the host 150 to 200 us more than PyTorch's, whose
+# autograd is in C++. A GPU hides that only behind a product of this many operations.
 LEAST_TRAINED_FLOPS = {"cuda": 5e10, "cpu": 0}
 
 
