@@ -10,25 +10,12 @@ from torch.nn.utils.parametrize import is_parametrized
 from ..quantized.formats import PackedWeight
 from ..torch_repeats import repeat
 from ..torch_tensors import PLAIN_TYPES
+from .packed import PackedLinear
 from .products import Product, Router
 
 # An eager call and its backward pass cost the host 150 to 200 us more than PyTorch's, whose
 # autograd is in C++. A GPU hides that only behind a product of this many operations.
 LEAST_TRAINED_FLOPS = {"cuda": 5e10, "cpu": 0}
-
-
-class PackedLinear(torch.nn.Module):  # type: ignore[misc]
-    """What a layer with a quantised weight becomes. PyTorch has no product to fall back on."""
-
-    @property
-    def weight(self) -> PackedWeight:
-        return PackedWeight(self.packed_weight, self.format, (self.out_features, self.in_features))
-
-    def forward(self, x: Any) -> Any:
-        return self.library.linear(x, self.weight, self.bias)
-
-    def extra_repr(self) -> str:
-        return f"{self.format}, in_features={self.in_features}, out_features={self.out_features}"
 
 
 def original_class(module: Any) -> Any:
@@ -41,6 +28,9 @@ def _is_conv1d(cls: type) -> bool:
 
 
 def is_linear(module: Any) -> bool:
+    """Whether the module is a dense linear layer."""
+    if isinstance(module, PackedLinear):
+        return False
     return isinstance(module, torch.nn.Linear) or any(map(_is_conv1d, type(module).__mro__))
 
 
@@ -62,7 +52,9 @@ def is_plain_linear(module: Any) -> bool:
 
 def weight_of(linear: Any) -> Any:
     """As (N, K). Conv1D keeps its transpose."""
-    return linear.weight if isinstance(linear, (torch.nn.Linear, PackedLinear)) else linear.weight.T
+    if type(linear) is PackedLinear:
+        return linear.packed
+    return linear.weight if isinstance(linear, torch.nn.Linear) else linear.weight.T
 
 
 def parameters_of(linear: Any) -> tuple[Any, ...]:
@@ -100,9 +92,11 @@ def trained_by_pytorch(router: Router, linear: Any, tensors: tuple[Any, ...]) ->
     if type(x) not in PLAIN_TYPES or not (x.requires_grad or weight.requires_grad):
         return None
     least = LEAST_TRAINED_FLOPS["cuda" if x.is_cuda else "cpu"]
+    if type(linear) is PackedLinear:
+        return None
     if isinstance(linear, torch.nn.Linear):
         return F.linear(*tensors) if 2 * x.numel() * linear.out_features < least else None
-    if type(linear) is not PackedLinear and 2 * x.numel() * weight.shape[1] < least:
+    if 2 * x.numel() * weight.shape[1] < least:
         return original_class(linear).forward(linear, x)
     return None
 

@@ -102,7 +102,7 @@ class FusedStep:
             tensors += (arguments[self.residual],)
         elif len(self.linears) == 2:
             tensors += parameters_of(block._modules[self.linears[1]])
-        packing = first.weight[1:] if type(first) is PackedLinear else None
+        packing = first.packed[1:] if type(first) is PackedLinear else None
         site = (router, type(first), packing, self.is_gated, self.after.activation, self.residual)
         y = None if drops else repeat(site, tensors, self._route, block, router, x, arguments)
         return self._finish_apart(block, router, x, first(x), arguments) if y is None else y
