@@ -17,7 +17,8 @@ from humming.layer import HummingLayer
 import gemmery
 from graph_timing import captured, microseconds_by_turns
 
-SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))  # Llama-3-8B's N and K
+# N and K: Llama-3-8B's four weights, one of Qwen2-7B's and one of Llama-3.2-1B's.
+SHAPES = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (3584, 18944), (2048, 2048))
 GROUP = 128
 PEERS = ("Humming", "PyTorch int4")
 SCHEME = {"format": "pack-quantized", "type": "int", "num_bits": 4, "strategy": "group"}

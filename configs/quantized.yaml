@@ -9,6 +9,12 @@ problems:
   cpu: 1x1024x1024,48x512x512
 
 spaces:
+  # A few tokens. Small weights need many warps for each row, and large ones few.
+  - &gemv {family: hopper_quantized_gemv, pdl: true, tile_m: 8, stages: 1, warps: 16}
+  - {<<: *gemv, warps: 4, tile_n: 32}
+  - {<<: *gemv, tile_m: [8, 16], stages: 2, warps: 8}
+  - {<<: *gemv, tile_m: 16, warps: 8}
+
   # Decode: K is shared out until every SM is busy. Short rings leave room for the next launch.
   - &decode
     family: hopper_quantized

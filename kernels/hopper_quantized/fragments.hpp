@@ -22,15 +22,20 @@ class Fragments {
     return kIsBf16 ? 0 : kUnitPlace - (4 * row << kMantissa) * kBoth;
   }
 
-  struct alignas(16) Chunk {
-    uint32_t words[4];
-  };
-
   struct Group {
     uint32_t scales[2], zeros[2];  // for each of the lane's rows, in both halves
   };
 
  public:
+  struct alignas(16) Chunk {
+    uint32_t words[4];
+  };
+
+  // A group's scales and zero points for the lane's two rows, as the record stores them.
+  struct StoredGroup {
+    uint32_t scales, zeros;
+  };
+
   // What `read` gives for a row, times this and the row's factor, is its weights.
   GEMMERY_HOST_DEVICE static constexpr float unit(int row) {
     constexpr int kSmallestLog2 = 1 - kBias - kMantissa;
@@ -50,14 +55,40 @@ class Fragments {
             F::kScalesOffset + row * F::kScaleBytes, F::kZerosOffset + row};
   }
 
+  // The pointers are those of the lane's first group.
+  GEMMERY_DEVICE static StoredGroup load_group(const uint8_t* scales, const uint8_t* zeros,
+                                               int group) {
+    scales += group * packed::kTileRows * F::kScaleBytes, zeros += group * packed::kTileRows;
+    if constexpr (F::kScale == packed::kFp16AndZero)
+      return {*reinterpret_cast<const uint32_t*>(scales),
+              *reinterpret_cast<const uint16_t*>(zeros)};
+    else if constexpr (F::kScale != packed::kNoScale)
+      return {*reinterpret_cast<const uint16_t*>(scales), 0};
+    else
+      return {};
+  }
+
   // Gives the four registers for the 16 of K from `k`. A record must be read in order, since what
   // serves several calls is loaded by the first.
   GEMMERY_DEVICE void read(const uint8_t* record, Places own, int k, uint32_t (&to)[4]) {
     if (k % F::kChunkDepth == 0)
       chunk_ = *reinterpret_cast<const Chunk*>(record + own.codes +
                                                k / F::kChunkDepth * packed::kChunkBytes);
-    if (const int row = k / F::kGroup * packed::kTileRows; k % F::kGroup == 0)
-      group_ = group_at(record + own.scales + row * F::kScaleBytes, record + own.zeros + row);
+    if (k % F::kGroup == 0)
+      group_ = decode(load_group(record + own.scales, record + own.zeros, k / F::kGroup));
+    unpack(k, to);
+  }
+
+  // The same, where the lane already holds its whole part of the record in registers.
+  GEMMERY_DEVICE void read(const Chunk* chunks, const StoredGroup* groups, int k,
+                           uint32_t (&to)[4]) {
+    chunk_ = chunks[k / F::kChunkDepth];
+    if (k % F::kGroup == 0) group_ = decode(groups[k / F::kGroup]);
+    unpack(k, to);
+  }
+
+ private:
+  GEMMERY_DEVICE void unpack(int k, uint32_t (&to)[4]) const {
     GEMMERY_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int index = k % F::kChunkDepth / 4 + i;
@@ -65,24 +96,19 @@ class Fragments {
     }
   }
 
- private:
-  GEMMERY_DEVICE static Group group_at(const uint8_t* scales, const uint8_t* zeros) {
-    const auto two_bytes = [](const uint8_t* at) -> uint32_t {
-      return *reinterpret_cast<const uint16_t*>(at);
-    };
+  GEMMERY_DEVICE static Group decode(StoredGroup stored) {
     Group group = {};
     GEMMERY_UNROLL
     for (int row = 0; row < 2; ++row) {
       if constexpr (F::kScale == packed::kFp16AndZero) {
-        const uint32_t both = *reinterpret_cast<const uint32_t*>(scales);
-        const uint16_t scale = both >> 16 * row;
+        const uint16_t scale = stored.scales >> 16 * row;
         group.scales[row] =
             kIsBf16 ? twice(widen(Fp16{}, scale) * bit_cast<float>((127 + kInt4Boost) << 23))
                     : scale * kBoth;
-        const uint32_t zero = two_bytes(zeros) >> 8 * row & 0xff;
+        const uint32_t zero = stored.zeros >> 8 * row & 0xff;
         group.zeros[row] = zero * (kBoth << 4 * row) + int4_base(row);
       } else if constexpr (F::kScale != packed::kNoScale) {
-        const uint32_t scale = two_bytes(scales) >> 8 * row & 0xff;
+        const uint32_t scale = stored.scales >> 8 * row & 0xff;
         group.scales[row] = F::kScale == packed::kE8m0 ? twice(bit_cast<float>(scale << 23))
                                                        : small_floats<8, 3>(scale * kBoth);
       }

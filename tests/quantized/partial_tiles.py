@@ -12,11 +12,12 @@ OPTIONS = ("pdl=1", *(f"split_k=2 reduction={way}" for way in ("two_stage", "str
 
 for path in sys.argv[1:]:
     library = gemmery.load(path)
-    for m, n, k in ((3, 72, 160), (131, 328, 288)):
+    is_gemv = "gemv" in library.kernels[0]
+    for m, n, k in ((3, 72, 160), (8, 72, 4384) if is_gemv else (131, 328, 288)):
         *parts, weight = random_layer(n, k, 32)
         x, packed = normal((m, k), 0), library.pack_weight(gptq(*parts), "gptq")
         sums, bias = wide(x) @ weight.T, normal((n,), 1)
-        for options in OPTIONS:
+        for options in OPTIONS[:1] if is_gemv else OPTIONS:
             if "gated" in library.kernels[0]:
                 found = library.gated_linear(x, packed, packed, None, options=options)
                 expected = sums * sums

@@ -37,7 +37,8 @@ def test_each_weight_reaches_its_place_in_the_registers(tmp_path):
     "only",
     [
         pytest.param(
-            "*int4_g32_gated_bf16_hopper_128*,*nvfp4_linear_fp16_hopper_16*,*int8_linear_bf16*x256*",
+            "*int4_g32_gated_bf16_hopper_128*,*nvfp4_linear_fp16_hopper_16*,*int8_linear_bf16*x256*,"
+            "*nvfp4_gated_bf16_gemv_8x16_s1_w16",
             marks=pytest.mark.slow,
         ),
         pytest.param("*", marks=pytest.mark.exhaustive),
@@ -68,6 +69,6 @@ def test_sanitizer(built, tool):
 def test_every_tile_gives_the_same_bits(built):
     """Batch invariance rests on this."""
     x, weight = normal((150, 4096), 0), pack_weight(normal((520, 4096), 1), "int4_g32", {})
-    paths = built.libraries("*linear*")
+    paths = built.libraries("*linear*hopper*")
     first, *others = (gemmery.load(path).linear(x, weight) for path in paths)
     assert {np.array_equal(first, other) for other in others} == {True}
