@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gemmery.bench.contests import Contest, Outcome
 from gemmery.bench.health import Health
@@ -115,9 +115,7 @@ class Finals:
             contest.baseline = failure
             return
         outcome, problem = finalists[index], str(contest.task.case)
-        outcome.screen = result = Measurement(
-            failure.status, f"in the final round: {failure.detail}"
-        )
+        outcome.screen = result = replace(failure, detail=f"in the final round: {failure.detail}")
         if failure.status == Status.WRONG:
             self.journal.record_screen(
                 contest.judge, contest.setting, outcome.key, problem, result, True

@@ -23,6 +23,7 @@ def publish(
     compiler: str,
     inputs: Inputs,
     revision: int,
+    reads: Mapping[str, str],
     reproduce: Reproduce,
     search: Mapping[str, Any] | None = None,
 ) -> None:
@@ -54,6 +55,7 @@ def publish(
         "all_barred": [str(contest.task.case) for contest in contests if _all_barred(contest)],
         "try_again": not all(result.is_final for result in (*screens, *baselines)),
         "journal_revision": revision,
+        **({"reads": dict(sorted(reads.items()))} if reads else {}),
         **({"search": search} if search else {}),
     }
     write_atomically(files.run, json.dumps(run, indent=2) + "\n")

@@ -29,6 +29,7 @@ from gemmery.model.cases import Case
 from gemmery.model.checker import OperationError
 from gemmery.model.device import DeviceInfo
 from gemmery.model.operation import Operation
+from gemmery.plugins import imports, reads
 from gemmery.results.measurement import Measurement, Status
 
 SETUP_SECONDS = 1800  # for our own work, which `timeout=` does not bound
@@ -73,6 +74,7 @@ def pickled(message: object, stand_in: Callable[[object], str | None] = lambda p
 class _Process:
     def __init__(self, device: DeviceInfo) -> None:
         self.connection, theirs = Pipe()
+        self.reads: dict[str, str] = {}  # by the code of the operation that it last turned to
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end)
         environment = os.environ | pinned_environment(device, os.environ)
         paths = (str(PACKAGE.parent), environment.get("PYTHONPATH"))
@@ -88,6 +90,12 @@ class _Process:
             start_new_session=True,  # Ctrl-C must not look like a kernel's crash
         )
         theirs.close()
+
+    def with_reads(self, result: Any) -> Any:
+        """Adds the reads to a measurement, or to each of a list."""
+        if isinstance(result, list):
+            return list(map(self.with_reads, result))
+        return replace(result, reads=self.reads) if isinstance(result, Measurement) else result
 
     def cause_of_death(self) -> str:
         code = self.process.wait()
@@ -183,7 +191,9 @@ class Supervisor:
                 detail = f"on {failure.running.trial}: {failure}"
                 if status == Status.TIMEOUT or candidate in crashed_once:
                     status = Status.WRONG if status == Status.CRASHED else status
-                    verdicts[candidate] = Measurement(status, detail, in_trials=True)
+                    verdicts[candidate] = replace(
+                        failure.measurement, status=status, detail=detail, in_trials=True
+                    )
                 crashed_once.add(candidate)
         return [verdicts[candidate] for candidate in candidates]
 
@@ -196,7 +206,8 @@ class Supervisor:
         if self._worker is None:
             self._worker = _Process(self.device)
             pinned = replace(self.device, ordinal=0)  # the only one that it sees
-            self._exchange(self._worker, (pinned, self._verifier), SETUP_SECONDS)
+            greeting = pinned, self._verifier, imports.search_path
+            self._exchange(self._worker, greeting, SETUP_SECONDS)
         return self._exchange(self._worker, (function, arguments), timeout)
 
     def _exchange(self, worker: _Process, message: object, timeout: float) -> Any:
@@ -212,7 +223,10 @@ class Supervisor:
                     continue
                 kind, value = worker.connection.recv()
                 if kind == "result":
-                    return value
+                    return worker.with_reads(value)
+                if kind == "reads":
+                    worker.reads = reads.with_own_variables(value)
+                    continue
                 if kind == "mistake":
                     self._dismiss()
                     raise OperationError(value)
@@ -223,7 +237,9 @@ class Supervisor:
         except (EOFError, ConnectionError):
             status, detail = Status.CRASHED, worker.cause_of_death()
         self._dismiss()
-        raise WorkerFailure(status, detail, running)
+        failure = WorkerFailure(status, detail, running)
+        failure.measurement = worker.with_reads(failure.measurement)
+        raise failure
 
     def _dismiss(self) -> None:
         if self._worker is not None:

@@ -13,6 +13,7 @@ from typing import Any
 from gemmery.bench.devices.discovery import open_device
 from gemmery.bench.measuring import Timed, interleave, screen
 from gemmery.bench.method import Candidate, Inputs
+from gemmery.bench.reads import OPERATION_READS
 from gemmery.bench.verification.mismatches import WrongResult
 from gemmery.bench.verification.planning import PlannedCandidate
 from gemmery.bench.verification.session import Announce, Record, Running, Session
@@ -22,6 +23,7 @@ from gemmery.model.cases import Case
 from gemmery.model.checker import OperationError
 from gemmery.model.device import DeviceInfo
 from gemmery.model.operation import Operation
+from gemmery.plugins import imports
 from gemmery.results.measurement import Measurement, Status
 from gemmery.runtime import GemmeryError, UnsupportedError
 from gemmery.runtime.abi import Binary
@@ -145,7 +147,8 @@ def main() -> None:
             os._exit(1)  # the context may be broken, and tearing it down may hang
 
     benches: list[Bench] = []
-    info, verifier = connection.recv()
+    info, verifier, imports.search_path[:] = connection.recv()
+    OPERATION_READS.tell = lambda reads: connection.send(("reads", reads))
     reply(lambda: benches.append(pkgutil.resolve_name(info.bench)(info, verifier, announce)))
     while True:
         function, arguments = connection.recv()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmery.errors import BuildError
+from gemmery.plugins import reads
 from gemmery.results.measurement import Measurement, Status
 
 Key = tuple[str, str]  # a library's hash, and run-time options
@@ -64,6 +65,7 @@ class Journal:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._turn = threading.Lock()
+        self.reads: dict[str, str] = {}  # those of all the results that were given or recorded
 
     def _rows(self, table: str, condition: str, *values: str) -> list[Any]:
         """Without their checksums, which rows from format 1 lack."""
@@ -79,18 +81,38 @@ class Journal:
         row = (*map(str, cells), _checksum(list(map(str, cells))))
         self._database.execute(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", row)
 
+    def _stored(self, result: Measurement) -> dict[str, object]:
+        reads.trust(result.reads)
+        self._rely_on(result)
+        return {name: x for name, x in vars(result).items() if name != "reads" or x}
+
+    def _holds(self, result: Measurement) -> bool:
+        """A result counts as missing once something that its reference read has changed."""
+        if not reads.are_current(result.reads):
+            return False
+        self._rely_on(result)
+        return True
+
+    def _rely_on(self, result: Measurement) -> None:
+        for name, state in result.reads.items():
+            if self.reads.setdefault(name, state) != state:
+                self.reads[name] = "changed during the run"
+
+    def _results(self, rows: Iterable[Any], column: int) -> list[tuple[Any, Measurement]]:
+        pairs = ((row, Measurement(**json.loads(row[column]))) for row in rows)
+        return [(row, result) for row, result in pairs if self._holds(result)]
+
     def screens(self, setting: str) -> dict[Key, Measurement]:
         rows = self._rows("screens", "setting = ?", setting)
-        return {(row[1], row[2]): Measurement(**json.loads(row[5])) for row in rows}
+        return {(row[1], row[2]): result for row, result in self._results(rows, 5)}
 
     def record_screen(
         self, judge: str, setting: str, key: Key, problem: str, result: Measurement, again: bool
     ) -> None:
         """`again` says that it may replace a row, which an earlier view then shows wrongly."""
         with self._turn, self._database:
-            self._put(
-                "screens", setting, *key, problem, result.status, json.dumps(vars(result)), judge
-            )
+            text = json.dumps(self._stored(result))
+            self._put("screens", setting, *key, problem, result.status, text, judge)
             if again or result.status == Status.WRONG:
                 self._revise()
 
@@ -104,7 +126,8 @@ class Journal:
 
     def final(self, setting: str, finalists: str) -> list[Measurement] | None:
         rows = self._rows("finals", "setting = ? AND contenders = ?", setting, finalists)
-        return [Measurement(**result) for result in json.loads(rows[0][2])] if rows else None
+        results = [Measurement(**result) for row in rows for result in json.loads(row[2])]
+        return results if rows and all(map(self._holds, results)) else None
 
     def record_final(
         self, setting: str, finalists: str, results: Sequence[Measurement], alone: bool
@@ -114,11 +137,11 @@ class Journal:
             if alone:
                 self._database.execute("DELETE FROM finals WHERE setting = ?", (setting,))
                 self._revise()
-            self._put("finals", setting, finalists, json.dumps([vars(each) for each in results]))
+            self._put("finals", setting, finalists, json.dumps(list(map(self._stored, results))))
 
     def trials(self, judge: str, scope: str, device: str) -> dict[Key, Measurement]:
         rows = self._rows("trials", "judge = ? AND scope = ? AND device = ?", judge, scope, device)
-        return {(row[3], row[4]): Measurement(**json.loads(row[6])) for row in rows}
+        return {(row[3], row[4]): result for row, result in self._results(rows, 6)}
 
     def record_trial(
         self, judge: str, scope: str, device: str, key: Key, result: Measurement
@@ -130,13 +153,14 @@ class Journal:
                 "AND status = 'wrong'",
                 (judge, scope, *key),
             ).rowcount
-            self._put("trials", judge, scope, device, *key, result.status, json.dumps(vars(result)))
+            text = json.dumps(self._stored(result))
+            self._put("trials", judge, scope, device, *key, result.status, text)
             if cleared or result.status == Status.WRONG:
                 self._revise()
 
     def findings(self, judge: str) -> list[Finding]:
         rows = self._rows("trials", "judge = ? AND status = 'wrong'", judge)
-        return [Finding((row[3], row[4]), row[1], json.loads(row[6])["detail"]) for row in rows]
+        return [Finding((row[3], row[4]), row[1], x.detail) for row, x in self._results(rows, 6)]
 
     def wrong_libraries(self, judges: Iterable[str]) -> dict[str, str]:
         """Each library that these judges found wrong, in any sweep, with one such problem."""
@@ -145,7 +169,7 @@ class Journal:
             screens = self._rows(
                 "screens INDEXED BY wrong", "status = 'wrong' AND judge = ?", judge
             )
-            found += [(row[1], row[3]) for row in screens]
+            found += [(row[1], row[3]) for row, _ in self._results(screens, 5)]
             found += [(finding.key[0], finding.scope) for finding in self.findings(judge)]
         return dict(sorted(found, reverse=True))
 

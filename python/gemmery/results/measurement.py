@@ -1,6 +1,6 @@
 """The outcome of one candidate on one problem."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 
@@ -28,6 +28,8 @@ class Measurement:
     max_rel: float | None = None
     cost: float | None = None  # the kernel's own estimate, for dispatch
     in_trials: bool = False  # it passed the screen, and failed one of a winner's trials
+    # What the operation's code read while it ran. The result holds only while that stays the same.
+    reads: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def is_final(self) -> bool:

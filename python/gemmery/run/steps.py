@@ -11,6 +11,7 @@ from gemmery.bench.supervisor import Supervisor
 from gemmery.errors import BuildError
 from gemmery.locations import search_path
 from gemmery.model.device import DeviceInfo
+from gemmery.plugins.reads import are_current
 from gemmery.progress import Progress
 from gemmery.results.journal import Journal, open_journal
 from gemmery.run.compilation import Compilation
@@ -89,7 +90,7 @@ class Steps:
             else:
                 tasks = selection.tasks()
                 contests = campaign.run(tasks, libraries, baselines, self.settings.remeasure)
-            revision = journal.revision()
+            revision, read = journal.revision(), journal.reads
         publish(
             selection.result_files,
             contests,
@@ -97,6 +98,7 @@ class Steps:
             self.toolchain.identity,
             campaign.inputs,
             revision,
+            read,
             self.reproducer.command,
             search.summary(contests) if search else None,
         )
@@ -109,6 +111,8 @@ class Steps:
             run = self.selection.result_files.read_run()
             search = self.selection.search
             if run.get("search", {}).get("identity") != (search and search.record.identity):
+                return True
+            if not are_current(run.get("reads", {})):
                 return True
             if run["try_again"] or not self.selection.journal.exists():
                 return True

@@ -8,6 +8,7 @@ from typing import Self
 
 import numpy as np
 
+from gemmery.bench.reads import OPERATION_READS
 from gemmery.bench.verification.buffers import Buffer, padded
 from gemmery.bench.verification.inputs import Recipe, write_inputs
 from gemmery.bench.verification.mismatches import WrongResult, describe_mismatches
@@ -29,6 +30,7 @@ _LEAST_SHARE, _MOST_SHARE = 2.0**-10, 2.0**-3
 @contextmanager
 def blaming(operation: Operation, case: Case | str) -> Iterator[None]:
     """Around an operation's own code, whose failure must not count against a kernel."""
+    OPERATION_READS.turn_to(operation)
     try:
         with np.errstate(all="ignore"):
             yield

@@ -1,0 +1,27 @@
+"""In a worker, keeps apart what each operation's code has read, and tells the supervisor."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from gemmery.model.operation import Operation
+from gemmery.plugins import imports, reads
+
+
+class OperationReads:
+    """The reads add up for as long as the worker lives, since code may keep what it has read."""
+
+    def __init__(self) -> None:
+        self.tell: Callable[[reads.Reads], None] | None = None  # set only in a worker
+        self._by_source: dict[str, dict[str, str]] = defaultdict(dict)
+        self._source: str | None = None
+
+    def turn_to(self, operation: Operation) -> None:
+        if self.tell and operation.source_digest != self._source:
+            self._source = operation.source_digest
+            imports.install()
+            imports.forget_users_modules()
+            reads.record_into(self._by_source[self._source], self.tell)
+            self.tell(self._by_source[self._source])
+
+
+OPERATION_READS = OperationReads()

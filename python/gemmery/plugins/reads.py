@@ -1,0 +1,184 @@
+"""Watches which files, folders and environment variables a user's Python code reads.
+
+A read has a name, such as `file:gain.json`, and a state, which is a hash of what was there.
+"""
+
+import functools
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from enum import Enum, auto
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from gemmery.files import digest
+from gemmery.locations import PACKAGE
+
+Reads = Mapping[str, str]  # each name's state
+FILE, FOLDER, VARIABLE = "file:", "folder:", "variable:"
+_ALL_VARIABLES = VARIABLE + "="  # the list of their names
+ABSENT = "absent"
+_NOT_DATA = ("/proc/", "/sys/", "/dev/")
+# What these read is their own caches of compiled code.
+_COMPILERS = {"_inductor", "_dynamo", "triton", "numba", "cupy"}
+
+
+class Origin(Enum):
+    """Whose a piece of code is."""
+
+    USER = auto()
+    STANDARD = auto()
+    INSTALLED = auto()
+    MACHINERY = auto()  # the import system, a compiler or the pipeline, which read for themselves
+
+
+@functools.cache
+def origin_of(file: str) -> Origin:
+    path = Path(file)
+    if file.startswith("<"):
+        return Origin.MACHINERY if "importlib._" in file else Origin.STANDARD
+    if path.is_relative_to(PACKAGE):
+        return Origin.INSTALLED if path.is_relative_to(PACKAGE / "runtime") else Origin.MACHINERY
+    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
+        return Origin.INSTALLED if _COMPILERS.isdisjoint(path.parts) else Origin.MACHINERY
+    return Origin.STANDARD if path.is_relative_to(sysconfig.get_path("stdlib")) else Origin.USER
+
+
+def file_of(frame: FrameType) -> str:
+    """Code that was pickled by value has lost its file's name, but its module has not."""
+    own = frame.f_code.co_filename
+    return str(frame.f_globals.get("__file__", own)) if own == "<dynamic-code>" else own
+
+
+def origin_of_frame(frame: FrameType) -> Origin:
+    if str(frame.f_globals.get("__name__")).startswith("gemmery_plugin_"):
+        return Origin.USER
+    return origin_of(file_of(frame))
+
+
+def state_of(name: str) -> str:
+    kind, _, subject = name.partition(":")
+    if name == _ALL_VARIABLES:
+        return digest(sorted(os.environ))[:16]
+    if f"{kind}:" == VARIABLE:
+        return digest(os.environ.get(subject))[:16]
+    with suppress(OSError, ValueError):
+        if f"{kind}:" == FOLDER:
+            names = {path.name for path in Path(subject).iterdir()}
+            return digest(sorted(names - {"__pycache__"}))[:16]
+        if Path(subject).is_file():
+            with Path(subject).open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return ABSENT
+
+
+_state_at_first_look = functools.cache(state_of)
+_trusted: set[tuple[str, str]] = set()
+
+
+def trust(reads: Reads) -> None:
+    """What this run's own workers saw holds until it ends, even if they are on other machines."""
+    _trusted.update(reads.items())
+
+
+def are_current(reads: Reads) -> bool:
+    return all(
+        (name, state) in _trusted or _state_at_first_look(name) == state
+        for name, state in reads.items()
+    )
+
+
+def with_own_variables(reads: Reads) -> dict[str, str]:
+    """A worker's environment is its supervisor's with changes, and the next run has the latter."""
+    return {name: state_of(name) if name.startswith(VARIABLE) else x for name, x in reads.items()}
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.reads: dict[str, str] | None = None
+        self.on_read: Callable[[Reads], None] = lambda reads: None
+        self.written: set[str] = set()
+
+
+_watch = _Watch()
+
+
+def record_into(reads: dict[str, str], on_read: Callable[[Reads], None]) -> None:
+    """From now on. `on_read` is given all the reads whenever there is a new one."""
+    _install()
+    _watch.reads, _watch.on_read = reads, on_read
+
+
+@contextmanager
+def recorded() -> Iterator[Reads]:
+    before = _watch.reads, _watch.on_read
+    reads: dict[str, str] = {}
+    record_into(reads, lambda reads: None)
+    try:
+        yield reads
+    finally:
+        _watch.reads, _watch.on_read = before
+
+
+def note(name: str, state: str | None = None) -> None:
+    if _watch.reads is not None and name not in _watch.reads:
+        _watch.reads[name] = state or state_of(name)
+        _watch.on_read(_watch.reads)
+
+
+def note_path(kind: str, path: str | bytes | os.PathLike[Any]) -> None:
+    """A path in the workspace is kept relative to it, so that the workspace can be moved."""
+    whole = Path(os.fsdecode(path)).absolute()
+    if not str(whole).startswith(_NOT_DATA) and str(whole) not in _watch.written:
+        here = Path.cwd()
+        note(f"{kind}{whole.relative_to(here) if whole.is_relative_to(here) else whole}")
+
+
+def _is_for_user(frame: FrameType | None, *through: Origin) -> bool:
+    while frame is not None and origin_of_frame(frame) in through:
+        frame = frame.f_back
+    return frame is not None and origin_of_frame(frame) == Origin.USER
+
+
+_EVENTS = {
+    "open": FILE, "sqlite3.connect": FILE, "ctypes.dlopen": FILE, "subprocess.Popen": FILE,
+    "os.listdir": FOLDER, "os.scandir": FOLDER,
+}  # fmt: skip
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or _watch.reads is None:
+        return
+    if not _is_for_user(sys._getframe().f_back, Origin.STANDARD, Origin.INSTALLED):
+        return
+    named = arguments[1] if event == "subprocess.Popen" else arguments[:1]
+    for path in (each for each in named if isinstance(each, str | bytes | os.PathLike)):
+        if event == "open" and arguments[2] & (os.O_TRUNC | os.O_EXCL | os.O_APPEND):
+            _watch.written.add(str(Path(os.fsdecode(path)).absolute()))
+        else:
+            note_path(_EVENTS[event], path)
+
+
+@functools.cache
+def _install() -> None:
+    """Python has audit events for files, and none for the environment."""
+    sys.addaudithook(_hear)
+    environment: Any = type(os.environ)
+    get, iterate = environment.__getitem__, environment.__iter__
+
+    def watched_get(self: object, key: str | bytes) -> Any:
+        # Libraries read dozens of variables that only tune them, so those do not count.
+        if _watch.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
+            note(VARIABLE + os.fsdecode(key))
+        return get(self, key)
+
+    def watched_iterate(self: object) -> Any:
+        if _watch.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
+            note(_ALL_VARIABLES)
+        return iterate(self)
+
+    environment.__getitem__, environment.__iter__ = watched_get, watched_iterate
