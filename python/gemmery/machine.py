@@ -2,10 +2,12 @@
 
 import os
 import re
+import resource
 from contextlib import suppress
 from pathlib import Path
 
 CGROUP = Path("/sys/fs/cgroup")
+OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
@@ -17,15 +19,38 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    kilobytes = re.findall(r"MemAvailable:\s+(\d+)", Path("/proc/meminfo").read_text())[0]
-    available = int(kilobytes) * 1024
-    with suppress(OSError, ValueError):
-        limit = int((CGROUP / "memory.max").read_text())
-        used = re.findall(r"^anon (\d+)", (CGROUP / "memory.stat").read_text(), re.MULTILINE)[0]
-        available = min(available, limit - int(used))
+    """What this process may still take: of the shared memory, and within `ulimit -v` and `-d`."""
+    available = _shared_memory()
+    for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
+            available = min(available, cap - 1024 * _figure(Path("/proc/self/status"), used))
+    return max(available, 0)
+
+
+def _shared_memory() -> int:
+    """What is free on the machine, and in each control group that this process is in."""
+    available = 1024 * _figure(Path("/proc/meminfo"), "MemAvailable")
+    for folder in _memory_groups():
+        for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with suppress(OSError, ValueError, IndexError):
+                cap = int((folder / limit).read_text())
+                available = min(available, cap - _figure(folder / "memory.stat", used))
     return available
+
+
+def _memory_groups() -> list[Path]:
+    """A batch system sets its limit on a group within the machine's, as a container need not."""
+    folders = [CGROUP]
+    with suppress(OSError):
+        for version_1, name in re.findall(r"(?m)^\d+:(memory)?:/(.*)", OWN_GROUPS.read_text()):
+            folders += [CGROUP / version_1 / each for each in (Path(name), *Path(name).parents)]
+    return folders
+
+
+def _figure(file: Path, name: str) -> int:
+    return int(re.findall(rf"(?m)^{name}:?\s+(\d+)", file.read_text())[0])
 
 
 def compiler_slots() -> int:
     """One for each core, and for each GB of memory: several times what a shipped kernel needs."""
-    return max(min(usable_cores(), available_memory() >> 30), 1)
+    return max(min(usable_cores(), _shared_memory() >> 30), 1)

@@ -52,3 +52,15 @@ def test_a_missing_resource_is_named():
 def test_devices_are_not_for_a_cluster():
     with pytest.raises(InputError, match="--resources GPU=N"):
         read_settings({"dask": "tcp://127.0.0.1:8786", "devices": "0"})
+
+
+@pytest.mark.needs("distributed")
+def test_another_machine_is_reached_in_the_clear_only_on_request():
+    """`cluster_at` makes no connection, so none of these is ever contacted."""
+    hosts = "head", "192.0.2.1", "[2001:db8::1]", "127.0.0.1.example", "0.0.0.0", ""
+    for address in (f"{scheme}{host}:8786" for scheme in ("tcp://", "ws://", "") for host in hosts):
+        with pytest.raises(InputError, match=r"in the clear.*dask_unencrypted=1"):
+            cluster_at(address, Progress())
+        assert cluster_at(address, Progress(), unencrypted=True)
+    for address in ("tcp://127.0.0.2:1", "localhost:1", "tcp://[::1]:1", "tls://head:1"):
+        assert cluster_at(address, Progress())

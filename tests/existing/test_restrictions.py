@@ -6,7 +6,9 @@ import pytest
 
 from gemmery.archs import arch_named
 from gemmery.errors import InputError
+from gemmery.sweep.documents import Entry
 from gemmery.sweep.expansion import expand
+from gemmery.sweep.expressions import Vocabulary
 
 HOPPER = {"family": "hopper", "tile_m": [64, 128], "tile_n": [64, 128], "consumers": 1}
 
@@ -79,3 +81,51 @@ def test_a_composable_kernel_config_takes_them(read, tmp_path):
 def test_mistakes(kernels, restriction, message):
     with pytest.raises(InputError, match=message):
         kernels(HOPPER, restrictions=[restriction])
+
+
+@pytest.mark.parametrize(
+    ("variant", "restriction", "kept"),
+    [
+        ({"batching": ["batched", "grouped"]}, "batching == grouped", "gemm_grouped"),
+        ({"layer": ["linear", "gated"]}, "layer != gated", "gemm_linear"),
+        ({"streamed": [True, False]}, "not streamed", "gemm"),
+        ({"op": "MultiDAdd", "d_tensors": [1, 2]}, "d_tensors > 1", "_d2"),
+        ({"op": ["MultiDAdd", "none"]}, "op != MultiDAdd", "gemm"),
+    ],
+)
+def test_they_name_the_variants_keys(kernels, variant, restriction, kept):
+    space = HOPPER | {"tile_m": 64, "tile_n": 64}
+    assert len(kernels(space, variant=variant)) == 2
+    [kernel] = kernels(space, variant=variant, restrictions=restriction)
+    assert kernel.operation.name.endswith(kept)
+
+
+SHARES = ["-0.5", "1e-1", "0.5f", 1, "1.0", "1.5", "2u", "0x10"]
+
+
+def expression(text):
+    words = [share for share in SHARES if isinstance(share, str)]
+    return Vocabulary(["share", "n"], words).read(Entry(text, "s.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("restriction", "kept"),
+    [
+        ("share >= 1", SHARES[3:]),
+        ("share <= 2", SHARES[:-1]),
+        ("share == 1", [1, "1.0"]),
+        ("share == '0.5f' or share == -0.5", ["-0.5", "0.5f"]),
+        ("0 < share < .6", ["1e-1", "0.5f"]),
+        ("share * 3 == 0.3", ["1e-1"]),
+        ("max(share, 2) == 16", ["0x10"]),
+    ],
+)
+def test_numbers_compare_as_numbers_however_they_are_written(restriction, kept):
+    assert [share for share in SHARES if expression(restriction).value({"share": share})] == kept
+
+
+def test_a_fraction_never_reaches_whole_number_code():
+    assert expression("n >= share * 8").in_cpp({"share": "0.5f"}) == "(n >= int64_t(4))"
+    assert expression("share < 1 or n").in_cpp({"share": "1.5"}) == "(int64_t(0) || n)"
+    with pytest.raises(InputError, match=r"comes to 0\.5"):
+        expression("n * share >= 8").in_cpp({"share": "0.5f"})

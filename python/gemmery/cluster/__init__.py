@@ -3,19 +3,38 @@
 from __future__ import annotations
 
 import importlib.util
+import ipaddress
+import re
 from typing import TYPE_CHECKING
 
-from gemmery.errors import BuildError
+from gemmery.errors import BuildError, InputError
 from gemmery.progress import Progress
 
 if TYPE_CHECKING:
     from gemmery.cluster.site import Cluster
 
 
-def cluster_at(address: str, progress: Progress) -> Cluster:
+def cluster_at(address: str, progress: Progress, unencrypted: bool = False) -> Cluster:
     """The only way in, since the modules here import Dask, which is optional."""
+    if not unencrypted and not _is_private(address):
+        raise InputError(
+            f"dask={address} is not on loopback, so code and results would cross the network in "
+            "the clear. Use tls:// or an SSH tunnel to 127.0.0.1, or pass dask_unencrypted=1"
+        )
     if importlib.util.find_spec("distributed") is None:
         raise BuildError("dask= needs the package `distributed`: pip install 'gemmery[dask]'")
     from gemmery.cluster.site import Cluster
 
     return Cluster(address, progress)
+
+
+def _is_private(address: str) -> bool:
+    """Whether it is encrypted or stays on this machine. No name is looked up, as it may change."""
+    scheme, _, place = address.rpartition("://")
+    host = re.sub(r":\d+$", "", place).removeprefix("[").removesuffix("]")
+    if scheme in ("tls", "wss") or host.lower() == "localhost":
+        return True
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

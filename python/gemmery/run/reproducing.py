@@ -17,7 +17,8 @@ _NO_BEARING = {
     "release_version", "atomics", "batch_invariant", "against", "threshold", "budget",
 }  # fmt: skip
 _NOT_FOR_COMPILING = {"devices", "timeout", "init", "seed", "timing"}
-_NOT_FOR_RUNNING = {"dask"}  # `gemmery run` is for the machine that has the device
+# `gemmery run` is for the machine that has the device.
+_NOT_FOR_RUNNING = {"dask", "dask_unencrypted"}
 
 
 class Reproducer:

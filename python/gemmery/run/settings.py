@@ -97,6 +97,9 @@ class Settings:
         lambda text: tuple(map(_number_from(0), text.split(","))),
     )
     dask: str = _variable("", "a Dask scheduler's address: compile and measure on its workers")
+    dask_unencrypted: bool = _variable(
+        False, "1: let dask= reach another machine without TLS", _switch
+    )
     timeout: float = _variable(
         30.0, "seconds for one kernel on one problem (default: 30)", _above_zero
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gemmery.errors import InputError
-from gemmery.families import Value
+from gemmery.families import Families, Value
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.spaces import Space
@@ -20,14 +20,14 @@ def listed(entry: Entry | None) -> list[Entry]:
     return entry.items() if entry and entry.value != "" else []
 
 
-def restricted(spaces: Sequence[Space], entry: Entry | None) -> list[Space]:
+def restricted(spaces: Sequence[Space], entry: Entry | None, families: Families) -> list[Space]:
     """Each restriction holds in the spaces whose family has all that it names."""
     for item in listed(entry):
         result: list[Space] = []
         mistakes: list[InputError] = []
         for space in spaces:
             try:
-                expression = _vocabulary(space).read(item)
+                expression = _vocabulary(space, families).read(item)
             except InputError as mistake:
                 mistakes.append(mistake)
                 result.append(space)
@@ -40,14 +40,15 @@ def restricted(spaces: Sequence[Space], entry: Entry | None) -> list[Space]:
 
 
 def _variant_names(space: Space) -> set[str]:
-    return set(space.family.operation.variant_values)
+    """A family's own parameter comes before a variant's key of the same name."""
+    own = {each.name for each in (*space.family.parameters, *space.family.options)}
+    return set(space.family.operation.variant_values) - own
 
 
-def _vocabulary(space: Space) -> Vocabulary:
+def _vocabulary(space: Space, families: Families) -> Vocabulary:
     family = space.family
-    variant = (
-        p for p in family.operation.variant_parameters({}) if p.name in _variant_names(space)
-    )
+    keys = family.operation.variant_parameters(families.ops)
+    variant = (each for each in keys if each.name in _variant_names(space))
     parameters = (*family.parameters, *family.options, *variant)
     words = [w for each in parameters for w in (*each.choices, *each.words) if isinstance(w, str)]
     words += [*family.operation.dtypes, *family.operation.layouts]

@@ -77,7 +77,9 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
     every_space = [
         space
         for entry in (fields["spaces"].items() if "spaces" in fields else ())
-        for space in restricted([read_space(entry, families)], entry.fields().get("restrictions"))
+        for space in restricted(
+            [read_space(entry, families)], entry.fields().get("restrictions"), families
+        )
     ]
     if "kernel" in fields:
         try:
@@ -90,7 +92,7 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
                 raise
             notes.append(str(absence))
     else:
-        every_space = restricted(every_space, fields.get("restrictions"))
+        every_space = restricted(every_space, fields.get("restrictions"), families)
     spaces = tuple(space for space in every_space if space.applies_to(arch))
     if not spaces:
         served = [name for name in ARCHS if any(s.applies_to(ARCHS[name]) for s in every_space)]

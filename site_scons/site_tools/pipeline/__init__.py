@@ -129,8 +129,9 @@ def _join_build(env: Any, settings: Settings, targets: list[str]) -> list[Any]:
 def _steps(workspace: Path, settings: Settings, targets: list[str], alone: bool) -> Steps:
     progress = Progress(settings.verbose)
     atexit.register(progress.finish)
-    cluster = cluster_at(settings.dask, progress) if settings.dask else None
-    if cluster:
+    cluster = None
+    if settings.dask:
+        cluster = cluster_at(settings.dask, progress, settings.dask_unencrypted)
         settings = cluster.with_arch(settings)
     selection = select(settings, workspace, progress, packaging="package" in targets)
     if "list" in targets:

@@ -74,7 +74,20 @@ class Gemm(Variant, Operation):
 
     @property
     def variant_values(self) -> Mapping[str, Value]:  # type: ignore[override]
-        return {"layer": self.layer or "none"}
+        ops = {"op": self.op, "a_op": self.a_op, "b_op": self.b_op}
+        return {
+            "layer": self.layer or "none",
+            "batching": self.batching or "none",
+            "streamed": self.streamed,
+            "preshuffle": "x".join(map(str, self.preshuffle)) or "none",
+            **{key: op.name.lower() if op else "none" for key, op in ops.items()},
+            "a_tensors": self.a_tensors,
+            "b_tensors": self.b_tensors,
+            "d_tensors": self.d_tensors,
+            "output": self.output or "same",
+            "scales": self.scales or "none",
+            "accumulation": "fast" if self.fast_accumulation else "promoted",
+        }
 
     def variant_parameters(self, ops: Mapping[str, Op]) -> tuple[Parameter, ...]:
         return (
