@@ -22,6 +22,13 @@ class Fragments {
     return kIsBf16 ? 0 : kUnitPlace - (4 * row << kMantissa) * kBoth;
   }
 
+  // An e2m1 code is placed so that it comes out 2^(kBias - 1) too small. Its scale makes up for as
+  // much of that as the type has room for, and `unit` for the rest. An e8m0 scale leaves fp16 no
+  // room, so there the code is multiplied back first.
+  static constexpr bool kBoostsE2m1 =
+      F::kCode == packed::kE2m1 && (kIsBf16 || F::kScale != packed::kE8m0);
+  static constexpr int kE2m1Boost = kIsBf16 ? 116 : 7;
+
   struct Group {
     uint32_t scales[2], zeros[2];  // for each of the lane's rows, in both halves
   };
@@ -39,6 +46,7 @@ class Fragments {
   // What `read` gives for a row, times this and the row's factor, is its weights.
   GEMMERY_HOST_DEVICE static constexpr float unit(int row) {
     constexpr int kSmallestLog2 = 1 - kBias - kMantissa;
+    if (kBoostsE2m1) return 1 << (kBias - 1 - kE2m1Boost);
     return kIsBf16 && F::kCode == packed::kUnsigned4 ? 1 << (-kSmallestLog2 - kInt4Boost - 4 * row)
                                                      : 1;
   }
@@ -107,10 +115,14 @@ class Fragments {
                     : scale * kBoth;
         const uint32_t zero = stored.zeros >> 8 * row & 0xff;
         group.zeros[row] = zero * (kBoth << 4 * row) + int4_base(row);
-      } else if constexpr (F::kScale != packed::kNoScale) {
-        const uint32_t scale = stored.scales >> 8 * row & 0xff;
-        group.scales[row] = F::kScale == packed::kE8m0 ? twice(bit_cast<float>(scale << 23))
-                                                       : small_floats<8, 3>(scale * kBoth);
+      } else if constexpr (F::kScale == packed::kE8m0) {
+        const uint32_t exponent = stored.scales >> 8 * row & 0xff;
+        group.scales[row] = kIsBf16 ? (exponent + kE2m1Boost) * (kBoth << kMantissa)
+                                    : twice(bit_cast<float>(exponent << 23));
+      } else if constexpr (F::kScale == packed::kE4m3Scale) {
+        const uint32_t both = multiply_pairs(
+            Element{}, e4m3_pair(stored.scales | stored.scales << 8), power_of_two(kE2m1Boost));
+        group.scales[row] = row ? (both & 0xffff0000) | both >> 16 : both << 16 | (both & 0xffff);
       }
     }
     return group;
@@ -118,16 +130,29 @@ class Fragments {
 
   GEMMERY_DEVICE static uint32_t twice(float value) { return pack(Element{}, value, value); }
 
-  // The bits go to the bottom of the exponent and the top of the mantissa, so a subnormal code
-  // stays subnormal. A power of two then makes up for the difference in bias.
-  template <int kBits, int kOwnMantissa>
-  GEMMERY_DEVICE static uint32_t small_floats(uint32_t codes) {
-    constexpr int kOwnBias = (1 << (kBits - kOwnMantissa - 2)) - 1,
-                  kShift = kMantissa - kOwnMantissa;
-    constexpr uint32_t kMagnitude = (((1 << (kBits - 1)) - 1) << kShift) * kBoth;
-    const uint32_t sign = codes << (16 - kBits) & 0x8000 * kBoth;
-    return multiply_pairs(Element{}, masked_into(codes << kShift, kMagnitude, sign),
-                          ((2 * kBias - kOwnBias) << kMantissa) * kBoth);
+  GEMMERY_DEVICE static constexpr uint32_t power_of_two(int exponent) {
+    return ((kBias + exponent) << kMantissa) * kBoth;
+  }
+
+  // The low byte of each half is a code. Its bits go to the bottom of the exponent and the top of
+  // the mantissa, so a subnormal code stays subnormal. A power of two then corrects the bias.
+  GEMMERY_DEVICE static uint32_t e4m3_pair(uint32_t codes) {
+    constexpr int kShift = kMantissa - 3;
+    const uint32_t sign = codes << 8 & 0x8000 * kBoth;
+    return multiply_pairs(Element{}, masked_into(codes << kShift, (0x7f << kShift) * kBoth, sign),
+                          power_of_two(kBias - 7));
+  }
+
+  // The same placing for e2m1, without the correction. A code's sign and its magnitude move by
+  // different distances. Two codes of each half are moved together, wherever the one's sign does
+  // not land on the other's magnitude, so the compiler shares that work between two pairs.
+  GEMMERY_DEVICE static uint32_t small_e2m1_pair(uint32_t word, int pair) {
+    constexpr int kPartner = kIsBf16 ? 1 : 2;  // how many codes apart those two are
+    constexpr uint32_t kSigns = (0x8000 | 0x8000 >> 4 * kPartner) * kBoth;
+    const int upper = pair | kPartner, left = kMantissa - 1 - 4 * upper;
+    const uint32_t two =
+        select_bits(kSigns, word << (12 - 4 * upper), left < 0 ? word >> -left : word << left);
+    return two << 4 * (upper - pair) & (0x8000 | 7 << (kMantissa - 1)) * kBoth;
   }
 
   // Each half of `word` has one code of each pair.
@@ -143,9 +168,11 @@ class Fragments {
       return subtract_pairs(type, masked_into(codes, 0x7f * kBoth, kUnitPlace),
                             masked_into(codes, 0x80 * kBoth, kUnitPlace));
     } else if constexpr (F::kCode == packed::kE4m3) {
-      return small_floats<8, 3>(codes);
+      return e4m3_pair(codes);
     } else {
-      return multiply_pairs(type, small_floats<4, 1>(codes), scale);
+      const uint32_t small = small_e2m1_pair(word, pair);
+      return multiply_pairs(
+          type, kBoostsE2m1 ? small : multiply_pairs(type, small, power_of_two(kBias - 1)), scale);
     }
   }
 

@@ -31,4 +31,10 @@ GEMMERY_DEVICE uint32_t masked_into(uint32_t value, uint32_t mask, uint32_t bits
   return value;
 }
 
+// Takes the mask's bits from `chosen`, and the rest from `others`.
+GEMMERY_DEVICE uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(chosen) : "r"(mask), "r"(others));
+  return chosen;
+}
+
 }  // namespace gemmery::hopper_quantized

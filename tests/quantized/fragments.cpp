@@ -24,6 +24,10 @@ inline uint32_t masked_into(uint32_t value, uint32_t mask, uint32_t bits) {
   return (value & mask) | bits;
 }
 
+inline uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t others) {
+  return (chosen & mask) | (others & ~mask);
+}
+
 }  // namespace gemmery::hopper_quantized
 
 #include "hopper_quantized/fragments.hpp"
