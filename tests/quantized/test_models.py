@@ -134,7 +134,7 @@ def test_from_a_pretrained_models_folder_to_text(torch, library, launches, tmp_p
     assert drifts[0] < 1.5 * drifts[1]
     for owner, layer in model.named_modules():
         if hasattr(layer, "packed_weight"):
-            weight = library.linear(torch.eye(layer.in_features).bfloat16(), layer.weight).T
+            weight = library.linear(torch.eye(layer.in_features).bfloat16(), layer.packed).T
             assert torch.equal(weight, dense.get_submodule(owner).weight), owner
     generated = model.generate(**inputs, max_new_tokens=4)[0]
     assert tokenizer.decode(generated).startswith(text + " ")
@@ -156,6 +156,46 @@ def test_a_model_that_transformers_loaded(torch, library, launches, tmp_path):
     assert launches == ["quantized_int4_g128_linear"] * 7
 
 
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        ("W4A16", {}),
+        ("W4A16_ASYM", {"group_size": 32}),
+        ("W8A16", {"group_size": None, "strategy": "channel"}),
+        ("FP8_DYNAMIC", {}),
+        ("MXFP4A16", {}),
+        ("NVFP4A16", {}),
+    ],
+)
+def test_a_checkpoint_that_is_not_compressed(torch, library, tmp_path, preset, changes):
+    source, _ = tiny_model(torch)
+    weights = weights_of(preset, **changes)
+    dense = calibrate(torch, source, weights)
+    source.config.quantization_config = {
+        "quant_method": "compressed-tensors", "format": "dense", "quantization_status": "frozen",
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights.model_dump(mode="json")}},
+        "ignore": ["lm_head"], "sparsity_config": {"format": "dense"},
+    }  # fmt: skip
+    source.save_pretrained(tmp_path)
+    gemmery.accelerate(model := gemmery.load_checkpoint(tmp_path), library)
+    for name, layer in model.model.layers.named_modules(prefix="model.layers"):
+        if isinstance(layer, torch.nn.Linear):
+            expected = dense.get_submodule(name).weight
+            torch.testing.assert_close(layer.weight.float(), expected, rtol=2**-8, atol=0)
+
+
+def test_a_cast_before_packing_keeps_the_codes(torch, library, tmp_path):
+    source, ids = tiny_model(torch)
+    dense = calibrate(torch, source, weights_of("FP8_DYNAMIC"))
+    compressor = compress(source)
+    source.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    model = gemmery.load_checkpoint(tmp_path, dtype=torch.float16).bfloat16()
+    assert model.state_dict()["model.layers.0.mlp.up_proj.weight"].dtype == torch.float8_e4m3fn
+    gemmery.accelerate(model, library)
+    assert_close(model(ids).logits, dense(ids).logits)
+
+
 @pytest.mark.parametrize("write", [gptq, awq])
 def test_layers_that_hold_gptq_or_awq_tensors(torch, library, write):
     def holder(seed):
@@ -172,7 +212,7 @@ def test_layers_that_hold_gptq_or_awq_tensors(torch, library, write):
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(gemmery.UnsupportedError, match=r"bits: it is 3.* \(in 0\)"):
         gemmery.accelerate(model, library, quantization_config={"bits": 3})
-    summary = gemmery.accelerate(model, library)
+    summary = gemmery.accelerate(model, library, quantization_config={"bits": 4})
     assert_close(model(x), (x.double() @ w1.T + 1) @ w2.T + 1)
     assert set(model[0].state_dict()) == {"packed_weight", "bias"}
     summary.undo()

@@ -6,10 +6,16 @@ import pytest
 import gemmery
 from checkpoint_layouts import awq, gptq, random_layer
 from gemmery.runtime.dtypes import numpy_type
+from gemmery.runtime.quantized.settings import config_for
 from gemmery.runtime.quantized.weights import pack_weight
 
 *PARTS, WEIGHT = random_layer(16, 128, 32)
 GPTQ, AWQ = gptq(*PARTS), awq(*PARTS)
+SIGNED = {
+    "weight": (PARTS[0] - 8).astype(np.int8),
+    "weight_zero_point": (PARTS[1] - 8).astype(np.int8),
+    "weight_scale": PARTS[2],
+}
 INT8 = {"weight": np.ones((4, 64), np.int8), "weight_scale": np.ones((4, 1), np.float32)}
 FP4 = {
     "weight_packed": np.ones((4, 16), np.uint8),
@@ -41,6 +47,11 @@ CT = "compressed-tensors"
         (INT8 | {"weight_zero_point": np.ones((4, 1), "i1")}, CT, {}, "with no zero points"),
         (INT8, CT, {"strategy": "block"}, "strategy: it is block"),
         (INT8, CT, {"transform_config": {"hadamard": 1}}, "transform_config"),
+        (INT8, CT, {"sparsity_config": {"format": "sparse-bitmask"}}, "format is sparse-bitmask"),
+        (INT8, CT, {"symmetric": False}, "there is no weight_zero_point"),
+        (INT8 | {"input_rotation": np.eye(64)}, CT, {}, "input_rotation is not one of"),
+        (INT8 | {"weight": np.ones((4, 64), "f2")}, CT, {}, "weight is not compressed"),
+        (INT8 | {"weight": 9 * INT8["weight"]}, CT, {"num_bits": 4}, "has larger values"),
         (INT8, CT, {"type": "float"}, "type: weight is int8"),
         (INT8 | {"weight": NAN_IN_FP8}, CT, {}, "infinite or NaN"),
         (FP4, CT, {}, "weight_global_scale: NVFP4 has one"),
@@ -59,6 +70,7 @@ def test_one_layer_packs_alike_from_each_layout():
         pack_weight(GPTQ, None, {"quant_method": "gptq", "bits": 4, "desc_act": True}),
         pack_weight(gptq(*PARTS, v2=True), "gptq", {"checkpoint_format": "gptq_v2"}),
         pack_weight(AWQ, "awq", {"w_bit": 4, "q_group_size": 32, "zero_point": True}),
+        pack_weight(SIGNED, CT, {"num_bits": 4, "symmetric": False}),
     ]
     assert {each[1:] for each in packed} == {("int4_g32", (16, 128))}
     assert len({each.array.tobytes() for each in packed}) == 1
@@ -84,3 +96,10 @@ def test_modelopt_multiplies_where_compressed_tensors_divides():
     first = pack_weight(theirs | {"weight_scale_2": np.float32(0.25)}, CT, {})
     second = pack_weight(FP4 | {"weight_global_scale": np.array([4], "f4")}, CT, {})
     assert np.array_equal(first.array, second.array)
+
+
+def test_a_layer_takes_the_group_that_targets_it():
+    targets = {"all": ["Linear"], "down": ["re:.*down_proj"], "one": ["0.down_proj"]}
+    config = {"config_groups": {key: {"targets": each} for key, each in targets.items()}}
+    for layer, group in {"0.up_proj": "all", "1.down_proj": "down", "0.down_proj": "one"}.items():
+        assert list(config_for(config, layer)["config_groups"]) == [group]

@@ -8,7 +8,7 @@ import importlib
 from typing import Any
 
 _MODULES = dict.fromkeys(
-    ("PackedLinear", "StoredLinear", "DividedActivation"), ".accelerating.packed_layers"
+    ("PackedLinear", "StoredLinear", "DividedActivation"), ".accelerating.packed"
 )
 
 

@@ -43,12 +43,17 @@ def accelerate(
 
 
 def load_checkpoint(
-    folder: "str | os.PathLike[str]", dtype: Any = None, device: Any = "cpu"
+    folder: "str | os.PathLike[str]",
+    dtype: Any = None,
+    device: Any = "cpu",
+    *,
+    model_class: Any = None,
 ) -> Any:
-    """A quantised causal language model from Hugging Face's files, for `accelerate` to make ready.
+    """Loads a quantised or packed checkpoint's folder, for `accelerate` to make ready.
 
-    It needs transformers, and none of the quantisers' own libraries.
+    It needs transformers, and none of the quantisers' own libraries. `model_class` is a class with
+    `from_pretrained`, for a model that the config does not lead to.
     """
     from .checkpoints import model_in
 
-    return model_in(Path(folder), dtype, device)
+    return model_in(Path(folder), dtype, device, model_class)

@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from ..quantized.formats import PackedWeight
 from ..torch_repeats import repeat
 from ..torch_tensors import PLAIN_TYPES
-from .packed import PackedLinear
+from .packed import PackedLinear, QuantizedLinear
 from .products import Product, Router
 
 # An eager call and its backward pass cost the host 150 to 200 us more than PyTorch's, whose
@@ -29,7 +29,7 @@ def _is_conv1d(cls: type) -> bool:
 
 def is_linear(module: Any) -> bool:
     """Whether the module is a dense linear layer."""
-    if isinstance(module, PackedLinear):
+    if isinstance(module, QuantizedLinear):
         return False
     return isinstance(module, torch.nn.Linear) or any(map(_is_conv1d, type(module).__mro__))
 

@@ -1,5 +1,7 @@
 """Turns a model's quantised layers, and those that are to be rounded, into packed ones."""
 
+import copy
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Mapping
@@ -8,14 +10,19 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import GemmeryError, OperandError, UnsupportedError
-from ..layers import layouts_of
-from ..quantized.formats import FORMATS, PackedWeight, operation_name
-from ..quantized.packing import pack
+from ..quantized.checkpoints import is_uncompressed
+from ..quantized.formats import FORMATS, PackedWeight
+from ..quantized.packing import Source, pack
 from ..quantized.weights import source_of
 from ..torch_gradients import DTYPE_NAMES
-from .linears import PackedLinear, is_linear, obstacle_in, weight_of
+from .linears import is_linear, obstacle_in, weight_of
+from .packed import PackedLinear, StoredLinear, convert_layer, kernel_dtypes
 
 MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+# The reader for each `quant_method`. Those of 8-bit and 4-bit floats share their tensors' names.
+_READERS = {"gptq": "gptq", "awq": "awq"} | dict.fromkeys(
+    ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8"), "compressed-tensors"
+)
 # For each quantiser, the files whose layers keep a checkpoint's layout, or visibly change a dtype.
 # Others may not: ExLlama's shuffle the codes in place, and leave the shapes as they were.
 _READABLE_LAYERS = {
@@ -41,6 +48,17 @@ def _refuse_rearranged(module: Any) -> None:
             f"layer: {'.'.join(path)} may have rearranged its tensors for its own kernel; "
             "load the folder with gemmery.load_checkpoint"
         )
+    for name, child in module.named_children():
+        if child.state_dict() and not name.endswith("observer"):
+            raise UnsupportedError(
+                f"tensors: {name} is a module that may change the layer's result"
+            )
+
+
+def _is_offloaded(module: Any) -> bool:
+    """Whether Hugging Face's accelerate keeps the module's tensors elsewhere between calls."""
+    hook = getattr(module, "_hf_hook", None)
+    return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
 
 
 def activation_like(model: Any) -> Any:
@@ -50,39 +68,64 @@ def activation_like(model: Any) -> Any:
     return torch.empty(0, dtype=dtype, device=tensors[0].device)
 
 
-def _config_of(model: Any, given: Any) -> dict[str, Any]:
-    config = given or getattr(getattr(model, "config", None), "quantization_config", None) or {}
-    return dict(config if isinstance(config, Mapping) else config.to_dict())
+def reader_for(config: Mapping[str, Any]) -> str | None:
+    """The reader that the config's `quant_method` asks for, if it has one."""
+    method = getattr(config.get("quant_method"), "value", config.get("quant_method"))
+    if not method:
+        return None
+    if (reader := _READERS.get(str(method).lower().replace("_tensors", "-tensors"))) is None:
+        raise UnsupportedError(f"quant_method: it is {method}, not one of {', '.join(_READERS)}")
+    return reader
+
+
+def _as_dict(config: Any) -> dict[str, Any]:
+    return dict(config or {}) if isinstance(config or {}, Mapping) else config.to_dict()
+
+
+def _config_of(model: Any, name: str, given: Any) -> dict[str, Any]:
+    """The config that was given, or else the layer's own, or else that of its nearest owner."""
+    own = _as_dict(getattr(model.get_submodule(name), "quantization_config", None))
+    if given := _as_dict(given):
+        # The layer's own config says which of the groups targets it.
+        groups = given.get("config_groups") or {}
+        targeting = {key: groups[key] for key in own.get("config_groups") or () if key in groups}
+        return given | {"config_groups": targeting or groups}
+    path = name.split(".") if name else []
+    for depth in range(len(path), -1, -1):
+        owner = getattr(model.get_submodule(".".join(path[:depth])), "config", None)
+        own = own or _as_dict(getattr(owner, "quantization_config", None))
+    return own
 
 
 def _checkpoint_of(module: Any, config: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
     """The arguments of `source_of`. What a library's own layer says of itself comes first."""
     _refuse_rearranged(module)
-    tensors = _tensors_of(module)
+    tensors, method = _tensors_of(module), reader_for(config)
     if "qweight" not in tensors:
         if (scheme := getattr(module, "quantization_scheme", None)) is not None:
             config = {**config, "config_groups": {"": scheme}}
-        return tensors, "compressed-tensors", config
-    if config.get("quant_method") in ("awq", "gptq"):
-        method = config["quant_method"]
-    elif config.get("quant_method"):
-        raise UnsupportedError(f"quant_method: it is {config['quant_method']}, not gptq or awq")
-    else:  # GPTQ's words have one column each, and AWQ's eight.
+        return tensors, method or "compressed-tensors", config
+    if not method:  # GPTQ's words have one column each, and AWQ's eight.
         columns = {tensors[name].shape[-1] for name in ("qweight", "scales") if name in tensors}
         method = "gptq" if len(columns) == 1 else "awq"
     if method == "gptq" and callable(getattr(module, "qzero_format", None)):
         # GPTQModel converts the zero points when it loads them.
-        config = {
-            **config,
-            "checkpoint_format": "gptq" if module.qzero_format() == 1 else "gptq_v2",
-        }
+        layout = "gptq" if module.qzero_format() == 1 else "gptq_v2"
+        config = {**config, "checkpoint_format": layout}
+    if method == "gptq" and not config:
+        raise OperandError(
+            "quantization_config: there is none, and the tensors do not say whether they are gptq "
+            "or gptq_v2; pass the checkpoint's config to accelerate as quantization_config"
+        )
     return tensors, method, config
 
 
 def _kept_dense(model: Any) -> dict[Any, str]:
     """The modules that their place in the model keeps from being rounded, each with the reason."""
-    reasons = {getattr(model, "get_output_embeddings", lambda: None)(): "it is the output layer"}
+    reasons = {}
     for module in model.modules():
+        if hasattr(module, "get_output_embeddings"):
+            reasons[module.get_output_embeddings()] = "it is the output layer"
         for name in getattr(module, "adapter_layer_names", ()):  # PEFT lists them so.
             if isinstance(adapters := getattr(module, name, None), torch.nn.Module):
                 reasons |= dict.fromkeys(adapters.modules(), "it is an adapter")
@@ -92,10 +135,22 @@ def _kept_dense(model: Any) -> dict[Any, str]:
 
 
 def _why_not_rounded(linear: Any, format: str, holders: Counter[Any]) -> str:
+    if linear.weight.dtype not in DTYPE_NAMES:
+        return f"it is {str(linear.weight.dtype).removeprefix('torch.')}, and not in 16 bits"
     if holders[linear.weight] > 1:
         return "another module shares its weight"
     k, kind = weight_of(linear).shape[1], FORMATS[format]
     return f"K = {k} is no multiple of {kind.group}" if kind.scale and k % kind.group else ""
+
+
+def _is_roundable(module: Any) -> bool:
+    """Whether it is a plain linear layer, but for a `device_map`'s hook."""
+    if not is_linear(module):
+        return False
+    bare = copy.copy(module) if "_hf_hook" in vars(module) else module
+    if getattr(vars(bare).get("_old_forward"), "__func__", None) is type(module).forward:
+        del bare.forward
+    return not obstacle_in(bare)
 
 
 class _Original(NamedTuple):
@@ -107,26 +162,28 @@ class Packing:
     """The packed weights wait on the host, so the device never holds a weight twice."""
 
     def __init__(self) -> None:
-        self.waiting: dict[Any, tuple[PackedWeight, Any]] = {}  # each with its device
+        self.waiting: dict[Any, tuple[PackedWeight, Any]] = {}  # each with its input's likeness
         self.not_rounded: dict[str, str] = {}  # the reason, by the layer's name
         self._originals: weakref.WeakKeyDictionary[Any, _Original] = weakref.WeakKeyDictionary()
 
     def apply(self) -> None:
         while self.waiting:
-            module, (weight, device) = self.waiting.popitem()
-            bias = getattr(module, "bias", None)
-            fresh = vars(torch.nn.Module())
-            kept = {
-                name: vars(module)[name] for name in fresh if "hook" in name or name == "training"
-            }
+            module, (weight, like) = self.waiting.popitem()
             self._originals[module] = _Original(type(module), _moved(vars(module), "cpu"))
-            module.__dict__, module.__class__ = fresh | kept, PackedLinear
-            module.format, (module.out_features, module.in_features) = weight.format, weight.shape
-            module.register_buffer("packed_weight", weight.array.to(device))
-            is_parameter = bias is None or isinstance(bias, torch.nn.Parameter)
-            (module.register_parameter if is_parameter else module.register_buffer)("bias", bias)
+            is_conv1d = is_linear(module) and not isinstance(module, torch.nn.Linear)
+            convert_layer(
+                module, PackedLinear, getattr(module, "bias", None), format=weight.format,
+                out_features=weight.shape[0], in_features=weight.shape[1], compute_dtype=like.dtype,
+                is_transposed=getattr(module, "is_transposed", is_conv1d),
+            )  # fmt: skip
+            module.register_buffer("packed_weight", weight.array.to(like.device))
 
     def undo(self) -> None:
+        if any(map(_is_offloaded, self._originals)):
+            raise UnsupportedError(
+                "offload: packed layers are offloaded, so they cannot be undone; first call "
+                "accelerate.hooks.remove_hook_from_submodules(model)"
+            )
         while self._originals:
             module, original = self._originals.popitem()
             device, bias = module.packed_weight.device, module.bias
@@ -148,17 +205,23 @@ def _moved(attributes: dict[str, Any], device: Any) -> dict[str, Any]:
     return attributes | {t: {name: move(x) for name, x in attributes[t].items()} for t in tables}
 
 
-def _require_kernel(library: Any, format: str) -> None:
-    operation, parts = operation_name(format, "linear"), library._loaded_parts()
-    if not any(layouts_of(p._binary, operation, d) for p in parts for d in DTYPE_NAMES.values()):
+def _pack_layer(module: Any, library: Any, source: Source) -> PackedWeight:
+    needed = [getattr(module, name, 0) for name in ("out_features", "in_features")]
+    if all(needed) and list(source.shape) != needed:
+        largest = max(_tensors_of(module).items(), key=lambda item: item[1].numel())[0]
+        raise OperandError(
+            f"shape: {largest} holds a weight of {source.shape}, and the layer is {tuple(needed)}"
+        )
+    if not kernel_dtypes(library, source.format):
         raise UnsupportedError(
-            f"variant: this release has no linear layer for {format} weights, which "
+            f"variant: this release has no linear layer for {source.format} weights, which "
             "`scons sweep=quantized package` builds"
         )
+    return PackedWeight(torch.from_numpy(pack(source)), source.format, source.shape)
 
 
 def pack_layers(model: Any, library: Any, quantize: str | None, given_config: Any) -> Packing:
-    """It leaves the model as it is, so a refusal of one layer changes none."""
+    """Packs the weights and leaves the model as it is, so a refusal of one layer changes none."""
     if quantize is not None and quantize not in FORMATS:
         raise OperandError(f"quantize: {quantize!r:.40} is not one of {', '.join(FORMATS)}")
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
@@ -166,28 +229,36 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
     sources: dict[tuple[str, Any], str | None] = {}  # the format to round to, for each layer
     for name, module in model.named_modules():
         tensors = _tensors_of(module)
-        if any(mark in tensors for mark in MARKS) and not _is_only_calibrated(tensors):
+        # An uncompressed layer that compressed-tensors loaded quantises itself in its forward.
+        is_quantized = any(mark in tensors for mark in MARKS) and not is_uncompressed(tensors)
+        if is_quantized or isinstance(module, StoredLinear):
             sources[name, module] = None
-        elif quantize and is_linear(module) and not obstacle_in(module):
+        elif quantize and _is_roundable(module):
             if reason := kept_dense.get(module) or _why_not_rounded(module, quantize, holders):
                 packing.not_rounded[name] = reason
             else:
                 sources[name, module] = quantize
+    if packing.not_rounded and not sources and PackedLinear not in map(type, model.modules()):
+        name, reason = next(iter(packing.not_rounded.items()))
+        message = f"quantize: no layer is rounded. {name or 'The model'} is not, since {reason}"
+        warnings.warn(message, stacklevel=4)
+    usual_dtype = activation_like(model).dtype
     for (name, module), format in sources.items():
+        tensors = _tensors_of(module).values()
         try:
+            if _is_offloaded(module) or any(tensor.is_meta for tensor in tensors):
+                raise UnsupportedError(
+                    "offload: a layer whose tensors are offloaded, or on meta, cannot be packed; "
+                    "load the model with no device_map that offloads, and offload it afterwards"
+                )
             if format:
-                source = source_of(weight_of(module), format, {})
+                source, dtype = source_of(weight_of(module), format, {}), module.weight.dtype
             else:
-                source = source_of(*_checkpoint_of(module, _config_of(model, given_config)))
-            _require_kernel(library, source.format)
-            weight = PackedWeight(torch.from_numpy(pack(source)), source.format, source.shape)
+                source = source_of(*_checkpoint_of(module, _config_of(model, name, given_config)))
+                dtype = getattr(module, "compute_dtype", usual_dtype)
+            weight = _pack_layer(module, library, source)
         except GemmeryError as error:
             raise type(error)(f"{error} (in {name or 'the model'})") from None
-        packing.waiting[module] = weight, max(_tensors_of(module).values(), key=torch.numel).device
+        like = torch.empty(0, dtype=dtype, device=max(tensors, key=torch.numel).device)
+        packing.waiting[module] = weight, like
     return packing
-
-
-def _is_only_calibrated(tensors: Mapping[str, Any]) -> bool:
-    """compressed-tensors leaves the scales beside a weight that it has not compressed."""
-    weight = tensors.get("weight")
-    return weight is not None and weight.is_floating_point() and weight.element_size() > 1

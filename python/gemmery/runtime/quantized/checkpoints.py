@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..dtypes import numpy_type
 from ..errors import GemmeryError, OperandError, UnsupportedError
 from .packing import Array, Quantized, Source
 from .settings import Settings, settings_in
@@ -12,7 +13,12 @@ from .settings import Settings, settings_in
 Tensors = Mapping[str, Array]
 Rows = Callable[[slice], Array]
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the one that holds each of a word's eight columns
-_NO_PART_OF_THE_WEIGHT = ("bias", "input_", "output_")
+# These quantise activations and the KV cache, which stay in 16 bits here.
+ACTIVATION_SCALES = frozenset(
+    f"{owner}_{kind}"
+    for owner in ("input", "output", "q", "k", "v", "kv", "prob")
+    for kind in ("scale", "zero_point", "global_scale", "scale_ub")
+)
 
 
 def _take(tensors: Tensors, name: str, *dtypes: str) -> Array:
@@ -36,7 +42,7 @@ def _require_shape(name: str, array: Array, *shape: int) -> None:
 
 def _only(tensors: Tensors, *known: str) -> None:
     for name in tensors:
-        if name not in known and not name.startswith(_NO_PART_OF_THE_WEIGHT):
+        if name not in (*known, "bias") and name not in ACTIVATION_SCALES:
             raise UnsupportedError(f"tensors: {name} is not one of {', '.join(known)}")
 
 
@@ -99,6 +105,12 @@ def _integers(
     return Source(f"int4_g{own}", (n, k), rows)
 
 
+def _order(tensors: Tensors, name: str, settings: Settings) -> Array | None:
+    """Each input's group, which a checkpoint with reordered inputs must have."""
+    is_needed = settings.needs_order and settings.group != -1
+    return _take(tensors, name, "int") if is_needed else tensors.get(name)
+
+
 def _gptq_zeros(words: Array, bits: int, settings: Settings) -> Array:
     """The first format stores each less one, and its writers differ in what becomes of a 0."""
     if settings.layout == "gptq_v2":
@@ -120,7 +132,7 @@ def _gptq(tensors: Tensors, settings: Settings) -> Source:
     _require_shape("qweight", words, len(words), n)
     _require_shape("qzeros", zeros, groups, n * bits // 32)
     k = len(words) * 32 // bits
-    group = _group(settings.group, k, groups, tensors.get("g_idx"))
+    group = _group(settings.group, k, groups, _order(tensors, "g_idx", settings))
     zeros = _gptq_zeros(zeros, bits, settings).T
     return _integers(
         lambda r: _fields(words[:, r].T, bits), k, scales.T, zeros, bits, group, settings
@@ -161,6 +173,16 @@ def _scales_by_row(tensors: Tensors, n: int) -> Array:
     return scales
 
 
+def _zeros_by_row(tensors: Tensors, scales: Array, settings: Settings) -> Array:
+    """Zero points that are stored one to an element, in the shape of the scales."""
+    if "weight_zero_point" not in tensors and settings.is_symmetric is not False:
+        return np.zeros(scales.shape, np.float32)
+    zeros = _take(tensors, "weight_zero_point", "int", "uint8", "float", "bfloat16")
+    if zeros.size != 1 and zeros.shape != scales.shape[:1]:
+        _require_shape("weight_zero_point", zeros, *scales.shape)
+    return np.broadcast_to(zeros.astype(np.float32).reshape(*zeros.shape[:1], -1), scales.shape)
+
+
 def _packed_integers(tensors: Tensors, settings: Settings) -> Source:
     _only(
         tensors,
@@ -184,10 +206,23 @@ def _packed_integers(tensors: Tensors, settings: Settings) -> Source:
         packed = _matrix(tensors, "weight_zero_point", "int32")
         _require_shape("weight_zero_point", packed, -(-n * bits // 32), scales.shape[1])
         zeros = _fields(packed.T, bits).T[:n]
-    group = _group(settings.group, k, scales.shape[1], tensors.get("weight_g_idx"))
+    group = _group(settings.group, k, scales.shape[1], _order(tensors, "weight_g_idx", settings))
     return _integers(
         lambda r: _fields(words[r], bits)[:, :k], k, scales, zeros, bits, group, settings
     )
+
+
+def _unpacked_int4(tensors: Tensors, settings: Settings) -> Source:
+    """compressed-tensors' int-quantized format gives each signed 4-bit code a byte."""
+    _only(tensors, "weight", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
+    weight = _matrix(tensors, "weight", "int8")
+    k, scales = weight.shape[1], _scales_by_row(tensors, len(weight))
+    zeros = _zeros_by_row(tensors, scales, settings)
+    if any(x.min() < -8 or x.max() > 7 for x in (weight, zeros)):
+        raise OperandError("bits: it is 4, and weight or weight_zero_point has larger values")
+    group = _group(settings.group, k, scales.shape[1], _order(tensors, "weight_g_idx", settings))
+    zeros = (zeros + 8).astype(np.uint8)
+    return _integers(lambda r: (weight[r] + 8).view(np.uint8), k, scales, zeros, 4, group, settings)
 
 
 def _bytes(tensors: Tensors, settings: Settings) -> Source:
@@ -197,7 +232,7 @@ def _bytes(tensors: Tensors, settings: Settings) -> Source:
         raise UnsupportedError("dtype: weight is float8_e4m3fnuz, and kernels take float8_e4m3fn")
     _bits(settings.bits, 8)
     scales = _scales_by_row(tensors, len(weight))
-    if scales.shape[1] != 1 or tensors.get("weight_zero_point", np.zeros(1)).astype(float).any():
+    if scales.shape[1] != 1 or _zeros_by_row(tensors, scales, settings).any():
         raise UnsupportedError("bits: 8 are supported by channel, and with no zero points")
     format = "int8" if weight.dtype == np.int8 else "fp8"
     return Source(format, weight.shape, lambda r: Quantized(weight[r].view(np.uint8), scales[r, 0]))
@@ -229,13 +264,59 @@ def _fp4(tensors: Tensors, settings: Settings) -> Source:
     )
 
 
+def is_uncompressed(tensors: Mapping[str, Any]) -> bool:
+    """Whether the weight is still in floats of 16 bits or more, in NumPy or in PyTorch."""
+    dtype = getattr(tensors.get("weight"), "dtype", None)
+    return dtype is not None and "float" in str(dtype) and dtype.itemsize > 1
+
+
+def _compressed(tensors: Tensors, settings: Settings) -> Tensors:
+    """Quantises a weight with the scales beside it, as compressed-tensors does in each call."""
+    weight = _matrix(tensors, "weight", "float", "bfloat16")
+    if settings.bits is None or settings.is_float is None:
+        raise OperandError(
+            "quantization_config: weight is not compressed, so the config must give its num_bits "
+            "and its type"
+        )
+    bits, (n, k) = _bits(settings.bits, settings.bits), weight.shape
+    scales = _scales_by_row(tensors, n)
+    group = _group(settings.group, k, scales.shape[1], None)
+    zeros = _zeros_by_row(tensors, scales, settings)
+    # The quotient is rounded as in that library: to the weight's dtype, or for NVFP4 to fp32.
+    divisors = scales.astype(weight.dtype)
+    if "weight_global_scale" in tensors:
+        divisors = scales / tensors["weight_global_scale"].astype(np.float32)
+    with np.errstate(all="ignore"):
+        values = weight.reshape(n, -1, group) / divisors[..., None]
+        values = (values + zeros[..., None].astype(values.dtype)).astype(np.float32).reshape(n, k)
+    if np.isnan(values).any():
+        raise OperandError("weight: it has a NaN, or a weight_scale of 0")
+    if not settings.is_float:
+        half = 1 << bits - 1
+        return {**tensors, "weight": np.rint(values.clip(-half, half - 1)).astype(np.int8)}
+    if bits == 8:
+        return {**tensors, "weight": values.clip(-448, 448).astype(numpy_type("e4m3"))}
+    codes = values.clip(-6, 6).astype(numpy_type("e2m1")).view(np.uint8)
+    exact = scales.astype(numpy_type("e4m3") if group == 16 else "float8_e8m0fnu")
+    if zeros.any() or (exact.astype(np.float32) != scales).any() or k % 2:
+        raise UnsupportedError(
+            "weight_scale: these scales or zero points are not NVFP4's or MXFP4's"
+        )
+    others = {name: x for name, x in tensors.items() if name != "weight_zero_point"}
+    return others | {"weight": codes[:, ::2] | codes[:, 1::2] << 4, "weight_scale": exact}
+
+
 def _compressed_tensors(tensors: Tensors, settings: Settings) -> Source:
     if any(word in settings.layout for word in ("marlin", "sparse", "lut")):
         raise UnsupportedError(f"format: compressed-tensors' {settings.layout} is not read")
+    if is_uncompressed(tensors):
+        tensors = _compressed(tensors, settings)
     name = "weight_packed" if "weight_packed" in tensors else "weight"
     dtype = _take(tensors, name, "int32", "int8", "uint8", "float8_e4m3fn").dtype.name
     if settings.is_float is dtype.startswith("int"):
         raise UnsupportedError(f"type: {name} is {dtype}, which is not the config's kind of number")
+    if dtype == "int8" and settings.bits == 4:
+        return _unpacked_int4(tensors, settings)
     return {"int32": _packed_integers, "uint8": _fp4}.get(dtype, _bytes)(tensors, settings)
 
 

@@ -1,12 +1,13 @@
 """What a checkpoint's `quantization_config` says about one weight, in the words of any format."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..errors import UnsupportedError
 
 # Each of these changes what the tensors mean, in a way that no reader here follows.
-_UNSUPPORTED = ("transform_config", "sparsity_config", "rotation", "is_marlin_format")
+_UNSUPPORTED = ("transform_config", "rotation", "is_marlin_format")
 
 
 class Settings(NamedTuple):
@@ -18,6 +19,7 @@ class Settings(NamedTuple):
     is_float: bool | None
     layout: str  # the format's own name for its variety, such as gptq_v2
     is_from_gptqmodel: bool
+    needs_order: bool  # whether a g_idx must say which group each input is in
 
 
 def _as_mapping(config: Any) -> Mapping[str, Any]:
@@ -58,12 +60,38 @@ def _read(scheme: Mapping[str, Any]) -> Settings:
         _word(first("type")) == "float" if first("type") else None,
         _word(first("checkpoint_format", "version", "format")),
         "gptqmodel:" in _word((first("meta") or {}).get("quantizer")),
+        _word(first("actorder")) in ("group", "dynamic", "true")
+        or bool(first("desc_act") and not first("static_groups")),
     )
 
 
-def settings_in(config: Mapping[str, Any]) -> list[Settings]:
-    """Each that a layer of this checkpoint may have."""
+def refuse_unsupported(config: Mapping[str, Any]) -> None:
     for key in _UNSUPPORTED:
         if config.get(key):
             raise UnsupportedError(f"{key}: a checkpoint that has it is not supported")
+    sparsity = _word(_as_mapping(config.get("sparsity_config") or {}).get("format"))
+    if sparsity not in ("", "dense"):
+        raise UnsupportedError(f"sparsity_config: its format is {sparsity}, and only dense is read")
+
+
+def config_for(config: Mapping[str, Any], layer: str) -> Mapping[str, Any]:
+    """The config with only the compressed-tensors group that targets the named layer, if one does.
+
+    As in that library, a name comes before a pattern, and a pattern before a class.
+    """
+    matches = [
+        (target == "Linear", target != layer, target, key)
+        for key, group in (config.get("config_groups") or {}).items()
+        for target in _as_mapping(group).get("targets") or ()
+        if target in (layer, "Linear") or (target.startswith("re:") and re.match(target[3:], layer))
+    ]
+    if not matches:
+        return config
+    key = min(matches)[-1]
+    return {**config, "config_groups": {key: config["config_groups"][key]}}
+
+
+def settings_in(config: Mapping[str, Any]) -> list[Settings]:
+    """The settings that a layer of this checkpoint may have."""
+    refuse_unsupported(config)
     return list(dict.fromkeys(map(_read, _schemes(config))))
