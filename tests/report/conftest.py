@@ -25,17 +25,21 @@ def _standing(row):
     return "barred" in row, row.get("final_ms", 1e9), row.get("latency_ms", 1e9)
 
 
+def _with_sizes(columns, rows):
+    return (*columns, "head_dim") if any("head_dim" in row for row in rows) else columns
+
+
 class MadeUp:
     @staticmethod
     def row(kernel, problem, ms, **cells):
         """`ms` is a time, or the status of a row that has none."""
         outcome = {"status": ms} if isinstance(ms, str) else {"status": "ok", "latency_ms": ms}
         place = {"kernel": kernel, "problem_idx": problem, "sizes": f"{problem + 1}x8x8"}
-        return _PLAIN | place | outcome | cells
+        return _PLAIN | place | outcome | {"verified": outcome["status"] == "ok"} | cells
 
     @staticmethod
     def csv(rows):
-        return to_csv(RESULT_COLUMNS, rows).encode()
+        return to_csv(_with_sizes(RESULT_COLUMNS, rows), rows).encode()
 
     def compare(self, before, after, threshold=3, narrowed=False, against="old.csv"):
         sides = (parse_timings(self.csv(rows), "made up") for rows in (before, after))
@@ -45,17 +49,23 @@ class MadeUp:
         files, best = ResultFiles(folder), {}
         for row in sorted(rows, key=_standing):
             timed = {"latency_ms": row["final_ms"]} if "final_ms" in row else {}
+            if row["status"] != "ok" or "barred" in row:
+                timed = dict.fromkeys(("kernel", "latency_ms", "speedup", "baseline"), "")
             best.setdefault((row["operation"], row["problem_idx"]), row | timed)
-        failures = [row | {"problem": row["sizes"], "rows": 1} for row in rows]
+        failures = {}
+        for row in (row for row in rows if row["status"] in FAILURES):
+            first = {"detail": "", **row, "problem": row["sizes"], "rows": 0}
+            failures.setdefault((row["kernel"], row["status"]), first)["rows"] += 1
         run = {
             "device": {"kind": "nvidia", "driver": "580", "cache_bytes": 0, "peak_bytes": None},
             "compiler": "nvcc",
             "method": asdict(METHODS["nvidia"]) | asdict(Inputs()),
-            "failures": [failure for failure in failures if failure["status"] in FAILURES],
+            "failures": list(failures.values()),
             "barred": {},
         }
         files.results.write_bytes(self.csv(rows))
-        files.best.write_bytes(to_csv(BEST_COLUMNS, (best[key] for key in sorted(best))).encode())
+        winners = [best[key] for key in sorted(best)]
+        files.best.write_bytes(to_csv(_with_sizes(BEST_COLUMNS, rows), winners).encode())
         files.run.write_text(json.dumps(run))
         return files
 

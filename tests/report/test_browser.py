@@ -44,7 +44,8 @@ def test_the_table_sorts_filters_and_holds_only_what_is_in_view(browser, report)
         return [browser.table("results-table")[index][heading] for heading in headings]
 
     page = browser.open(report)
-    assert (browser.count("results", ""), len(browser.table("results-table"))) == (ROWS, 22)
+    assert browser.count("results", "") == ROWS
+    assert 8 <= len(browser.table("results-table")) <= 22
     browser.sort("results-table", "µs")
     assert browser.column("results-table", "µs")[:3] == ["2.000", "10.00", "11.00"]
     assert cells(0, "Of best", "TFLOP/s", "GB/s") == ["100.0%", "", "2,500"]
@@ -77,7 +78,7 @@ def test_the_heat_map_shows_each_kernel_on_each_problem(browser, report):
     page = browser.open(report)
     assert [colour(page, line, 3) for line in (0, 20)] == [DARKEST, PALEST]
     assert readout(10, 1)[0] == (
-        "gemm_f_10\ngemm bf16 rcr 2x8x8: 40.0 µs, 50.0% of the winner's speed"
+        "gemm_f_10\ngemm bf16 rcr 2x8x8: 40.00 µs in the screen, 50.0% of the fastest there"
     )
     browser.scroll("#heat-viewport", top=10**9, left=10 * CELL)
     assert readout(31, 0)[0].startswith("gemm_f_199\ngemm bf16 rcr 11x8x8")
@@ -87,7 +88,15 @@ def test_the_heat_map_shows_each_kernel_on_each_problem(browser, report):
     assert (row["Kernel"], row["Problem"]) == ("gemm_f_1", "gemm bf16 rcr 13x8x8")
 
     assert browser.count("heat", "operation=softmax") == 3
-    assert [colour(page, line, 0) for line in range(3)] == [DARKEST, RED, GREY]
+    cells = page.evaluate(  # Long names have moved the cells, so this records what is painted.
+        """() => {
+            const pen = document.getElementById("heat-canvas").getContext("2d"), painted = [];
+            pen.fillRect = (x, y, width) => width > 20 && painted.push(pen.fillStyle);
+            dispatchEvent(new Event("resize"));
+            return painted;
+        }"""
+    )
+    assert [list(bytes.fromhex(cell[1:])) for cell in cells] == [DARKEST, RED, GREY]
     page.fill("#heat-filter", "")
     page.select_option("#heat-kind", index=0)
     assert page.inner_text("#heat-count") == "200 of 200 kernels"

@@ -108,7 +108,7 @@ def test_names_are_everywhere_and_a_kernel_leads_to_its_registers(browser, repor
     page.click("#winners-table a:has(code)")
     assert browser.column("kernels-table", "Registers at launch") == ["104"]
     assert is_in_view(page.locator("#kernels-table tbody tr:visible"))
-    page.click("#results-table tbody tr >> nth=3")
+    page.click("#results-table tbody tr >> nth=4")
     assert "128 registers" in page.inner_text("#results-readout")
     page.click("#results-readout a")
     assert browser.column("kernels-table", "Kernel") == ["gemm_hopper_128"]
@@ -162,8 +162,9 @@ def test_the_keyboard_alone(browser, report):
     page.focus("#heat-kind")
     press("Tab", "ArrowDown", *["ArrowRight"] * 39)
     kernel, outcome, _ = page.inner_text("#heat-readout").splitlines()
-    assert (kernel, outcome) == ("gemm_hopper_64_swap", "odd_cube 40x8x8: 15.0 µs, the winner")
+    assert kernel == "gemm_hopper_64"  # It leads in the screen, which the map shows first.
+    assert outcome.startswith("odd_cube 40x8x8: 10.00 µs in the screen, 100.0% of the fastest")
     assert page.evaluate("document.getElementById('heat-viewport').scrollLeft") > 0
     press("Enter", "ArrowDown")
     assert browser.column("results-table", "Problem") == ["odd_cube 40x8x8"] * 2
-    assert "104 registers" in page.inner_text("#results-readout")
+    assert "64 registers" in page.inner_text("#results-readout")

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,16 +19,18 @@ class Verdict(StrEnum):
 
     BROKEN = "newly broken"
     SLOWER = "slower"
+    STILL_BROKEN = "still broken"
     MISSING = "missing"
     FASTER = "faster"
     FIXED = "fixed"
     NEW = "new"
-    STILL_BROKEN = "still broken"
     UNCERTAIN = "within noise"  # though beyond the threshold
     SAME = "unchanged"
 
 
 REGRESSIONS = (Verdict.BROKEN, Verdict.SLOWER)
+BROKEN = (Verdict.BROKEN, Verdict.STILL_BROKEN)
+_LONGEST_DETAIL = 120
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,9 @@ class Comparison:
 
     @property
     def mean_change(self) -> float | None:
-        changes = [kernel.estimate.change for kernel in self.kernels if kernel.estimate]
+        """The mean over the kernels that work, since a broken one may be fast for that reason."""
+        working = (kernel for kernel in self.kernels if kernel.verdict not in BROKEN)
+        changes = [kernel.estimate.change for kernel in working if kernel.estimate]
         return statistics.fmean(changes) if changes else None
 
     @property
@@ -104,12 +109,25 @@ class _History:
     def add(self, old: Timing | None, new: Timing | None) -> None:
         self.was_there |= old is not None
         self.is_there |= new is not None
-        failed = old is not None and old.status in FAILURES
-        if new is not None and new.status in FAILURES:
+        if new is not None and _is_broken(new):
             self.failing += 1
-            self.broken += [] if failed else [new]
+            self.broken += [new] if is_newly_broken(old, new) else []
         elif new is not None and new.screen_ms:
-            self.fixed += failed
+            self.fixed += old is not None and _is_broken(old)
+
+
+def _is_broken(row: Timing) -> bool:
+    """A row that passed is broken too if its kernel is barred for a wrong result elsewhere."""
+    return row.status in FAILURES or (row.barred and bool(row.screen_ms))
+
+
+def is_newly_broken(old: Timing | None, new: Timing | None) -> bool:
+    """Whether a row fails and did not, or whether it could win and is now barred."""
+    if new is None:
+        return False
+    if new.status in FAILURES:
+        return old is None or old.status not in FAILURES
+    return _is_broken(new) and old is not None and bool(old.screen_ms) and not old.barred
 
 
 def paired_times(old: Timing, new: Timing) -> tuple[float, float] | None:
@@ -213,20 +231,28 @@ def _kernel_change(
     unmoved = verdict in (Verdict.SAME, Verdict.UNCERTAIN)
     note = f"rows that no longer run: {history.lost}" if history.lost else ""
     if history.broken:
-        first, verdict = history.broken[0], Verdict.BROKEN
-        problem = f"{first.problem.name} {first.problem.sizes}".strip()
-        note = f"{first.status} on {problem} ({len(history.broken)} in all)"
+        verdict, note = Verdict.BROKEN, _cause(history.broken)
     elif not history.is_there:
         verdict, note = Verdict.MISSING, ""
     elif not history.was_there:
         verdict = Verdict.NEW
+    elif history.failing and verdict != Verdict.SLOWER:  # A broken kernel's speed is no gain.
+        verdict = Verdict.STILL_BROKEN
     elif unmoved and history.lost:
         verdict = Verdict.MISSING
-    elif unmoved and history.failing:
-        verdict = Verdict.STILL_BROKEN
     elif unmoved and history.fixed:
         verdict = Verdict.FIXED
     return KernelChange(kernel, verdict, moved, len(history.shifts), note)
+
+
+def _cause(broken: Sequence[Timing]) -> str:
+    failed = [row for row in broken if row.status in FAILURES]
+    if not failed:
+        return "barred for a wrong result on another problem"
+    first = failed[0]
+    problem = f"{first.problem.name} {first.problem.sizes}".strip()
+    detail = textwrap.shorten(first.detail, _LONGEST_DETAIL, placeholder="...")
+    return f"{first.status} on {problem} ({len(failed)} in all)" + (detail and f": {detail}")
 
 
 def _winner(rows: Field) -> Timing | None:

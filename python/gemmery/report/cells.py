@@ -1,12 +1,15 @@
 """The names and figures that the terminal, the Markdown and the HTML spell alike."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from gemmery.compare.timings import Problem
 from gemmery.results.files import Row
-from gemmery.results.measurement import FAILURES
+from gemmery.results.measurement import FAILURES, Status
+
+_LONGEST_LABEL = 72
 
 
 def number(cell: str, pattern: str, scale: float = 1) -> str:
@@ -36,6 +39,32 @@ def problem_labels(problems: Iterable[Problem], brief: bool = False) -> dict[Pro
     return {p: text if uses[text] == 1 else f"{text} #{p.number}" for p, text in labels.items()}
 
 
+def abbreviations(labels: Iterable[str], longest: int = _LONGEST_LABEL) -> dict[str, str]:
+    """Shorten long labels, keeping each one's ends and the part that tells it from the others."""
+    ordered = sorted(set(labels))
+    shared = [len(os.path.commonprefix(pair)) for pair in itertools.pairwise(ordered)]  # noqa: RUF071
+    end = (longest - 2) // 3
+
+    def shortened(label: str, differs_at: int) -> str:
+        if len(label) <= longest:
+            return label
+        if differs_at < 2 * end:
+            return f"{label[: 2 * end]}…{label[-end:]}"
+        if differs_at >= len(label) - 2 * end:
+            return f"{label[:end]}…{label[-2 * end :]}"
+        return f"{label[:end]}…{label[differs_at - end // 2 :][:end]}…{label[-end:]}"
+
+    places = map(max, [0, *shared], [*shared, 0])
+    short = {label: shortened(label, at) for label, at in zip(ordered, places, strict=False)}
+    uses = Counter(short.values())
+    return {label: text if uses[text] == 1 else label for label, text in short.items()}
+
+
+def declining_rule(row: Row) -> str:
+    """Name the rule by which the kernel declined the problem, if it did."""
+    return row["detail"].partition(":")[0] if row["status"] == Status.UNSUPPORTED else ""
+
+
 def none_ran(best: Row) -> bool:
     """Whether every kernel declined the problem, as opposed to one failing or being barred."""
     return not best["kernel"] and not best["detail"].startswith((*FAILURES, "barred"))
@@ -56,7 +85,11 @@ def rate(row: Row, in_flop: bool) -> str:
     if not row["latency_ms"]:
         return ""
     amount = float(row["flops"] or 0) / 1e9 if in_flop else float(row["bytes"] or 0) / 1e6
-    value = amount / float(row["latency_ms"])
+    return significant(amount / float(row["latency_ms"]))
+
+
+def significant(value: float) -> str:
+    """Spell a rate with at least three significant digits."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 

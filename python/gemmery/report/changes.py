@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gemmery.bench.method import TIMINGS
 from gemmery.compare.noise import Estimate
-from gemmery.compare.timings import Timing
+from gemmery.compare.timings import Problem, Timing
 from gemmery.compare.verdicts import Comparison, Verdict, WinnerChange, paired_times
 from gemmery.report.cells import problem_labels
 
@@ -24,7 +24,8 @@ class Section:
     name: str
     summary: str
     columns: tuple[Column, ...]
-    rows: list[tuple[str, ...]]  # only what changed, the worst first
+    rows: list[tuple[str, ...]]  # only what changed, the worst first; each starts with its verdict
+    subjects: Sequence[str | Problem]  # each row's kernel or problem
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def _kernels(comparison: Comparison) -> Section:
     rows: list[tuple[str, ...]] = [
         (k.verdict, k.kernel, *_moved(k.estimate), str(k.problems or ""), k.note) for k in changed
     ]
-    return Section("kernels", summary, columns, rows)
+    return Section("kernels", summary, columns, rows, [kernel.kernel for kernel in changed])
 
 
 def _winners(comparison: Comparison) -> Section:
@@ -120,13 +121,19 @@ def _winners(comparison: Comparison) -> Section:
     if comparison.all_winners:
         change, noise = _moved(comparison.all_winners)
         summary += f" All together: {comparison.overall} ({change}, noise {noise})."
+    pairs = [(w.before, w.after) for w in comparison.winners if w.before and w.after]
+    if screened := sum(not (old.final_ms and new.final_ms) for old, new in pairs):
+        summary += (
+            f" On {screened} of {len(pairs)} problems a file has no final round,"
+            " so both times are from the screen."
+        )
     columns = (
         _VERDICT, Column("Problem", quoted=True), *_MOVED, Column("Was us", figure=True),
         Column("Now us", figure=True), Column("Winner", quoted=True),
     )  # fmt: skip
     labels = problem_labels(winner.problem for winner in comparison.winners)
     rows = [_winner_row(winner, labels[winner.problem]) for winner in changed]
-    return Section("winners", summary, columns, rows)
+    return Section("winners", summary, columns, rows, [winner.problem for winner in changed])
 
 
 def _winner_row(winner: WinnerChange, label: str) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from gemmery.compare.verdicts import BROKEN
 from gemmery.report.changes import Changes, Section
 
 _LONGEST_TABLE = 25_000  # characters. GitHub takes 65,536 in a comment.
@@ -43,7 +44,8 @@ def _table(section: Section) -> Iterator[str]:
     yield _line("---:" if column.figure else "---" for column in section.columns)
     length = 0
     for shown, row in enumerate(section.rows):
-        cells = zip(section.columns, row, strict=True)
+        verdict = f"**{row[0]}**" if row[0] in BROKEN else row[0]
+        cells = zip(section.columns, (verdict, *row[1:]), strict=True)
         line = _line(_code(cell) if column.quoted else cell for column, cell in cells)
         length += len(line) + 1
         if length > _LONGEST_TABLE:

@@ -1,7 +1,7 @@
 """The winners against their baselines: the mean, and what the mean hides."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -66,6 +66,15 @@ def speedups_of(best: Sequence[Row]) -> list[Speedups]:
             by_problem[row["baseline"]][labels[Problem.of(row)]] = float(row["speedup"])
             by_group[row["baseline"]][row["group"]].append(float(row["speedup"]))
     return [Speedups(name, own, by_group[name]) for name, own in by_problem.items()]
+
+
+def omissions(best: Sequence[Row]) -> Counter[str]:
+    """Count the problems that the speed-ups leave out, by what they lack."""
+    if not any(row["speedup"] for row in best):
+        return Counter()
+    return Counter(
+        "no baseline" if row["kernel"] else "no winner" for row in best if not row["speedup"]
+    )
 
 
 def weighed_by_time(best: Sequence[Row]) -> str:

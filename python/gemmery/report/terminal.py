@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from gemmery.compare.timings import Problem
+from gemmery.compare.verdicts import BROKEN
 from gemmery.report.cells import (
     common_prefix,
     counts_flop,
@@ -20,7 +21,7 @@ from gemmery.report.cells import (
     rate,
 )
 from gemmery.report.changes import Changes
-from gemmery.report.speedups import speedups_of, weighed_by_time
+from gemmery.report.speedups import omissions, speedups_of, weighed_by_time
 from gemmery.results.files import Row
 
 _MOST_FAILURES = 10
@@ -80,6 +81,8 @@ def print_winners(best: Sequence[Row], run: Mapping[str, Any]) -> None:
         if remarks := each.remarks():
             lead = [f"Against {each.baseline}:"] if len(speedups) > 1 else []
             console.print(*lead, *remarks)
+    if left_out := [f"{count} with {lack}" for lack, count in omissions(best).items()]:
+        console.print(f"Of {len(best)} problems, the speed-ups leave out {' and '.join(left_out)}.")
     if weighed := weighed_by_time(best):
         console.print(weighed)
     labels = problem_labels(map(Problem.of, best))
@@ -131,7 +134,7 @@ def print_changes(changes: Changes, most_rows: int | None = _MOST_CHANGES) -> No
                 no_wrap=not column.quoted,
             )
         for row in section.rows[:most_rows]:
-            table.add_row(*row)
+            table.add_row(*row, style="bold red" if row[0] in BROKEN else None)
         console.print(table)
         if most_rows and len(section.rows) > most_rows:
             console.print(f"...and {len(section.rows) - most_rows} more, in the report.")
