@@ -1,20 +1,33 @@
 """Stable names for the classes that saved models hold.
 
-A pickle names `blank` and a key of `_MODULES`, so the classes are free to move. This module, that
-function and those keys are stored data, and must stay.
+A pickle names `blank` and a key of `_MODULES`, or `blank_module`, so the classes are free to move.
+This module, those functions and those keys are stored data, and must stay.
 """
 
 import importlib
 from typing import Any
 
-_MODULES = dict.fromkeys(
-    ("PackedLinear", "StoredLinear", "DividedActivation"), ".accelerating.packed"
-)
+_MODULES = {
+    "AttentionRunner": ".accelerating.attending",
+    "BlockRunner": ".accelerating.steps",
+    "DividedActivation": ".accelerating.packed",
+    "LinearRunner": ".accelerating.linears",
+    "PackedLinear": ".accelerating.packed",
+    "Router": ".accelerating.products",
+    "StoredLinear": ".accelerating.packed",
+}
 
 
 def blank(name: str) -> Any:
     """An empty instance of the named class, for pickle or deepcopy to fill."""
     return object.__new__(getattr(importlib.import_module(_MODULES[name], __package__), name))
+
+
+def blank_module(original: type) -> Any:
+    """An empty accelerated module of the class `original`, for pickle or deepcopy to fill."""
+    from .accelerating.classes import accelerated_class
+
+    return object.__new__(accelerated_class(original))
 
 
 class PickledByName:

@@ -5,28 +5,32 @@ calls of every module that has no runner, and the model builds its masks as it a
 """
 
 import functools
-import inspect
 import math
 import sys
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from ..attention import HEAD_DIMS, dtypes_of, operation_name
 from ..errors import DeviceError
 from ..origins import library_from
+from ..pickles import PickledByName
 from ..torch_gradients import DTYPE_NAMES
-from ..torch_operator import constant_when_compiling, is_transformed
-from .products import Router, computed_in, is_served, part_on
+from ..torch_operator import constant_when_compiling
+from .bytecode import forward_code, name_of
+from .products import Router, computed_in, is_intercepted, is_served, part_on
 from .summary import LayerUse
 
 _IDLE_TENSORS = ("position_ids", "cache_position")  # Models pass these on, and sdpa ignores them.
 _HEAD_DIM_NAMES = ("head_dim", "attention_head_size", "head_size")
+_SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
+_scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
 _ELSEWHERE = "it has a mask, as for padding or a static cache, or dropout or a gradient"
 
 
 def is_attention(module: Any) -> bool:
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    code = forward_code(module)
     return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
 
 
@@ -78,14 +82,15 @@ def _changes_the_scores(named: dict[str, Any]) -> bool:
     return any([isinstance(x, torch.Tensor) for k, x in named.items() if k not in _IDLE_TENSORS])  # noqa: C419
 
 
-class AttentionRunner:
+class AttentionRunner(PickledByName):
     def __init__(self, router: Router) -> None:
         self.router = router
         _wrap_sdpa()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         """A process that loads the model must wrap the function too."""
-        return AttentionRunner, (self.router,)
+        vars(self).update(state)
+        _wrap_sdpa()
 
     def _route(self, device: Any, dtype: Any, head_dim: int, kind: str) -> tuple[str, str]:
         routed = _routed_once if torch.compiler.is_dynamo_compiling() else _routed
@@ -102,6 +107,8 @@ class AttentionRunner:
         chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
         if chosen != "sdpa":
             return LayerUse(name, product, (), f"the model's attention is {chosen}, and not sdpa")
+        if not _wrap_sdpa():
+            return LayerUse(name, product, (), "the program has registered an sdpa of its own")
         decode, prefill = (
             self._route(weight.device, weight.dtype, head_dim, each) for each in ("decode", kind)
         )
@@ -112,12 +119,16 @@ class AttentionRunner:
 
     def run(self, q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
         """Takes (batch, heads, tokens, head_dim). Gives None where PyTorch is to run the call."""
-        if not (is_served(q) and is_served(k) and is_served(v)) or is_transformed():
+        if not (is_served(q) and is_served(k) and is_served(v)) or is_intercepted():
+            return None
+        if F.scaled_dot_product_attention is not _scaled_dot_product_attention:
             return None
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             return None
         dtype, (batch, heads, q_len, head_dim) = computed_in(q), q.shape
         if computed_in(k) != dtype or computed_in(v) != dtype or k.shape != v.shape:
+            return None
+        if k.dim() != 4 or not (q.numel() and k.numel()):
             return None
         if k.shape[0] != batch or heads % k.shape[1] or not (scale is None or scale > 0):
             return None
@@ -132,9 +143,10 @@ class AttentionRunner:
         return self.router.library.attention(q, k, v, kind == "causal", scale, lengths=lengths)
 
 
-@functools.cache
-def _wrap_sdpa() -> None:
+def _wrap_sdpa() -> bool:
+    """Wraps transformers' own function, and no other. Gives whether the wrapper is in use."""
     from transformers import AttentionInterface
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     sdpa = AttentionInterface()["sdpa"]
 
@@ -151,4 +163,6 @@ def _wrap_sdpa() -> None:
                 return out, None
         return sdpa(module, query, key, value, attention_mask, *rest, **named)
 
-    AttentionInterface.register("sdpa", attend)
+    if name_of(sdpa) == _SDPA:
+        AttentionInterface.register("sdpa", attend)
+    return name_of(ALL_ATTENTION_FUNCTIONS["sdpa"]) == name_of(attend)

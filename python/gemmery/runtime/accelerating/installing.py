@@ -1,6 +1,5 @@
-"""Swaps modules' classes, which leaves their parameters, their hooks and their names alone."""
+"""Gives each module of a model that the release can serve a runner."""
 
-import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,63 +7,41 @@ from typing import Any
 
 from ..coverage import REACH
 from ..errors import DeviceError
+from ..pickles import blank_module
 from ..torch_gradients import DTYPE_NAMES
 from .attending import AttentionRunner, has_attention, head_dim_of, is_attention
+from .bytecode import compares_types, forward_code
 from .chains import chain_of
+from .classes import accelerated_class, original_class
 from .linears import (
     LEAST_TRAINED_FLOPS,
     LinearRunner,
-    PackedLinear,
     is_linear,
     obstacle_in,
-    original_class,
     product_of,
 )
+from .packed import PackedLinear
 from .packing import activation_like, pack_layers
 from .products import Product, Route, Router, part_on, route_in
 from .steps import BlockRunner
 from .summary import EVERY_COUNT, LayerUse, Summary
 
-
-def _blank(original: type) -> Any:
-    """An instance for pickle or deepcopy to fill."""
-    return object.__new__(_accelerated_class(original))
-
-
-@functools.cache
-def _accelerated_class(original: Any) -> Any:
-    is_one_product = is_linear(object.__new__(original))
-
-    @functools.wraps(original.forward)  # Export reads its signature.
-    def forward(self: Any, *arguments: Any, **named: Any) -> Any:
-        runner = self._gemmery
-        if runner is not None and not named and (len(arguments) == 1 or not is_one_product):
-            y = runner.run(self, *arguments)
-            if y is not None:
-                return y
-        return original.forward(self, *arguments, **named)
-
-    def reduced(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original,), self.__getstate__()
-
-    members = {
-        "forward": forward,
-        "__reduce_ex__": reduced,
-        "__module__": original.__module__,
-        "_gemmery": None,
-        "_gemmery_original": original,
-    }
-    return type(original)(original.__name__, (original,), members)
-
-
-def _attach(module: Any, runner: Any) -> None:
-    module.__class__ = _accelerated_class(original_class(module))
-    module._gemmery = runner
+_blank = blank_module  # Models that earlier versions saved refer to this name.
 
 
 def _detach(module: Any) -> None:
     if vars(module).pop("_gemmery", None) is not None:
         module.__class__ = original_class(module)
+
+
+def _tested_by_type(model: Any) -> set[Any]:
+    """The modules inside one whose forward could tell their classes from subclasses."""
+    found: set[Any] = set()
+    for module in model.modules():
+        code = forward_code(module)
+        if code is not None and compares_types(code):
+            found.update(module.modules())
+    return found
 
 
 def _reason_for(route: Route) -> str:
@@ -74,9 +51,15 @@ def _reason_for(route: Route) -> str:
         return ""
     if not route.spans:
         return "the release was not tuned on it"
-    lost = [f"M = {each.tuned} ({each.speedup:.2f}x)" for each in route.spans if not each.is_won]
-    untuned = f"no M within a factor of {REACH} was tuned"
-    return f"the release was slower at {', '.join(lost)}; or {untuned}" if lost else untuned
+    slower = [each for each in route.spans if each.speedup is not None and not each.is_won]
+    lost = ", ".join(f"M = {each.tuned} ({each.speedup:.2f}x)" for each in slower)
+    alone = ", ".join(f"M = {each.tuned}" for each in route.spans if each.speedup is None)
+    reasons = (
+        lost and f"the release was slower at {lost}",
+        alone and f"no baseline ran at {alone}",
+        f"no M within a factor of {REACH} was tuned",
+    )
+    return "; or ".join(filter(None, reasons))
 
 
 def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
@@ -99,7 +82,12 @@ def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
 def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
     fused: dict[Any, LayerUse] = {}  # by linear
     attends = has_attention(router.library)
-    like = activation_like(model)
+    like, tested = activation_like(model), _tested_by_type(model)
+    for module in model.modules():  # A block's chain notes the classes of its linear layers.
+        is_plain = is_linear(module) and not obstacle_in(module) and module not in tested
+        if is_plain and router.could_run(product_of(module)):
+            module.__class__ = accelerated_class(original_class(module))
+            module._gemmery = LinearRunner(router, module)
 
     def use(name: str, product: Product, linear: Any) -> LayerUse:
         return _use(router, name, product, like if type(linear) is PackedLinear else linear.weight)
@@ -115,19 +103,21 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
             is_fused = module in fused and fused[module].rows
             yield fused[module] if is_fused else use(name, product_of(module), module)
         elif not is_linear(module):
-            chain = chain_of(module)
-            for step in chain.fused if chain else ():
+            chain = None if module in tested else chain_of(module)
+            steps = chain.fused if chain else []
+            if any(router.could_run(step.described(module)) for step in steps):
+                module.__class__ = accelerated_class(original_class(module))
+                module._gemmery = BlockRunner(router, chain_of(module))  # It notes the new class.
+            for step in steps:
                 product = step.described(module)
-                if chain and router.could_run(product):
-                    _attach(module, BlockRunner(router, chain))
                 for child in step.linears:
                     linear = module._modules[child]
                     fused[linear] = use(f"{name}.{child}".lstrip("."), product, linear)
+        elif module in tested:
+            yield LayerUse(name, type(module).__name__, (), "a forward tests exact types with `is`")
         elif obstacle := obstacle_in(module):
             yield LayerUse(name, type(module).__name__, (), obstacle)
         else:
-            if router.could_run(product_of(module)):
-                _attach(module, LinearRunner(router))
             # Where a fused layer is not run as one, its linears still may be.
             alone = use(name, product_of(module), module)
             if module in fused:
@@ -154,9 +144,9 @@ def install(
     changed = weakref.WeakSet(module for module in model.modules() if "_gemmery" in vars(module))
 
     def undo() -> None:
+        packing.undo()  # This may refuse, so it goes first.
         for module in changed:
             _detach(module)
-        packing.undo()
 
     least, note = LEAST_TRAINED_FLOPS.get(activation_like(model).device.type), ""
     if least and model.training and not everywhere:

@@ -5,21 +5,22 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
-from torch.nn.utils.parametrize import is_parametrized
 
+from ..pickles import PickledByName
 from ..quantized.formats import PackedWeight
 from ..torch_repeats import repeat
 from ..torch_tensors import PLAIN_TYPES
+from .bytecode import name_of
+from .classes import is_ordinary, original_class
 from .packed import PackedLinear, QuantizedLinear
 from .products import Product, Router
 
 # An eager call and its backward pass cost the host 150 to 200 us more than PyTorch's, whose
 # autograd is in C++. A GPU hides that only behind a product of this many operations.
 LEAST_TRAINED_FLOPS = {"cuda": 5e10, "cpu": 0}
-
-
-def original_class(module: Any) -> Any:
-    return vars(type(module)).get("_gemmery_original", type(module))
+_FORWARDS = ("torch.nn.modules.linear.Linear.forward", "transformers.pytorch_utils.Conv1D.forward")
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_grad_enabled, _Linear, _linear = torch.is_grad_enabled, torch.nn.Linear, torch._C._nn.linear
 
 
 def _is_conv1d(cls: type) -> bool:
@@ -36,14 +37,31 @@ def is_linear(module: Any) -> bool:
 
 def obstacle_in(linear: Any) -> str:
     """Why its product cannot be taken over, if it cannot."""
-    owner = next(cls for cls in original_class(linear).__mro__ if "forward" in vars(cls))
-    if "forward" in vars(linear) or not (owner is torch.nn.Linear or _is_conv1d(owner)):
+    cls, own = original_class(linear), vars(linear)
+    weight = own.get("_parameters", {}).get("weight")
+    if "_hf_hook" in own:
+        return "a hook of Hugging Face's accelerate moves or offloads it"
+    if "forward" in own or name_of(cls.forward) not in _FORWARDS:
         return "it has a forward of its own"
+    if F.linear is not _linear:
+        return "torch.nn.functional.linear has been replaced"
     if isinstance(linear, NonDynamicallyQuantizableLinear):
         return "the module that holds it uses its weight directly"
-    if is_parametrized(linear) or type(linear.weight) is not torch.nn.Parameter:
+    if type(weight) is not torch.nn.Parameter or hasattr(cls, "weight") or hasattr(cls, "bias"):
         return "its weight is not a plain parameter"
-    return ""
+    if cls.__call__ is not torch.nn.Module.__call__ or not is_ordinary(linear):
+        return "its class has special methods of its own"
+    return "" if has_usual_shapes(linear) else "its weight or its bias has an unusual shape"
+
+
+def has_usual_shapes(linear: Any) -> bool:
+    """PyTorch also takes a vector for a weight, and a bias that broadcasts."""
+    if type(linear) is PackedLinear:
+        return True
+    weight, bias = linear.weight, linear.bias
+    if weight.dim() != 2:
+        return False
+    return bias is None or bias.shape == (weight.shape[0 if isinstance(linear, _Linear) else 1],)
 
 
 def is_plain_linear(module: Any) -> bool:
@@ -60,7 +78,8 @@ def weight_of(linear: Any) -> Any:
 def parameters_of(linear: Any) -> tuple[Any, ...]:
     """Its weight as it is stored, and its bias if it has one."""
     try:  # A module takes a microsecond to find each as an attribute.
-        weight, bias = linear._parameters["weight"], linear._parameters["bias"]
+        parameters = linear._parameters
+        weight, bias = parameters["weight"], parameters["bias"]
     except KeyError:
         weight = linear.packed_weight if type(linear) is PackedLinear else linear.weight
         bias = linear.bias
@@ -81,38 +100,58 @@ def product_of(linear: Any) -> Product:
 
 
 def trained_by_pytorch(router: Router, linear: Any, tensors: tuple[Any, ...]) -> Any:
-    """PyTorch's result, if the call needs a gradient and is too small to gain; or else None.
+    """PyTorch's result, in grad mode, if the call needs a gradient and is too small to gain.
 
     `tensors` are the input and the parameters. The host bounds such steps, so this precedes all
     routing, and spares the module's own forward from finding the parameters again.
     """
-    if not torch.is_grad_enabled() or router.everywhere or torch.compiler.is_dynamo_compiling():
+    x, weight = tensors[0], tensors[1]
+    if router.everywhere or type(x) not in PLAIN_TYPES or _is_dynamo_compiling():
         return None
-    x, weight = tensors[:2]
-    if type(x) not in PLAIN_TYPES or not (x.requires_grad or weight.requires_grad):
+    if type(linear) is PackedLinear or not (weight.requires_grad or x.requires_grad):
         return None
     least = LEAST_TRAINED_FLOPS["cuda" if x.is_cuda else "cpu"]
-    if type(linear) is PackedLinear:
-        return None
-    if isinstance(linear, torch.nn.Linear):
-        return F.linear(*tensors) if 2 * x.numel() * linear.out_features < least else None
-    if 2 * x.numel() * weight.shape[1] < least:
-        return original_class(linear).forward(linear, x)
-    return None
+    if isinstance(linear, _Linear):
+        return _linear(*tensors) if 2 * x.numel() * linear.out_features < least else None
+    is_small = 2 * x.numel() * weight.shape[1] < least
+    return original_class(linear).forward(linear, x) if is_small else None
 
 
-class LinearRunner:
-    def __init__(self, router: Router) -> None:
-        self.router = router
+class LinearRunner(PickledByName):
+    def __init__(self, router: Router, linear: Any) -> None:
+        forward = original_class(linear).forward
+        self.router, self.forward = router, forward if name_of(forward) in _FORWARDS else None
+        # The key of this layer's launches. Conv1D reads a weight of the same look transposed.
+        self.site = (router, isinstance(linear, _Linear))
 
-    def run(self, linear: Any, x: Any) -> Any:
-        """Gives None where the module's own forward is to run."""
-        tensors = (x, *parameters_of(linear))
-        if (y := trained_by_pytorch(self.router, linear, tensors)) is not None:
-            return y
-        return repeat((self.router, type(linear)), tensors, self._route, linear, x)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"router": self.router}
+
+    def renewed(self, linear: Any) -> "LinearRunner":
+        """The runner for a copy of the layer."""
+        return LinearRunner(self.router, linear)
+
+    def run(self, linear: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
+        if forward is not self.forward or F.linear is not _linear or len(arguments) != 1:
+            return forward(linear, *arguments)
+        try:
+            parameters = linear._parameters
+            weight, bias = parameters["weight"], parameters["bias"]
+        except KeyError:
+            if "parametrizations" in linear._modules:  # Each reading of a weight runs its code.
+                return forward(linear, *arguments)
+            weight, bias = linear.weight, linear.bias
+        x, y = arguments[0], None
+        tensors = (x, weight) if bias is None else (x, weight, bias)
+        if _is_grad_enabled():
+            y = trained_by_pytorch(self.router, linear, tensors)
+        if y is None:
+            y = repeat(self.site, tensors, self._route, linear, x)
+        return forward(linear, x) if y is None else y
 
     def _route(self, linear: Any, x: Any) -> Any:
+        if not has_usual_shapes(linear):
+            return None
         weight, bias = weight_of(linear), linear.bias
         n, k = weight.shape
         product = ("linear", layout_with(weight), n, k, bias is not None)

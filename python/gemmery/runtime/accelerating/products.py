@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..coverage import Ranges, Span, spans, winning_ranges
 from ..errors import DeviceError
 from ..layers import layouts_of
 from ..origins import library_from
+from ..pickles import PickledByName
 from ..quantized.formats import FORMATS, PackedWeight, operation_name
 from ..torch_gradients import DTYPE_NAMES, is_among
 from ..torch_operator import constant_when_compiling, is_transformed
@@ -19,7 +21,7 @@ from ..torch_tensors import PLAIN_TYPES, check_device
 from .summary import EVERY_COUNT
 
 # Tracers put the last two in the place of plain tensors. Other subclasses have their own products.
-_SERVED_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
+SERVED_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_compiling = torch.compiler.is_compiling
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -105,10 +107,26 @@ def computed_in(tensor: Any) -> Any:
 
 
 def is_served(tensor: Any) -> bool:
-    return type(tensor) in _SERVED_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    return type(tensor) in SERVED_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
-class Router:
+def is_intercepted() -> bool:
+    """Whether a transform or a mode may give PyTorch's own operators another meaning.
+
+    PyTorch's own modes, such as its tracers and its FLOP counter, know the release's operator.
+    """
+    modes = [
+        torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())
+    ]
+    if not _is_dynamo_compiling():
+        modes += _get_current_dispatch_mode_stack()
+    for mode in modes:
+        if not type(mode).__module__.startswith("torch."):
+            return True
+    return is_transformed()
+
+
+class Router(PickledByName):
     """A release, as the layers of one model use it."""
 
     def __init__(self, library: Any, everywhere: bool) -> None:
@@ -124,7 +142,7 @@ class Router:
 
     def operation_for(self, product: tuple[Any, ...], x: Any, weight: Any, *others: Any) -> str:
         """The operation that runs this call, or nothing if PyTorch does, or would refuse it."""
-        if not is_served(x) or is_transformed():
+        if not is_served(x) or is_intercepted():
             return ""
         if type(weight) is not PackedWeight and not is_served(weight):
             return ""
@@ -134,7 +152,7 @@ class Router:
                 tensor is not None
                 and type(tensor) is not PackedWeight
                 and (
-                    type(tensor) not in _SERVED_TYPES
+                    type(tensor) not in SERVED_TYPES
                     or computed_in(tensor) != dtype
                     or tensor.device != device
                 )

@@ -1,46 +1,40 @@
 """The steps of a block, such as an MLP. Each takes the value that the last one gave.
 
-A fused step stands for several of the block's children. It calls them one by one, as the block
-would have, wherever fusing could be noticed or would not pay. Dynamo traces this.
+A fused step stands for several of the block's children. It calls them one by one wherever fusing
+would not pay. The block's own forward runs wherever fusing could be noticed. Dynamo traces this.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.modules import module as all_modules
 
+from ..pickles import PickledByName
 from ..quantized.formats import TILE_ROWS
-from ..torch_gradients import ACTIVATE
 from ..torch_repeats import repeat
-from .linears import PackedLinear, layout_with, parameters_of, trained_by_pytorch, weight_of
-from .products import Product, Router, is_served
+from .assumptions import Assumptions
+from .linears import has_usual_shapes, layout_with, parameters_of, trained_by_pytorch, weight_of
+from .packed import PackedLinear
+from .products import SERVED_TYPES, Product, Router, is_served
 
-
-def _has_hooks(module: Any) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or all_modules._global_forward_hooks
-        or all_modules._global_forward_pre_hooks
-    )
-
-
-def _drops(dropout: Any) -> bool:
-    return dropout is not None and dropout.training and dropout.p > 0
+_is_grad_enabled, _Linear = torch.is_grad_enabled, torch.nn.Linear
 
 
 @dataclass(frozen=True)
 class Step:
-    """A call of one child, or of an activation that is a function."""
+    """A call of one child, or of a function, or of nothing."""
 
     child: str = ""
-    activation: str = "none"
+    function: Callable[[Any], Any] | None = None
+    is_bypassed: bool = False  # The child has no hooks, so calling its forward is enough.
 
     def run(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
-        return block._modules[self.child](x) if self.child else ACTIVATE[self.activation](x)
+        if self.child:
+            child = block._modules[self.child]
+            return child.forward(x) if self.is_bypassed else child(x)
+        return x if self.function is None else self.function(x)
 
 
 @dataclass(frozen=True)
@@ -49,9 +43,10 @@ class FusedStep:
 
     linears: tuple[str, ...]  # one; or the gate and the up
     after: Step  # the activation, or the dropout that precedes a residual
-    classes: tuple[tuple[str, type], ...]  # of the children that it stands for
+    activation: str = "none"
     is_gated: bool = False  # With one linear, its two halves are the gate and the up.
     residual: int | None = None  # its position among the block's arguments
+    is_residual_first: bool = False  # A sum has the memory layout of its first term.
 
     def product(self, block: Any) -> tuple[Any, ...]:
         """The fields of a Product, which is slower to make."""
@@ -64,7 +59,7 @@ class FusedStep:
             n // 2 if self.is_gated and len(self.linears) == 1 else n,
             k,
             first.bias is not None,
-            self.after.activation,
+            self.activation,
             self.residual is not None,
         )
 
@@ -76,8 +71,16 @@ class FusedStep:
         if not is_served(x):
             return False
         children = [block._modules[name] for name in self.linears]
-        if self.is_gated and len(children) == 1 and type(children[0]) is PackedLinear:  # noqa: SIM102
-            if children[0].out_features % (2 * TILE_ROWS):  # Its halves do not start on a tile.
+        if not all([has_usual_shapes(child) for child in children]):  # noqa: C419
+            return False
+        if self.is_gated:
+            gate, up = children[0], children[-1]
+            if gate.bias is not None or up.bias is not None:
+                return False
+            shape = weight_of(gate).shape
+            # Each half of a merged weight that is packed must start on a tile.
+            unit = 2 * TILE_ROWS if type(gate) is PackedLinear else 2
+            if shape != weight_of(up).shape or (len(children) == 1 and shape[0] % unit):
                 return False
         if self.residual is None:
             # The backward pass needs the sums, which a fused activation does not keep.
@@ -86,24 +89,27 @@ class FusedStep:
             )
         residual = arguments[self.residual]
         shape = (*x.shape[:-1], weight_of(children[0]).shape[0])
-        return is_served(residual) and residual.shape == shape
+        if not is_served(residual) or residual.shape != shape:
+            return False
+        return not self.is_residual_first or residual.is_contiguous()
 
     def run(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
-        first = block._modules[self.linears[0]]
-        if not self._is_unchanged(block):
-            return self._finish_apart(block, router, x, first(x), arguments)
+        modules, residual = block._modules, self.residual
+        first = modules[self.linears[0]]
         tensors = (x, *parameters_of(first))
-        drops = self.residual is not None and _drops(block._modules.get(self.after.child))
-        if (y := trained_by_pytorch(router, first, tensors)) is not None:
-            if self.residual is None or drops:
+        dropout = None if residual is None else modules.get(self.after.child)
+        drops = dropout is not None and dropout.training and dropout.p > 0
+        if _is_grad_enabled() and (y := trained_by_pytorch(router, first, tensors)) is not None:
+            if residual is None or drops or self.is_residual_first:
                 return self._finish_apart(block, router, x, y, arguments)
-            return y + arguments[self.residual]
-        if self.residual is not None:
-            tensors += (arguments[self.residual],)
+            return y + arguments[residual]
+        if residual is not None:
+            tensors += (arguments[residual],)
         elif len(self.linears) == 2:
-            tensors += parameters_of(block._modules[self.linears[1]])
+            tensors += parameters_of(modules[self.linears[1]])
         packing = first.packed[1:] if type(first) is PackedLinear else None
-        site = (router, type(first), packing, self.is_gated, self.after.activation, self.residual)
+        kind = (self.is_gated, self.activation, self.is_residual_first)
+        site = (router, isinstance(first, _Linear), packing, kind)
         y = None if drops else repeat(site, tensors, self._route, block, router, x, arguments)
         return self._finish_apart(block, router, x, first(x), arguments) if y is None else y
 
@@ -112,7 +118,7 @@ class FusedStep:
         if not self.suits(block, x, arguments):
             return None
         first, last = block._modules[self.linears[0]], block._modules[self.linears[-1]]
-        weight, activation = weight_of(first), self.after.activation
+        weight, activation = weight_of(first), self.activation
         if self.is_gated:
             up = None if len(self.linears) == 1 else weight_of(last)
             if router.operation_for(self.product(block), x, weight, up):
@@ -127,23 +133,16 @@ class FusedStep:
             return router.library.linear(x, weight, first.bias, activation, residual)
         return None
 
-    def _is_unchanged(self, block: Any) -> bool:
-        """An adapter such as LoRA replaces a child, and a hook expects a call."""
-        for name, cls in self.classes:
-            child = block._modules[name]
-            if not isinstance(child, cls) or _has_hooks(child) or "forward" in child.__dict__:
-                return False
-            if type(child) is not cls and type(child).__name__ != cls.__name__:
-                return False
-        return True
-
     def _finish_apart(
         self, block: Any, router: Router, x: Any, y: Any, arguments: tuple[Any, ...]
     ) -> Any:
         """`y` is what the first linear made of `x`."""
         if not self.is_gated:
             y = self.after.run(block, router, y, arguments)
-            return y if self.residual is None else y + arguments[self.residual]
+            if self.residual is None:
+                return y
+            residual = arguments[self.residual]
+            return residual + y if self.is_residual_first else y + residual
         if len(self.linears) == 1:
             gate, up = y.chunk(2, dim=-1)
             return self.after.run(block, router, gate, arguments) * up
@@ -156,27 +155,44 @@ class Chain:
 
     steps: tuple[Step | FusedStep, ...]
     arguments: int
-    children: int
+    assumptions: Assumptions
 
     @property
     def fused(self) -> list[FusedStep]:
         return [step for step in self.steps if isinstance(step, FusedStep)]
 
     def applies(self, block: Any, arguments: tuple[Any, ...]) -> bool:
-        if len(arguments) != self.arguments or len(block._modules) != self.children:
-            return False
-        return all([isinstance(each, torch.Tensor) for each in arguments])  # noqa: C419
+        for each in arguments:
+            if type(each) not in SERVED_TYPES:
+                return False
+        return len(arguments) == self.arguments and self.assumptions.hold(block)
 
 
-class BlockRunner:
-    def __init__(self, router: Router, chain: Chain) -> None:
+class BlockRunner(PickledByName):
+    def __init__(self, router: Router, chain: Chain | None) -> None:
         self.router, self.chain = router, chain
 
-    def run(self, block: Any, *arguments: Any) -> Any:
-        """Gives None where the block's own forward is to run."""
-        if not self.chain.applies(block, arguments):
-            return None
-        x = arguments[0]
-        for step in self.chain.steps:
-            x = step.run(block, self.router, x, arguments)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"router": self.router}
+
+    def renewed(self, block: Any) -> "BlockRunner":
+        """The runner for a copy. Its forward is read again, since the code may have changed."""
+        from .chains import chain_of
+
+        return BlockRunner(self.router, chain_of(block))
+
+    def run(self, block: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
+        chain = self.chain
+        if (
+            chain is None
+            or all_modules._global_forward_hooks
+            or all_modules._global_forward_pre_hooks
+            or all_modules._global_backward_hooks
+            or all_modules._global_backward_pre_hooks
+            or not chain.applies(block, arguments)
+        ):
+            return forward(block, *arguments)
+        x, router = arguments[0], self.router
+        for step in chain.steps:
+            x = step.run(block, router, x, arguments)
         return x

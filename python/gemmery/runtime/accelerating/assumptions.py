@@ -1,0 +1,96 @@
+"""What a fusion takes for granted about a block, checked before each call. Dynamo traces this."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .bytecode import Namespace, NotUnderstood
+from .classes import original_class
+
+_Module = torch.nn.Module
+
+
+class Child(str):
+    """The name of one of the block's submodules."""
+
+
+def _is_proxy(module: Any, cls: type) -> bool:
+    """torch.export stands in for modules with subclasses that have the same names."""
+    is_alike = isinstance(module, cls) and type(module).__name__ == cls.__name__
+    return is_alike and torch.compiler.is_exporting()
+
+
+def _is_same_partial(found: Any, known: Any) -> bool:
+    """Dynamo cannot tell whether two partial functions are one object."""
+    if not (isinstance(found, partial) and isinstance(known, partial)):
+        return False
+    return found.func is known.func and not found.args and found.keywords == known.keywords
+
+
+class Assumptions:
+    """Modules are known by name and type, so this keeps none alive and also suits a replica."""
+
+    def __init__(self, block: Any) -> None:
+        self.cls, self.original = type(block), original_class(block)
+        self.children: list[tuple[str, type]] = []  # those that a fused call goes around
+        self.shared: list[tuple[Any, str, Any]] = []  # attributes of classes, globals and the like
+        self.entries: list[tuple[str, str, Any]] = []  # of a child, or under "" of the block
+        self.called: list[str] = []  # the children's names, which an attribute would hide
+        self.order: tuple[str, ...] = ()  # of a Sequential's children
+
+    def keep(self, owner: Any, name: str) -> Any:
+        """Gives an attribute of a class, a function or a Python module, and assumes it stays."""
+        value = getattr(owner, name)
+        if not any(owner is other and name == known for other, known, _ in self.shared):
+            self.shared.append((owner, name, value))
+        return value
+
+    def attribute(self, module: Any, path: str, owner: Any, name: str) -> Any:
+        """Looks a name up for the forward of `module`, which is the block or its child `path`."""
+        if issubclass(type(owner), (Namespace, ModuleType)) and name in vars(owner):
+            return self.keep(owner, name)
+        if owner is not module or any(name in vars(cls) for cls in type(module).__mro__):
+            raise NotUnderstood
+        own = vars(module)
+        if name in own:
+            self.entries.append((path, name, own[name]))
+            return own[name]
+        if path or name not in module._modules:
+            raise NotUnderstood
+        self.called.append(name)
+        return Child(name)
+
+    def hold(self, block: Any) -> bool:
+        if type(block) is not self.cls and not _is_proxy(block, self.cls):
+            return False
+        own, modules = block.__dict__, block._modules
+        members = self.original.__dict__
+        for name in self.called:
+            if name in own or name in members:
+                return False
+        if self.order and tuple(modules) != self.order:
+            return False
+        for name, cls in self.children:
+            child = modules.get(name)
+            if type(child) is not cls and not _is_proxy(child, cls):
+                return False
+            state = child.__dict__  # This is quicker to search than the module.
+            if (
+                state["_forward_hooks"]
+                or state["_forward_pre_hooks"]
+                or state["_backward_hooks"]
+                or state["_backward_pre_hooks"]
+                or "forward" in state
+                or cls.__call__ is not _Module.__call__
+            ):
+                return False
+        for path, name, value in self.entries:
+            found = (modules[path].__dict__ if path else own).get(name)
+            if found is not value and not _is_same_partial(found, value):
+                return False
+        for owner, name, value in self.shared:  # noqa: SIM110 (A generator costs more.)
+            if getattr(owner, name, None) is not value:
+                return False
+        return True

@@ -1,0 +1,156 @@
+"""Reads what a `forward` does from its bytecode, without running any of it.
+
+Only straight-line code that does nothing but call, add and multiply is understood. Any other
+instruction, such as a branch, a `with` block, a store to an attribute or `+=`, ends the reading.
+"""
+
+import dis
+import functools
+import inspect
+import operator
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any
+
+# Python pushes a NULL beside each function that it calls. The stack here has no slot for that.
+_IGNORED = ("RESUME", "NOP", "EXTENDED_ARG", "PRECALL", "PUSH_NULL")
+_OPERATORS = {"+": operator.add, "*": operator.mul}
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+
+class NotUnderstood(Exception):
+    """The forward does something that a chain of steps cannot stand for."""
+
+
+@dataclass(eq=False)
+class Value:
+    """A value that is known only at run time: an argument, or the result of a call."""
+
+    function: Any = None
+    arguments: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Program:
+    """All that a forward does. The arguments leave out `self`."""
+
+    arguments: list[Value]
+    calls: list[Value] = field(default_factory=list)
+    result: Any = None
+
+    def call(self, function: Any, *arguments: Any) -> Value:
+        self.calls.append(Value(function, arguments))
+        return self.calls[-1]
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method of a run-time value, as in `x.chunk`."""
+
+    owner: Value
+    name: str
+
+
+class Namespace:
+    """A function's globals as attributes. It shares their dictionary, and so stays current."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.__dict__ = function.__globals__
+
+
+def name_of(function: Any) -> str:
+    """Where a function was defined. Unlike `__qualname__`, this sees through `functools.wraps`."""
+    if type(function) is FunctionType:
+        return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+    if type(function) is BuiltinFunctionType:
+        return f"{function.__module__}.{function.__name__}"
+    return ""
+
+
+def forward_code(module: Any) -> CodeType | None:
+    """The code of a module's forward, inside any decorators. A TorchScript module has none."""
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+    return forward.__code__ if type(forward) is FunctionType else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _instructions(code: CodeType) -> list[tuple[str, Any]]:
+    """Each instruction and its operand, in a form that is the same in every version of Python."""
+    found: list[tuple[str, Any]] = []
+    for each in dis.get_instructions(code):
+        name = each.opname.replace("_BORROW", "").removesuffix("_CHECK")
+        if name.count("_FAST") == 2:  # Python 3.13 joins two loads or stores of locals.
+            first, second = name.replace("_FAST_", "_FAST ").split()
+            found += [(first, each.argval[0]), (second, each.argval[1])]
+        elif name == "KW_NAMES":
+            found.append((name, code.co_consts[each.arg or 0]))
+        elif name == "CALL_KW":
+            found[-1:] = [("KW_NAMES", found[-1][1]), ("CALL", each.arg)]
+        elif name not in _IGNORED:
+            found.append((name, each.argrepr if name == "BINARY_OP" else each.argval))
+    return found
+
+
+def read_program(forward: Any, module: Any, attribute: Callable[[Any, str], Any]) -> Program:
+    """Follows `forward(module, ...)`. `attribute(owner, name)` looks up attributes and globals."""
+    if type(forward) is not FunctionType:
+        raise NotUnderstood
+    code = forward.__code__
+    if code.co_exceptiontable or code.co_flags & _VARIADIC or code.co_kwonlyargcount:
+        raise NotUnderstood
+    if code.co_argcount < 2 or forward.__defaults__:
+        raise NotUnderstood
+    program = Program([Value() for _ in range(1, code.co_argcount)])
+    variables = dict(zip(code.co_varnames, [module, *program.arguments], strict=False))
+    stack: list[Any] = []
+    keywords: tuple[str, ...] = ()
+    for name, operand in _instructions(code):
+        match name:
+            case "LOAD_CONST" | "LOAD_SMALL_INT":
+                stack.append(operand)
+            case "LOAD_FAST" if operand in variables:
+                stack.append(variables[operand])
+            case "STORE_FAST":
+                variables[operand] = stack.pop()
+            case "LOAD_GLOBAL":
+                stack.append(attribute(Namespace(forward), operand))
+            case "LOAD_ATTR" | "LOAD_METHOD":
+                owner = stack.pop()
+                stack.append((Method if type(owner) is Value else attribute)(owner, operand))
+            case "BINARY_OP" if operand in _OPERATORS:
+                stack[-2:] = [program.call(_OPERATORS[operand], *stack[-2:])]
+            case "UNPACK_SEQUENCE" if operand == 2:
+                stack[-1:] = [program.call(operator.getitem, stack[-1], i) for i in (1, 0)]
+            case "KW_NAMES":
+                keywords = operand
+            case "CALL":
+                named = {keyword: stack.pop() for keyword in reversed(keywords)}
+                count, keywords = 1 + operand - len(keywords), ()
+                stack[-count:] = [program.call(*stack[-count:])]
+                stack[-1].keywords = named
+            case "RETURN_VALUE":
+                program.result = stack.pop()
+                return program
+            case _:
+                break
+    raise NotUnderstood
+
+
+@functools.lru_cache(maxsize=1024)
+def compares_types(code: CodeType) -> bool:
+    """Whether the code has a test such as `type(layer) is nn.Linear`, which a subclass fails."""
+    if any(compares_types(each) for each in code.co_consts if type(each) is CodeType):
+        return True
+    if {"type", "__class__"}.isdisjoint(code.co_names):
+        return False
+    lines = defaultdict(set)
+    for each in dis.get_instructions(code):
+        words = lines[each.positions and each.positions.lineno]
+        if each.opname == "IS_OP":
+            words.add("is")
+        elif (each.opname, each.argval) in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")):
+            words.add("type")
+    return {"is", "type"} in lines.values()
