@@ -31,7 +31,7 @@ def test_a_tuned_count_speaks_for_its_neighbours():
     choices = [problem | {"M": m, "speedup": speedup} for m, speedup in tuned.items()]
     found = spans(choices, "gemm", "bf16", "rcr", (None, 8, 8))
     assert [span[:2] for span in found] == [(1, 2), (3, 4), (5, 9), (10, 32), (500, 2000)]
-    assert winning_ranges(found) == ((1, 9), (500, 2000))
+    assert winning_ranges(found) == ((1, 2), (5, 9), (500, 2000))
 
 
 def test_the_release_runs_what_it_won_and_the_summary_says_so(blocks, library, launches):

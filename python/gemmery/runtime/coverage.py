@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
     @property
     def is_won(self) -> bool:
-        return self.speedup is None or self.speedup >= 1
+        return self.speedup is not None and self.speedup >= 1
 
 
 def spans(
