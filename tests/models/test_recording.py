@@ -64,7 +64,9 @@ def test_a_recording_that_fails_keeps_the_last_one(torch, tmp_path):
     import blocks
 
     path, model = tmp_path / "model.yaml", blocks.mlp()
-    path.write_text("earlier")
+    with gemmery.record(path):
+        blocks.ready(blocks.mlp())(blocks.tokens(8))
+    earlier = path.read_text()
     with (
         pytest.raises(gemmery.GemmeryError, match="only these: 2 in float32"),
         gemmery.record(path),
@@ -72,8 +74,30 @@ def test_a_recording_that_fails_keeps_the_last_one(torch, tmp_path):
         model(torch.ones(24))
     with pytest.raises(RuntimeError, match="cannot be multiplied"), gemmery.record(path):
         model(torch.ones(1, 5))
-    assert path.read_text() == "earlier"
+    assert path.read_text() == earlier
     assert not torch.nn.modules.module._global_forward_hooks
     for name, words in (("model.csv", "a YAML file"), ("absent/model.yaml", "no folder")):
         with pytest.raises(gemmery.GemmeryError, match=words), gemmery.record(tmp_path / name):
             pytest.fail("the model ran")
+
+
+def test_a_file_that_holds_someones_work_is_kept(torch, tmp_path):
+    import blocks
+
+    path, model = tmp_path / "model.yaml", blocks.ready(blocks.mlp())
+    path.touch()
+    with gemmery.record(path):
+        model(blocks.tokens(8))
+    text = path.read_text()
+    edited = (
+        text + "restrictions: [stages > 2]\n",
+        text + "# Tuned for the service.\n",
+        text + "- 8x8x8\n",
+        text + "- {M: 8, N: 8, K: 8}\n",
+        text.replace("spaces/gemm.yaml", "mine.yaml"),
+    )
+    for content in (*map(str.encode, edited), b"problems: [8x8x8]\n", b"[", b"\xff", b"# Notes\n"):
+        path.write_bytes(content)
+        with pytest.raises(gemmery.GemmeryError, match="left as it is"), gemmery.record(path):
+            pytest.fail("the model ran")
+        assert path.read_bytes() == content

@@ -9,13 +9,41 @@ from gemmery.errors import InputError
 from gemmery.files import write_atomically
 from gemmery.recording.tally import Seen, Tally
 
+_DESCRIPTION = "The products that a model ran, from gemmery.record."
+_EXTENDS = "spaces/gemm.yaml"
+_KEYS = {"format", "description", "extends", "dtype", "layout", "variant", "problems"}
+
+
+def _as_text(sweep: object) -> str:
+    return yaml.safe_dump(sweep, sort_keys=False, default_flow_style=None, width=sys.maxsize)
+
+
+def _is_plain_recording(path: Path) -> bool:
+    """Whether the file is a recording to which nobody has added a key, a problem or a comment."""
+    try:
+        sweep = yaml.safe_load(text := path.read_text(encoding="utf-8"))
+        return (
+            sweep.keys() == _KEYS
+            and sweep["description"].startswith(_DESCRIPTION)
+            and sweep["extends"] == _EXTENDS
+            and all("count" in problem.keys() for problem in sweep["problems"])  # noqa: SIM118
+            and text == _as_text(sweep)
+        )
+    except (AttributeError, TypeError, ValueError, yaml.YAMLError):
+        return False
+
 
 def check_destination(path: Path) -> None:
-    """Before the model runs, which may take long."""
+    """Refuses a path that cannot take a recording, or whose file holds someone's work."""
     if path.suffix.lower() not in (".yaml", ".yml") or path.is_dir():
         raise InputError(f"{path}: a recording is a YAML file, such as model.yaml")
     if not path.parent.is_dir():
         raise InputError(f"{path}: there is no folder {str(path.parent)!r}")
+    if path.exists() and path.stat().st_size and not _is_plain_recording(path):
+        raise InputError(
+            f"{path} is not a recording, or has been edited since, so it was left as it is. "
+            "Record to another file, or delete this one"
+        )
 
 
 def _problem(seen: Seen, tally: Tally) -> dict[str, object]:
@@ -36,12 +64,12 @@ def write_sweep(path: Path, tally: Tally) -> None:
     note = f" These were left out: {left_out}." if left_out else ""
     sweep = {
         "format": 1,
-        "description": f"The products that a model ran, from gemmery.record.{note}",
-        "extends": "spaces/gemm.yaml",
+        "description": _DESCRIPTION + note,
+        "extends": _EXTENDS,
         "dtype": sorted({seen.dtype for seen in tally.counts}),
         "layout": sorted({seen.layout for seen in tally.counts}),
         "variant": [{} if name == "none" else {"layer": name} for name in variants],
         "problems": [_problem(seen, tally) for seen in tally.counts],
     }
-    text = yaml.safe_dump(sweep, sort_keys=False, default_flow_style=None, width=sys.maxsize)
-    write_atomically(path, text)
+    check_destination(path)  # The file may have changed while the model ran.
+    write_atomically(path, _as_text(sweep))
