@@ -154,6 +154,9 @@ class Library:
         `activation` is relu, silu, gelu or gelu_tanh. The scales, `out_dtype` and `accumulation`
         are for fp8, as in `scaled_gemm`, but `scale_weight` lies as the weight does.
         """
+        weight = getattr(
+            weight, "packed", weight
+        )  # A packed layer's weight carries its PackedWeight.
         if type(weight) is PackedWeight:
             if any([x is not None for x in (scale_x, scale_weight, out_dtype, accumulation)]):  # noqa: C419
                 raise OperandError("weight: a packed one has its own scales, and keeps x's dtype")
@@ -187,6 +190,8 @@ class Library:
 
         Without `up_weight`, `gate_weight` is (2 N, K): the gate's rows, and then the up's.
         """
+        gate_weight = getattr(gate_weight, "packed", gate_weight)
+        up_weight = getattr(up_weight, "packed", up_weight)
         settings = (activation, kernel, options)
         if type(gate_weight) is not PackedWeight and type(up_weight) is not PackedWeight:
             return self._call("gated_linear", (x, gate_weight, up_weight, out), (3,), settings)[0]
@@ -314,7 +319,8 @@ class Library:
     ) -> Any:
         """Multiplies each chunk of a's rows once its int32 signal is not zero.
 
-        A wait that passes the time limit writes 1 + its chunk to the int32 `status`.
+        A wait that passes the time limit writes 1 + its chunk to the int32 `status`, and the rows
+        that did not arrive come out as NaN.
         """
         if isinstance(a, np.ndarray):
             raise UnsupportedError("streamed: the operands must be on the device, not NumPy arrays")
