@@ -41,9 +41,33 @@ struct Attention {
 
   GEMMERY_HOST_DEVICE int group() const { return heads / kv_heads; }
 
-  // The host cannot check the lengths, so one that is out of range counts as the nearest in range.
+  // The lengths and the pages are the caller's, so a kernel checks each before it relies on it.
   GEMMERY_HOST_DEVICE int length(int sequence) const {
-    return lengths ? smaller(larger(lengths[sequence], 0), capacity) : capacity;
+    return lengths ? lengths[sequence] : capacity;
+  }
+  GEMMERY_HOST_DEVICE int page(int sequence, int index) const {
+    return table[sequence * table_stride + index];
+  }
+  GEMMERY_HOST_DEVICE bool is_length(int keys) const {
+    return unsigned(keys) <= unsigned(capacity);
+  }
+  GEMMERY_HOST_DEVICE bool is_page(int number) const { return unsigned(number) < unsigned(pages); }
+
+  // For lengths and a page table in host memory. Entries past a sequence's length may hold
+  // anything.
+  Status check_indices() const {
+    for (int sequence = 0; lengths && sequence < batch; ++sequence) {
+      const int keys = length(sequence);
+      if (!is_length(keys))
+        return fail(GEMMERY_INVALID, "lengths: lengths[%d] is %d, and the cache holds 0 to %d keys",
+                    sequence, keys, capacity);
+      for (int index = 0; table && index * page_size < keys; ++index)
+        if (!is_page(page(sequence, index)))
+          return fail(GEMMERY_INVALID,
+                      "page_table: page_table[%d, %d] is %d, and the cache has pages 0 to %d",
+                      sequence, index, page(sequence, index), pages - 1);
+    }
+    return GEMMERY_OK;
   }
 
   // How many keys a query sees. The causal mask is aligned to the end.

@@ -41,6 +41,8 @@ GEMMERY_HOST_DEVICE To bit_cast(const From& from) {
   return both.to;
 }
 
+GEMMERY_DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000u); }
+
 GEMMERY_DEVICE float widen(Fp32, float value) { return value; }
 GEMMERY_DEVICE float narrow(Fp32, float value) { return value; }
 GEMMERY_DEVICE double widen(Fp64, double value) { return value; }

@@ -74,6 +74,9 @@ typedef enum gemmery_activation {
    that list once for each group; or once, with a rank-3 B, and the groups' int32 ends before the
    output. Variants take gemmery_gemm_args, or these.
 
+   Ends that decrease, are negative or pass the rows are GEMMERY_INVALID in host memory. In a GPU's
+   memory they make the whole output NaN.
+
    "gemm_linear": C = activation(alpha A B + bias) + residual + beta C. Its Ds are the bias, which
    is one row, and the residual. Pass a 0x0 matrix for one that is absent.
    "gemm_gated": C = activation(alpha A B0) * (alpha A B1) + beta C. */
@@ -82,10 +85,10 @@ typedef struct gemmery_variant_args {
   float op_scale;         /* AddScale's; 1 with gemmery_gemm_args */
 
   /* Streamed input. The tile row at position t is m = (t + tile_idx_pivot_m) % tiles_m, and it
-     waits until chunk_signals[(m / tiles_per_chunk_m) % num_chunks] is not zero. */
+     waits until chunk_signals[(m / tiles_per_chunk_m) % num_chunks] is not zero. A wait that gives
+     up writes 1 + its chunk to the status, and makes those rows of the output NaN. */
   const uint32_t* chunk_signals; /* on the device; NULL: nothing waits */
-  uint32_t*
-      status; /* on the device, zeroed by the caller; a wait that gives up writes 1 + its chunk */
+  uint32_t* status;              /* on the device, zeroed by the caller */
   uint32_t tiles_per_chunk_m;
   int32_t tile_idx_pivot_m;
   uint32_t num_chunks;

@@ -1,6 +1,7 @@
 // A whole call to a GEMM variant: one problem, a batch, or groups.
 #pragma once
 
+#include "common/overlaps.hpp"
 #include "common/problem.hpp"
 #include "common/streaming.hpp"
 
@@ -60,6 +61,33 @@ struct Job {
   }
 
   bool empty() const { return members == 0 || (!listed && whole.empty()); }
+
+  // Whether a packed group can end there, if it starts at `start`.
+  GEMMERY_HOST_DEVICE bool can_end(int start, int end) const {
+    return start <= end && end <= whole.m;
+  }
+
+  // For ends that are in host memory.
+  Status check_ends() const {
+    for (int i = 0, start = 0; ends && i < members; start = ends[i++])
+      if (!can_end(start, ends[i]))
+        return fail(GEMMERY_INVALID,
+                    "ends: ends[%d] is %d, and must be from its group's start, %d, to the number "
+                    "of rows, %d",
+                    i, ends[i], start, whole.m);
+    return GEMMERY_OK;
+  }
+
+  // What a plan tells of the operands, whichever kernel runs.
+  void describe(Plan& plan) const {
+    if (listed) plan.operands_per_output = P::kOperands;
+    if constexpr (V::kBatching == kGrouped)
+      plan.check_indices = [](const Call& call) {
+        Job job;
+        GEMMERY_TRY(job.read(call));
+        return job.check_ends();
+      };
+  }
 
   // Of a batch or of packed groups. Whatever the ends hold, a group stays inside the matrices.
   GEMMERY_HOST_DEVICE P member(int index) const {
@@ -140,6 +168,8 @@ struct Job {
     if constexpr (V::kScalingB != kUnscaled)
       GEMMERY_TRY(unstack(t[P::kScalesB], "B's scales", members, scales_b_step));
     GEMMERY_TRY(whole.read(t));
+    const Lines<int32_t> line = {static_cast<int32_t*>(given.data), 1, members, members};
+    GEMMERY_TRY(check_apart(whole.c.bytes(), line.bytes(), "the ends"));
     return b_step ? check_apart(whole.c.bytes(), stack(whole.b[0], b_step), "B") : GEMMERY_OK;
   }
 
@@ -150,6 +180,21 @@ struct Job {
     GEMMERY_TRY(set_group_count(count / P::kOperands));
     listed = operands;
     for (int i = members - 1; i >= 0; --i) GEMMERY_TRY(whole.read(operands + i * P::kOperands));
+    return check_groups_apart();
+  }
+
+  // The groups run in any order, so none may write what another reads or writes.
+  Status check_groups_apart() const {
+    const auto output_of = [this](int group) {
+      return bytes_of(listed[(group + 1) * P::kOperands - 1]);
+    };
+    const SortedMatrices<kMostGroups, decltype(output_of)> outputs(members, output_of);
+    for (int i = 0; i < members * P::kOperands; ++i) {
+      const int group = i / P::kOperands;
+      if (const int writer = outputs.find_overlap(bytes_of(listed[i]), group); writer >= 0)
+        return fail(GEMMERY_INVALID, "overlap: the output of group %d overlaps %s of group %d",
+                    writer, (i + 1) % P::kOperands ? "an input" : "the output", group);
+    }
     return GEMMERY_OK;
   }
 

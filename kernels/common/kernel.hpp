@@ -40,6 +40,8 @@ struct Plan {
   float cost = 1;
   int operands_per_output = 0;  // where the operands are several lists, each ending in an output
   uint32_t outputs = 0;         // a bit for each operand that is written, unless that is the last
+  // Refuses a call whose operands hold a bad index. It is run only on operands in host memory.
+  Status (*check_indices)(const Call&) = nullptr;
 };
 
 struct Kernel {

@@ -39,10 +39,10 @@ class Blocks {
     return sizeof(Rows) + kWeights * across_ * (sizeof(Columns) + kept);
   }
 
-  float estimate_cycles(int threads) const {
+  float estimate_cycles() const {
     const float m = down_ * kMicroM, n = kWeights * across_ * kMicroN;
     const float each_k = m * n / (2 * kLanes) + (m + n) * 8 / kLanes;
-    return 1000 + ceil_div(blocks_, threads) * (each_k * gemm_.k + m * n * 8 / kLanes);
+    return 1000 + blocks_ * (each_k * gemm_.k + m * n * 8 / kLanes);
   }
 
   void compute_block(int64_t block, char* workspace) const {

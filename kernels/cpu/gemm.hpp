@@ -1,27 +1,35 @@
 // Threads take the blocks of one problem after another, with no wait between problems.
 #pragma once
 
-#include <omp.h>
-
 #include "common/options.hpp"
 #include "cpu/blocks.hpp"
+#include "cpu/threads.hpp"
 
 namespace gemmery::cpu {
 
 template <class Config>
 class CpuGemm {
  public:
+  // The cost is that of one thread, so that a release's choice, and with it the results' bits, do
+  // not depend on the threads. One thread has the largest blocks, and the workspace holds those
+  // too.
   static Status plan(const Call& call, Plan& plan) {
     CpuGemm gemm;
-    GEMMERY_TRY(gemm.prepare(call));
-    plan.workspace_bytes = gemm.workspace_.bytes();
-    plan.cost = gemm.cycles_;
+    GEMMERY_TRY(gemm.prepare(call, kAnyWorkspace));
+    if (!gemm.threads_) return GEMMERY_OK;
+    const Blocks<Config> alone(gemm.job_.whole, gemm.job_.scalars, 1);
+    WorkspaceLayout least;
+    least.add(alone.bytes());
+    plan.workspace_bytes = larger(gemm.workspace_.bytes(), least.bytes());
+    plan.cost =
+        kInGroups ? 1000 + gemm.work_ / (2 * kLanes) : alone.estimate_cycles() * gemm.job_.members;
     return GEMMERY_OK;
   }
 
   static Status run(const Call& call) {
     CpuGemm gemm;
-    GEMMERY_TRY(gemm.prepare(call));
+    GEMMERY_TRY(gemm.prepare(call, call.workspace_bytes));
+    GEMMERY_TRY(gemm.job_.check_ends());
     if (!gemm.threads_) return GEMMERY_OK;
     char* workspace = nullptr;
     GEMMERY_TRY(gemm.workspace_.locate(call, workspace));
@@ -38,26 +46,24 @@ class CpuGemm {
   }
 
  private:
-  Status prepare(const Call& call) {
-    constexpr bool kInGroups = Config::kBatching == kGrouped;
+  static constexpr bool kInGroups = Config::kBatching == kGrouped;
+
+  Status prepare(const Call& call, uint64_t room) {
     constexpr double kWorkForAThread = 1 << 18;  // with less, waking one costs more than it saves
     GEMMERY_TRY(job_.read(call));
     GEMMERY_TRY(read_options(call.options, nullptr, 0));
     if (job_.empty()) return GEMMERY_OK;
     const int copies = kInGroups ? 1 : job_.members;
-    double work = 0;
     for (int i = 0; i < job_.known_count(); ++i) {
       const Problem<Config> p = job_.known(i);
-      work += double(round_up(p.m, Config::kMicroM)) * p.n * p.k * copies * Config::kBs;
+      work_ += double(round_up(p.m, Config::kMicroM)) * p.n * p.k * copies * Config::kBs;
     }
-    threads_ = smaller<double>(omp_get_max_threads(), 1 + work / kWorkForAThread);
+    threads_ = smaller<double>(omp_get_max_threads(), 1 + work_ / kWorkForAThread);
     threads_each_ = ceil_div(threads_, copies);
     const Blocks<Config> first(job_.whole, job_.scalars, threads_each_);
     if (!kInGroups) threads_ = smaller<int64_t>(threads_, first.count() * copies);
     thread_bytes_ = kInGroups ? Blocks<Config>::kMostBytes : first.bytes();
-    workspace_.add(threads_ * thread_bytes_);
-    cycles_ = kInGroups ? 1000 + work / (2 * kLanes * threads_)
-                        : first.estimate_cycles(threads_each_) * ceil_div(copies, threads_);
+    add_thread_parts(workspace_, room, threads_, thread_bytes_);
     return GEMMERY_OK;
   }
 
@@ -65,7 +71,7 @@ class CpuGemm {
   WorkspaceLayout workspace_;
   int threads_ = 0, threads_each_;  // the latter for one problem
   int64_t thread_bytes_;
-  float cycles_ = 1;
+  double work_ = 0;  // multiplications
 };
 
 }  // namespace gemmery::cpu

@@ -1,9 +1,8 @@
 // Threads claim blocks of queries, the longest first. Where those are too few, the keys are split.
 #pragma once
 
-#include <omp.h>
-
 #include "common/options.hpp"
+#include "cpu/threads.hpp"
 #include "cpu_attention/block.hpp"
 
 namespace gemmery::cpu_attention {
@@ -15,7 +14,7 @@ class CpuAttention {
  public:
   static Status plan(const Arguments& arguments, const Call& call, Plan& plan) {
     CpuAttention attention;
-    GEMMERY_TRY(attention.prepare(arguments, call));
+    GEMMERY_TRY(attention.prepare(arguments, call, cpu::kAnyWorkspace));
     plan.workspace_bytes = attention.workspace_.bytes();
     plan.cost = attention.cycles_;
     return GEMMERY_OK;
@@ -23,42 +22,53 @@ class CpuAttention {
 
   static Status run(const Arguments& arguments, const Call& call) {
     CpuAttention attention;
-    GEMMERY_TRY(attention.prepare(arguments, call));
+    GEMMERY_TRY(attention.prepare(arguments, call, call.workspace_bytes));
+    GEMMERY_TRY(attention.call_.check_indices());
     char* workspace = nullptr;
     GEMMERY_TRY(attention.workspace_.locate(call, workspace));
 #pragma omp parallel num_threads(attention.threads_)
-    attention.work(reinterpret_cast<Block<C>*>(workspace)[omp_get_thread_num()],
-                   reinterpret_cast<Sums*>(workspace + attention.partials_offset_));
+    attention.work(
+        reinterpret_cast<Block<C>*>(workspace + attention.blocks_offset_)[omp_get_thread_num()],
+        reinterpret_cast<Sums*>(workspace));
     return GEMMERY_OK;
   }
 
  private:
-  Status prepare(const Arguments& arguments, const Call& call) {
-    constexpr int kMostSplits = 256, kKeysOfASplit = 256;  // Fewer keys are not worth combining.
-    constexpr double kCyclesForAThread = 1
-                                         << 14;  // With less, waking one costs more than it saves.
-    constexpr int kRowsLikePacking = 12;         // Packing a block takes about as long as these.
+  static constexpr int kMostSplits = 256;
+
+  // Neither the cost nor the splits depend on the threads, so the results' bits do not.
+  Status prepare(const Arguments& arguments, const Call& call, uint64_t room) {
+    constexpr double kCyclesForAThread = 1 << 14;  // With less, waking one does not pay.
+    constexpr int kRowsLikePacking = 12;           // Packing a block takes about as long as these.
     GEMMERY_TRY(call_.read<C>(arguments));
     const Option options[] = {{"splits", &splits_, 1, kMostSplits}};
     GEMMERY_TRY(read_options(call.options, options, 1));
     rows_ = int64_t(call_.q_len) * call_.group();
     streams_ = int64_t(call_.batch) * call_.kv_heads;
-    tiles_ = ceil_div(rows_, C::kBlockQ);
+    const int64_t whole_tiles = ceil_div(rows_, C::kBlockQ);
 
     const double keys = call_.visible(call_.q_len / 2, call_.capacity) + C::kBlockK / 2;
-    const double rows = round_up(rows_, kTileRows) + kRowsLikePacking * tiles_;
+    const double rows = round_up(rows_, kTileRows) + kRowsLikePacking * whole_tiles;
     const double cycles = streams_ * rows * keys * C::kHeadDim / kLanes;
     threads_ = smaller<double>(omp_get_max_threads(), 1 + cycles / kCyclesForAThread);
-    if (!splits_) {
-      const int64_t most =
-          smaller<int64_t>(ceil_div(call_.capacity + 1, kKeysOfASplit), kMostSplits);
-      splits_ = smaller(ceil_div(threads_, streams_ * tiles_), most);
-    }
+    if (!splits_) splits_ = choose_splits(streams_ * whole_tiles);
+    // Where the threads still outnumber the tasks, the blocks of queries are cut smaller.
+    const int64_t share = ceil_div(rows_, ceil_div(threads_, streams_ * splits_));
+    tile_rows_ =
+        smaller<int64_t>(round_up(larger<int64_t>(share, kRowsLikePacking), kTileRows), C::kBlockQ);
+    tiles_ = ceil_div(rows_, tile_rows_);
     threads_ = smaller<int64_t>(threads_, streams_ * tiles_ * splits_);
-    cycles_ = 1000 + cycles / threads_;
-    workspace_.add(threads_ * sizeof(Block<C>));
-    if (splits_ > 1) partials_offset_ = workspace_.add(streams_ * rows_ * splits_ * sizeof(Sums));
+    cycles_ = 1000 + cycles;
+    if (splits_ > 1) workspace_.add(streams_ * rows_ * splits_ * sizeof(Sums));
+    blocks_offset_ = cpu::add_thread_parts(workspace_, room, threads_, sizeof(Block<C>));
     return GEMMERY_OK;
+  }
+
+  // Enough for a large processor, as long as a split's keys far outweigh the combining of its rows.
+  int choose_splits(int64_t tasks) const {
+    constexpr int kWantedTasks = 64;
+    const int64_t least_keys = smaller<int64_t>(128 * round_up(rows_, kTileRows), 2048);
+    return smaller(ceil_div(kWantedTasks, tasks), larger<int64_t>(call_.capacity / least_keys, 1));
   }
 
   // A stream is a sequence with one KV head.
@@ -66,9 +76,9 @@ class CpuAttention {
 #pragma omp for schedule(dynamic)
     for (int64_t index = 0; index < streams_ * tiles_ * splits_; ++index) {
       const int64_t stream = index / splits_ / tiles_, split = index % splits_;
-      const int64_t first = (tiles_ - 1 - index / splits_ % tiles_) * C::kBlockQ;
+      const int64_t first = (tiles_ - 1 - index / splits_ % tiles_) * tile_rows_;
       const Rows rows = {int(stream / call_.kv_heads), int(stream % call_.kv_heads), first,
-                         int(smaller<int64_t>(C::kBlockQ, rows_ - first))};
+                         int(smaller<int64_t>(tile_rows_, rows_ - first))};
       const Sums* const sums = block.attend(call_, rows, split, splits_);
       for (int i = 0; i < rows.count; ++i) {
         if (splits_ == 1)
@@ -103,9 +113,9 @@ class CpuAttention {
 
   Attention call_;
   WorkspaceLayout workspace_;
-  uint64_t partials_offset_ = 0;
+  uint64_t blocks_offset_ = 0;
   int64_t streams_, rows_, tiles_;  // The last two are those of one stream.
-  int threads_, splits_ = 0;
+  int tile_rows_, threads_, splits_ = 0;
   float cycles_;
 };
 

@@ -86,7 +86,7 @@ class Block {
  public:
   using Sums = RowSums<C::kHeadDim>;
 
-  // Gives the rows' sums over that split of their keys.
+  // Gives the rows' sums over that split of their keys. No row's bits depend on the block's size.
   const Sums* attend(const Attention& call, const Rows& rows, int split, int splits) {
     const int length = call.length(rows.sequence), padded = round_up(rows.count, kTileRows);
     for (int row = 0; row < padded; ++row) {
@@ -97,7 +97,7 @@ class Block {
       sums_[row].clear();
     }
     const int end = visible_[padded - 1];
-    const int64_t each = round_up(ceil_div(end, splits), C::kBlockK);
+    const int64_t each = round_up(ceil_div(length, splits), C::kBlockK);
     for (int64_t key = split * each; key < smaller<int64_t>((split + 1) * each, end);
          key += C::kBlockK) {
       pack(call, rows, key, smaller<int>(C::kBlockK, end - key));
@@ -119,14 +119,11 @@ class Block {
       to[i] = cpu::load_floats<Element>(from + i * kLanes, kLanes);
   }
 
-  // Nothing past the length is read. A page that does not exist reads as zeros, as it does on a
-  // GPU.
+  // Nothing past the length is read.
   static const uint16_t* locate(const Attention& call, const HeadVectors<const uint16_t>& cache,
                                 const Rows& rows, int key) {
-    static constexpr uint16_t kZeros[C::kHeadDim] = {};
     if constexpr (C::kCache != Cache::kPaged) return cache.at(rows.sequence, key, rows.kv_head);
-    const int page = call.table[rows.sequence * call.table_stride + key / call.page_size];
-    if (page < 0 || page >= call.pages) return kZeros;
+    const int page = call.page(rows.sequence, key / call.page_size);
     return cache.at(page, key % call.page_size, rows.kv_head);
   }
 

@@ -1,9 +1,8 @@
 // For one block of tokens after another, the threads reorder it and then share out the tiles.
 #pragma once
 
-#include <omp.h>
-
 #include "common/options.hpp"
+#include "cpu/threads.hpp"
 #include "cpu_quantized/tile.hpp"
 
 namespace gemmery::cpu_quantized {
@@ -13,7 +12,7 @@ class QuantizedGemm {
  public:
   static Status plan(const Call& call, Plan& plan) {
     QuantizedGemm gemm;
-    GEMMERY_TRY(gemm.prepare(call));
+    GEMMERY_TRY(gemm.prepare(call, cpu::kAnyWorkspace));
     plan.workspace_bytes = gemm.workspace_.bytes();
     plan.cost = gemm.cycles_;
     return GEMMERY_OK;
@@ -21,18 +20,18 @@ class QuantizedGemm {
 
   static Status run(const Call& call) {
     QuantizedGemm gemm;
-    GEMMERY_TRY(gemm.prepare(call));
+    GEMMERY_TRY(gemm.prepare(call, call.workspace_bytes));
     if (gemm.job_.empty()) return GEMMERY_OK;
     char* workspace = nullptr;
     GEMMERY_TRY(gemm.workspace_.locate(call, workspace));
 #pragma omp parallel num_threads(gemm.threads_)
-    gemm.work(reinterpret_cast<Tile<C>*>(workspace)[omp_get_thread_num()],
-              reinterpret_cast<Floats*>(workspace + gemm.tokens_offset_));
+    gemm.work(reinterpret_cast<Tile<C>*>(workspace + gemm.tiles_offset_)[omp_get_thread_num()],
+              reinterpret_cast<Floats*>(workspace));
     return GEMMERY_OK;
   }
 
  private:
-  Status prepare(const Call& call) {
+  Status prepare(const Call& call, uint64_t room) {
     constexpr double kCyclesForAThread = 1 << 14;  // With less, waking one does not pay.
     constexpr int kTokensLikeUnpacking = 4;        // Unpacking takes about as long as these.
     GEMMERY_TRY(job_.read(call));
@@ -44,10 +43,9 @@ class QuantizedGemm {
     const double cycles = tokens * C::kBs * tiles_ * packed::kTileRows * Tile<C>::pitch_of(p.k);
     threads_ =
         smaller<double>(smaller(omp_get_max_threads(), tiles_), 1 + cycles / kCyclesForAThread);
-    cycles_ = 1000 + cycles / threads_;
-    workspace_.add(threads_ * sizeof(Tile<C>));
-    tokens_offset_ =
-        workspace_.add(smaller(p.m, C::kBlockM) * Tile<C>::pitch_of(p.k) * sizeof(Floats));
+    cycles_ = 1000 + cycles;  // for one thread, so that a release's choice does not depend on them
+    workspace_.add(smaller(p.m, C::kBlockM) * Tile<C>::pitch_of(p.k) * sizeof(Floats));
+    tiles_offset_ = cpu::add_thread_parts(workspace_, room, threads_, sizeof(Tile<C>));
     return GEMMERY_OK;
   }
 
@@ -66,7 +64,7 @@ class QuantizedGemm {
 
   Job<C> job_;
   WorkspaceLayout workspace_;
-  uint64_t tokens_offset_ = 0;
+  uint64_t tiles_offset_ = 0;
   int tiles_ = 0, threads_ = 0;
   float cycles_ = 1;
 };

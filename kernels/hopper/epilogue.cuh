@@ -43,12 +43,12 @@ class Epilogue {
     }
   }
 
-  // Nothing may be held.
+  // Nothing may be held. After a streamed input's time-out, the results are NaN.
   __device__ __forceinline__ void accept(typename L::Accumulators& accumulators, int member,
-                                         int row, int column) {
+                                         int row, int column, bool timed_out) {
     const auto& problem = arguments_.problem(member);
     const Scalars& scalars = arguments_.job.scalars;
-    const float factor = common_factor(problem, scalars);
+    const float factor = timed_out ? not_a_number() : common_factor(problem, scalars);
     if (factor != 1) scale(accumulators, factor);
     if constexpr (L::kLayer != kNoLayer) {
       apply_layer(accumulators, problem, row, column);

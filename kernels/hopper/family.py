@@ -153,7 +153,8 @@ class Block:
         scales = 4 * (self.rows + 1) if "block" in self.operation.scaling else 0
         stages = self.stages * ((self.tile_m + self.tile_n) * self.depth * 2 + scales)
         staging = warps * staging_buffers * 16 * self.chunk_columns * 2
-        return stages + staging + 8 * (2 * self.stages + warps + 2)
+        time_out_flag = 2 if self.operation.streamed else 0
+        return stages + staging + 8 * (2 * self.stages + warps + 2) + time_out_flag
 
 
 def block_for(point: Point) -> Block:

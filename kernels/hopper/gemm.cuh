@@ -40,7 +40,7 @@ class HopperGemm {
     HopperGemm gemm;
     GEMMERY_TRY(gemm.prepare(call, nullptr));
     plan.workspace_bytes = gemm.workspace_.bytes();
-    if (gemm.job().listed) plan.operands_per_output = Problem<L>::kOperands;
+    gemm.job().describe(plan);
     if (!gemm.multiplies_) return GEMMERY_OK;
     gemm.share_out(gemm.workers_.on_device);
     plan.cost = estimate_microseconds<L>(gemm.job().whole, gemm.schedule(), gemm.partial_bytes());

@@ -29,6 +29,7 @@ __device__ __forceinline__ void set_up(const typename L::Maps& maps, SharedMemor
   } else {
     init_barriers<L::kConsumerWarps, 1>(shared.chunk_loaded(0));
     if constexpr (L::kPingPong) init_barriers<2, 4>(shared.turn(0));
+    if constexpr (L::kStreamed) ptx::store_shared(shared.timed_out(), uint16_t(0));
   }
   ptx::fence_barrier_init();
 }
@@ -55,6 +56,7 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
   for (unsigned turn = 0;; ++turn) {
     Work work;
     const bool working = queue.next(work);
+    uint16_t timed_out = 0;
     const auto row = [&] {
       return place.first_row(work.row, arguments.job.streaming) + L::first_row(team_warp, 0);
     };
@@ -80,13 +82,14 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
         });
       }
       if (L::kPingPong && threadIdx.x % 32 == 0) ptx::barrier_arrive(shared.turn(team ^ 1));
+      if constexpr (L::kStreamed) timed_out = ptx::load_shared(shared.timed_out());
       if constexpr (!L::kPromotes) multiplier.finish(accumulators);
     }
 #pragma unroll 1
     while (epilogue.holding()) epilogue.store_held_chunk();
     if (!working) break;
     if (partials.settle(accumulators, work))
-      epilogue.accept(accumulators, work.member, row(), place.first_column(work.column));
+      epilogue.accept(accumulators, work.member, row(), place.first_column(work.column), timed_out);
     else
       epilogue.forget_held();
   }

@@ -251,7 +251,8 @@ struct Layout : Config {
       kStagingOffset + kConsumerWarps * C::kStagingBuffers * kChunkBytes;
   static constexpr int kScalesOffset = kBarrierOffset + 8 * (2 * C::kStages + kConsumerWarps + 2);
   static constexpr int kScaleBytes = kBlockScaled ? 4 * (C::kRows + 1) : 0;  // for each stage
-  static_assert(kScalesOffset + C::kStages * kScaleBytes == C::kSharedBytes,
+  static constexpr int kTimeOutOffset = kScalesOffset + C::kStages * kScaleBytes;
+  static_assert(kTimeOutOffset + (C::kStreamed ? sizeof(uint16_t) : 0) == C::kSharedBytes,
                 "family.py and this layout disagree about shared memory");
 
   // The first accumulator row of a warp of the team, in one of its blocks.
@@ -271,6 +272,8 @@ struct SharedMemory {
   __device__ uint32_t scales(int stage) const {
     return base + L::kScalesOffset + stage * L::kScaleBytes;
   }
+  // A flag, raised once any block of the cluster has given up waiting for streamed input.
+  __device__ uint32_t timed_out() const { return base + L::kTimeOutOffset; }
   __device__ uint32_t full(int stage) const { return barrier(stage); }
   __device__ uint32_t empty(int stage) const { return barrier(L::kStages + stage); }
   __device__ uint32_t turn(int team) const { return barrier(2 * L::kStages + team); }

@@ -131,8 +131,12 @@ class Loader {
                                                  Span rows) {
     if constexpr (L::kStreamed) {
       constexpr int kNanoseconds = 1000000;
-      if (waiter_.wait(arguments_.job.streaming, kNanoseconds, rows.origin / L::kRows))
-        ptx::fence_global_for_tma();
+      if (!waiter_.wait(arguments_.job.streaming, kNanoseconds, rows.origin / L::kRows)) return;
+      // The other blocks may get some of these rows from this one, even if their own waits succeed.
+      if (waiter_.gave_up())
+        for (int rank = 0; rank < L::kClusterSize; ++rank)
+          ptx::publish_in_block(shared_.timed_out(), rank, 1);
+      ptx::fence_global_for_tma();
     } else if constexpr (L::kBatching == kGrouped) {
       if (work.member == acquired_) return;
       acquired_ = work.member;

@@ -287,6 +287,16 @@ GEMMERY_PTX void store_shared(uint32_t to, float4 value) {
                : "memory");
 }
 
+// The whole cluster sees the value before anything that this thread does next.
+GEMMERY_PTX void publish_in_block(uint32_t to, uint32_t rank, uint16_t value) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "st.shared::cluster.u16 [remote], %2; }" ::"r"(to),
+      "r"(rank), "h"(value)
+      : "memory");
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+}
+
 GEMMERY_PTX float4 load_shared_in_block(uint32_t from, uint32_t rank) {
   float4 value;
   asm volatile(

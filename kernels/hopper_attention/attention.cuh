@@ -49,6 +49,7 @@ class HopperAttention {
     GEMMERY_TRY(attention.prepare(arguments, call));
     plan.workspace_bytes = attention.workspace_.bytes();
     plan.cost = attention.scheduler_.nanoseconds;
+    plan.check_indices = check_indices;
     return GEMMERY_OK;
   }
 
@@ -59,6 +60,16 @@ class HopperAttention {
   }
 
  private:
+  static Status check_indices(const Call& call) {
+    Arguments arguments;
+    Attention attention;
+    GEMMERY_TRY(arguments.read(call));
+    GEMMERY_TRY(attention.read<C>(arguments));
+    return attention.check_indices();
+  }
+
+  // The work is divided for the whole device, so the workspace and the results' bits are the same
+  // in every context. Only the grid follows the context's SMs.
   Status prepare(const Arguments& a, const Call& call) {
     Attention& attention = parameters_.call;
     GEMMERY_TRY(attention.read<C>(a));
@@ -72,8 +83,9 @@ class HopperAttention {
     if (C::kCache == Cache::kPaged && attention.page_size % 8)
       return fail(GEMMERY_UNSUPPORTED, "page_size: it is %d, and must be a multiple of 8",
                   attention.page_size);
-    GEMMERY_TRY(gpu::find_context(call.stream, context_));
-    GEMMERY_TRY(scheduler_.plan(attention, context_.sms, splits));
+    int device_sms;
+    GEMMERY_TRY(gpu::count_multiprocessors(device_sms));
+    GEMMERY_TRY(scheduler_.plan(attention, device_sms, splits));
 
     const Schedule& schedule = parameters_.schedule = scheduler_.schedule;
     if (scheduler_.is_dynamic) counter_offset_ = workspace_.add(sizeof(uint32_t));
@@ -131,8 +143,10 @@ class HopperAttention {
 
   Status launch(const Call& call) {
     static gpu::PerContext prepared;
+    gpu::Context context;
     int done;
-    GEMMERY_TRY(prepared.get(context_, done, [](const gpu::Context& context, int& value) {
+    GEMMERY_TRY(gpu::find_context(call.stream, context));
+    GEMMERY_TRY(prepared.get(context, done, [](const gpu::Context& context, int& value) {
       value = 1;
       return gpu::allow_shared_memory(reinterpret_cast<const void*>(attention_kernel<C>),
                                       context.device, C::kSharedBytes);
@@ -148,7 +162,7 @@ class HopperAttention {
       schedule.taken = reinterpret_cast<uint32_t*>(workspace + counter_offset_);
       GEMMERY_TRY(gpu::launch(clear_counter<C>, {1, 1, call.stream}, schedule.taken));
     }
-    const unsigned blocks = smaller(schedule.count, context_.sms);
+    const unsigned blocks = smaller(schedule.count, context.sms);
     GEMMERY_TRY(
         gpu::launch(attention_kernel<C>,
                     {blocks, C::kThreads, call.stream, scheduler_.is_dynamic, C::kSharedBytes},
@@ -160,7 +174,6 @@ class HopperAttention {
 
   Parameters parameters_;
   Scheduler<C> scheduler_;
-  gpu::Context context_;
   WorkspaceLayout workspace_;
   uint64_t counter_offset_ = 0, values_offset_ = 0, statistics_offset_ = 0;
 };

@@ -38,6 +38,8 @@ class Consumer {
         work = attend_overlapped(output, softmax, blocks);
       else
         work = attend_in_order(output, softmax, blocks);
+      if (C::kCache != Cache::kNone && work.has_bad_index)
+        softmax.sum[0] = softmax.sum[1] = not_a_number();
       softmax.finish();
       store(work, output, softmax);
     }

@@ -14,7 +14,7 @@ OTHER_REGISTERS = 28  # that a consumer needs besides its matrices
 
 def shared_bytes(head_dim: int, tile_q: int, tile_k: int, stages: int) -> int:
     """The queries, the rings of keys and of values, their barriers, and the work's description."""
-    return 2 * head_dim * (tile_q + 2 * stages * tile_k) + 8 * (4 * stages + 2) + 32
+    return 2 * head_dim * (tile_q + 2 * stages * tile_k) + 8 * (4 * stages + 2) + 36
 
 
 def head_dim_of(operation: Any) -> int:

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <stddef.h>
 
 #include "common/attention.hpp"
 #include "common/divisor.hpp"
@@ -29,7 +30,7 @@ struct TensorMaps {
 // longest to the shortest, while the keys of a section stay in L2.
 struct Schedule {
   int packed_heads, tokens;  // that share a consumer's rows
-  Divisor by_packed_heads;
+  Divisor by_packed_heads, by_page_size;
   int streams, section_streams, tiles, splits;
   int count;
   uint32_t* taken;  // counts the work that blocks have claimed; if null, they take it by turns
@@ -53,7 +54,8 @@ struct Work {
   int sequence, head, token, split;  // the head and the token are the tile's first
   int first_block, blocks;           // a negative count says that no work is left
   int length;
-  int whole_keys;  // those that fill whole boxes: see Producer::load_keys
+  int whole_keys;          // those that fill whole boxes: see Producer::load_keys
+  uint16_t has_bad_index;  // The length or a page is out of range, so the rows are to be NaN.
 };
 
 template <class C>
@@ -90,6 +92,9 @@ struct SharedMemory {
   __device__ uint32_t queries_full() const { return barrier(4 * C::kStages); }
   __device__ uint32_t queries_empty() const { return barrier(4 * C::kStages + 1); }
   __device__ Work& work() const { return *reinterpret_cast<Work*>(bytes + kWorkOffset); }
+  __device__ uint32_t has_bad_index() const {
+    return base() + kWorkOffset + offsetof(Work, has_bad_index);
+  }
 
   __device__ __forceinline__ void init_barriers() const {
 #pragma unroll

@@ -45,6 +45,8 @@ class Producer {
 
     // The splits divide the keys that there are, which only the device may know.
     work.length = __shfl_sync(~0u, call_.length(work.sequence), 0);
+    work.has_bad_index = C::kCache != Cache::kNone && !call_.is_length(work.length);
+    if (work.has_bad_index) work.length = 0;
     work.whole_keys = work.length - unsigned(work.length) % box_keys();
     const unsigned keys = call_.visible(work.token + C::kConsumers * s.tokens - 1, work.length);
     const unsigned blocks = (keys + C::kTileK - 1) / C::kTileK;
@@ -55,22 +57,27 @@ class Producer {
   }
 
   // Blocks go from last to first, in the order in which the consumers need the operands. The first
-  // keys need not wait for the previous work to be done with its queries.
-  __device__ __forceinline__ void load(const Work& work) {
+  // keys need not wait for the previous work to be done with its queries. Pages are looked up a
+  // block ahead, since with small pages this warp's time bounds the kernel's.
+  __device__ __forceinline__ void load(Work work) {
     const int kv_head = unsigned(work.head) / call_.group();
-    int block = work.first_block + work.blocks - 1, page = 0;
+    int block = work.first_block + work.blocks - 1, page = 0, next_page = 0;
     if (work.blocks) {
-      page = page_of_lane(work, block);
+      page = page_of_lane(work, block), next_page = page_of_lane(work, larger(block - 1, 0));
       load_keys(Shared::kKeys, work, kv_head, block, page);
+      work.has_bad_index = any_is_missing(page);
     }
     load_queries(work);
+    unsigned highest_page = page;  // A negative one counts as high.
 #pragma unroll 1
     for (; block >= work.first_block; --block) {
       const int values_page = page;
       const auto values = ring_;
       ring_.advance();
       if (block > work.first_block) {
-        page = page_of_lane(work, block - 1);
+        page = next_page, next_page = page_of_lane(work, larger(block - 2, 0));
+        highest_page = larger<unsigned>(highest_page, page);
+        if (C::kCache == Cache::kPaged && block - 1 == work.first_block) report_pages(highest_page);
         load_keys(Shared::kKeys, work, kv_head, block - 1, page);
       }
       load_keys(Shared::kValues, work, kv_head, block, values_page, values);
@@ -103,15 +110,28 @@ class Producer {
 
   // The index in its sequence of the page that a box lies in.
   __device__ __forceinline__ int page_index(const Work& work, int block, int box) const {
-    return unsigned(smaller(block * C::kTileK + box * box_keys(), work.length - 1)) /
-           call_.page_size;
+    return schedule_.by_page_size.divide(
+        smaller(block * C::kTileK + box * box_keys(), work.length - 1));
   }
 
-  // Each lane looks up the page of one box. TMA reads a page that does not exist as zeros.
+  // Each lane looks up the page of one box.
   __device__ __forceinline__ int page_of_lane(const Work& work, int block) const {
     if constexpr (C::kCache != Cache::kPaged) return work.sequence;
-    return call_
-        .table[work.sequence * call_.table_stride + page_index(work, block, threadIdx.x % 32)];
+    return call_.page(work.sequence, page_index(work, block, threadIdx.x % 32));
+  }
+
+  // It is safe to load a missing page, since TMA then gives zeros and touches no memory.
+  __device__ __forceinline__ bool any_is_missing(int page) const {
+    if constexpr (C::kCache != Cache::kPaged) return false;
+    return __any_sync(~0u, !call_.is_page(page));
+  }
+
+  // The consumers read this only once they have the last keys, whose barrier publishes it. Through
+  // a pointer, the store would move this loop's addresses out of uniform registers, and cost 30%.
+  __device__ __forceinline__ void report_pages(int highest_page) const {
+    const uint16_t missing = any_is_missing(highest_page);
+    if (ptx::elect_one()) ptx::store_shared(shared_.has_bad_index(), missing);
+    __syncwarp();
   }
 
   __device__ __forceinline__ void load_keys(typename Shared::Ring ring, const Work& work,

@@ -24,6 +24,7 @@ class Scheduler {
     s.streams = call.batch * (call.heads / s.packed_heads);
     s.section_streams = call.causal ? streams_in_l2(call) : 1;
     s.keys_are_read_once = s.tiles == 1 && s.packed_heads == call.group();
+    s.by_page_size = Divisor::of(call.page_size);
     s.box_keys = C::kTileK;
     if (C::kCache == Cache::kPaged)
       while (call.page_size % s.box_keys || C::kTileK % s.box_keys) s.box_keys -= 8;

@@ -37,12 +37,13 @@ class Epilogue {
   using Row = typename Mma::Accumulator[B::kAcross];
 
  public:
+  // After a streamed input's time-out, the results are NaN.
   GEMMERY_DEVICE Epilogue(const Arguments<B>& arguments, const Problem<B>& problem,
-                          const Work& work)
+                          const Work& work, bool timed_out)
       : arguments_(arguments),
         problem_(problem),
         work_(work),
-        factor_(common_factor(problem, arguments.job.scalars)) {}
+        factor_(timed_out ? not_a_number() : common_factor(problem, arguments.job.scalars)) {}
 
   // (row, column) is the tile's. With cshuffle, the block must be done with its shared memory.
   GEMMERY_DEVICE void run(typename B::Accumulators& accumulators, int row, int column,

@@ -24,7 +24,7 @@ class TileGemm {
     TileGemm gemm;
     GEMMERY_TRY(gemm.prepare(call, nullptr));
     plan.workspace_bytes = gemm.workspace_.bytes();
-    if (gemm.job().listed) plan.operands_per_output = Problem<B>::kOperands;
+    gemm.job().describe(plan);
     if (!gemm.idle_) plan.cost = gemm.estimate();
     return GEMMERY_OK;
   }

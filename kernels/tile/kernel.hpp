@@ -24,6 +24,19 @@ GEMMERY_DEVICE auto queue_of(const Arguments<B>& arguments) {
     return WorkQueue<B::kBatching == kBatched>(arguments.schedule, worker);
 }
 
+// A barrier that gives every thread the first one's flag. The tile must have left shared memory.
+GEMMERY_DEVICE bool sync_and_share(bool flag, [[maybe_unused]] char* shared) {
+#ifdef __HIP__  // Its __syncthreads_or needs ROCm's device library.
+  if (threadIdx.x == 0) *shared = flag;
+  __syncthreads();
+  flag = *shared;
+  __syncthreads();
+  return flag;
+#else
+  return __syncthreads_or(threadIdx.x == 0 && flag);
+#endif
+}
+
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kBlocksPerUnit)
     gemm_kernel(const Arguments<B> arguments) {
@@ -35,10 +48,11 @@ __global__ void __launch_bounds__(B::kThreads, B::kBlocksPerUnit)
   auto queue = queue_of(arguments);
   [[maybe_unused]] gpu::ChunkWaiter waiter;
   for (Work work; queue.next(work);) {
+    bool timed_out = false;
     if constexpr (B::kStreamed) {
       work.row = arguments.job.streaming.row_at(work.row);
       if (B::thread() == 0) waiter.wait(arguments.job.streaming, arguments.ticks_a_ms, work.row);
-      __syncthreads();  // the rows have arrived
+      timed_out = sync_and_share(waiter.gave_up(), shared);
     }
     const Problem<B> problem = B::kBatching == kGrouped ? arguments.table[work.member].problem
                                                         : arguments.job.member(work.member);
@@ -48,7 +62,7 @@ __global__ void __launch_bounds__(B::kThreads, B::kBlocksPerUnit)
       Mainloop<B>(problem, work, row, column, arguments.job.scalars.op_scale, shared, accumulators)
           .run();
     if constexpr (B::kShuffleColumns > 0) __syncthreads();  // the main loop has left shared memory
-    Epilogue<B>(arguments, problem, work).run(accumulators, row, column, shared);
+    Epilogue<B>(arguments, problem, work, timed_out).run(accumulators, row, column, shared);
     if constexpr (!B::kPersistent) break;
     __syncthreads();  // the tile has left shared memory
   }

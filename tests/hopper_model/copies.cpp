@@ -133,6 +133,12 @@ Action decode_mbarrier(const Text& text) {
 
 Action decode_copy(const Text& text) {
   if (text.has("cp.async.bulk.tensor")) return decode_tensor_copy(text);
+  if (text.has("tensormap.replace"))  // The five of retarget_tensor_map, which each name the map.
+    return [](In o) {
+      TensorMap& map = **o.place<TensorMap*>(0);
+      map.data = *o.place<char*>(1);
+      map.extents[0] = o[3], map.extents[1] = o[5], map.strides[1] = o[7], map.box[1] = o[9];
+    };
   if (text.has("cp.async.bulk.prefetch.L2")) return prefetch_bytes;
   if (text.has("cp.async.bulk.shared")) return load_bytes;
   if (text.has("cp.async.bulk.commit_group")) return [](In) { thread->stores.commit(); };

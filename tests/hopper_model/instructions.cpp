@@ -91,6 +91,12 @@ Action decode_memory(const Text& text) {
       if (block_of(from).running == 0) fault("a block reads the memory of one that has ended");
       for (int i = 0; i < 4; ++i) memcpy(o.place<char>(2 + i), in_shared(from, 16) + 4 * i, 4);
     };
+  if (text.has("st.shared::cluster.u16"))
+    return [](In o) {
+      const uint32_t to = in_block(o[0], o[1]);
+      if (block_of(to).running == 0) fault("a block writes the memory of one that has ended");
+      memcpy(in_shared(to, 2), o.place<char>(2), 2);
+    };
   if (text.has("st.shared.v4"))
     return [](In o) {
       for (int i = 0; i < 4; ++i) memcpy(in_shared(o[0], 16) + 4 * i, o.place<char>(1 + i), 4);
@@ -102,6 +108,8 @@ Action decode_memory(const Text& text) {
   if (text.has("st.release.gpu.global.u64")) return [](In o) { **o.place<uint64_t*>(0) = o[1]; };
   if (text.has("ld.acquire.gpu.global.u64"))
     return [](In o) { *o.place<uint64_t>(0) = **o.place<uint64_t*>(1); };
+  if (text.has("ld.acquire.sys.global.u32"))
+    return [](In o) { *o.place<uint32_t>(0) = **o.place<uint32_t*>(1); };
   if (text.has("red.global.add.v4.f32"))
     return [](In o) {
       for (int i = 0; i < 4; ++i) (*o.place<float*>(0))[i] += *o.place<float>(1 + i);
@@ -112,6 +120,11 @@ Action decode_memory(const Text& text) {
 Action decode_threads(const Text& text) {
   if (text.has("elect.sync"))
     return [](In o) { ballot(true), *o.place<uint32_t>(0) = thread->index % kLanes == 0; };
+  if (text.has("globaltimer"))  // Each look at the clock takes 10 microseconds.
+    return [](In o) {
+      static uint64_t nanoseconds;
+      *o.place<uint64_t>(0) = nanoseconds += 10000;
+    };
   if (text.has("barrier.cluster.arrive")) return [](In) { arrive_in_cluster(); };
   if (text.has("barrier.cluster.wait")) return [](In) { wait_for_cluster(); };
   if (const bool waits = text.has("bar.sync"); waits || text.has("bar.arrive"))
@@ -122,7 +135,7 @@ Action decode_threads(const Text& text) {
 // The model has no caches, no weak ordering and no register file, and its grids never overlap.
 Action decode_ignored(const Text& text) {
   for (const char* part : {"prefetch.tensor", "prefetch.global", "createpolicy", "fence.",
-                           "setmaxnreg", "griddepcontrol"})
+                           "setmaxnreg", "griddepcontrol", "nanosleep"})
     if (text.has(part)) return [](In) {};
   return nullptr;
 }

@@ -28,6 +28,10 @@ def built(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("contexts"), "sm_90a")
     project.write_sweep(HOPPER, WIDE_TILE)
     project.scons("kernels")
+    attention = {"family": "hopper_attention", "tile_q": 64}
+    cached = {"head_dim": 64, "cache": "contiguous"}
+    project.write_sweep(attention, name="a", variant=cached, layout="r", problems={})
+    project.scons("sweep=a", "kernels")
     project.scons("sweep=elementwise", "kernels", "only=gemm_bf16*square_to_bf16*")
     return project
 
@@ -171,6 +175,21 @@ def test_a_workspace_that_one_context_planned_serves_another(built, primary, gre
             product = Product(*built.libraries(pattern), 256, 64 * sms, 256, options)
         with current(runner.context):
             product.check()
+
+
+@pytest.mark.parametrize("batch", [1, 3, 5, 9, 40])
+def test_attention_has_one_workspace_and_one_result_in_every_context(built, primary, green, batch):
+    """The few SMs alone would split the keys otherwise, or would claim their work by a counter."""
+    torch = pytest.importorskip("torch")
+    library = gemmery.load(*built.libraries("attention*"))
+    q, k, v = (torch.randn(batch, n, 4, 64, device="cuda").bfloat16() for n in (1, 2048, 2048))
+    lengths = torch.full((batch,), 2000, dtype=torch.int32, device="cuda")
+    expected = library.attention(q, k, v, lengths=lengths)  # This caches the plan.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(int(green.stream))):
+        found = library.attention(q, k, v, lengths=lengths)
+    checked(cu.cuStreamSynchronize(green.stream))
+    assert torch.equal(found, expected)
 
 
 def test_numpy_arrays_and_an_elementwise_kernel(built, green):

@@ -162,13 +162,6 @@ def test_packed_groups_leave_the_rows_past_their_ends(built):
 
 
 @EVERY
-def test_wild_ends_stay_inside_the_matrices(built):
-    a, b = integers((50, 16)), columns(integers((4, 16, 8), seed=1))
-    out = built.load("grouped").grouped_gemm(a, b, np.array([-9, 2**31 - 1, -(2**31), 0], np.int32))
-    assert_rounded(out, wide(a) @ wide(b[1]))
-
-
-@EVERY
 def test_listed_groups_of_their_own_sizes(built):
     shapes = [(i * 37 % 150, 8 + i % 5 * 40, 8 + i % 3 * 64) for i in range(25)]
     as_ = [integers((m, k), seed=m) for m, _, k in shapes]

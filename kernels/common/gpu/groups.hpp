@@ -2,6 +2,7 @@
 // only on the device, and the workers of one persistent launch then walk it.
 #pragma once
 
+#include "common/divisor.hpp"
 #include "common/gpu/launch.hpp"
 #include "common/job.hpp"
 #include "common/tile_schedule.hpp"
@@ -43,14 +44,14 @@ class GroupTable {
     Group<V> groups[kGroups];
   };
 
-  // `tiles` is exact for listed groups, and an upper bound for packed ones in order.
+  // `tiles` is exact for listed groups, and an upper bound for packed ones.
   Status plan(const Job<V>& job, const TileShape& tile, WorkspaceLayout& workspace,
               int64_t& tiles) {
     tile_ = tile;
     offset_ = workspace.add(job.members * sizeof(Entry));
     tiles = job.listed ? 0 : (job.members - 1) * tile.count(1, job.whole.n);
     for (int i = 0; i < job.known_count(); ++i) tiles += tile.count(job.known(i).m, job.known(i).n);
-    if (tiles * (job.listed ? 1 : job.members) <= INT32_MAX / 2) return GEMMERY_OK;
+    if (tiles <= INT32_MAX / 2) return GEMMERY_OK;
     return fail(GEMMERY_UNSUPPORTED, "tiles: %ld tiles in %d groups are too many", tiles,
                 job.members);
   }
@@ -65,16 +66,36 @@ class GroupTable {
   uint64_t offset_;
 };
 
+// Every thread of the grid takes part. It need not be fast.
+template <class Bits>
+GEMMERY_DEVICE void fill_with_nan(const Lines<Bits>& matrix) {
+  const Lines<char> bytes = matrix.bytes();  // All ones is a NaN in every output type.
+  for (int64_t line = blockIdx.x; line < bytes.lines; line += gridDim.x)
+    for (int64_t at = threadIdx.x * 2; at < bytes.length; at += blockDim.x * 2)
+      *reinterpret_cast<uint16_t*>(bytes.data + line * bytes.pitch + at) = UINT16_MAX;
+}
+
+// With a bad end, no row's group is known. The table then has no tile, and the output is all NaN.
 template <class V, class Entry>
-__global__ void tabulate_packed(Job<V> job, TileShape tile, typename Entry::Template shared,
-                                Entry* table) {
+__global__ void tabulate_packed(Job<V> job, TileShape tile, Divisor by_tile_m,
+                                typename Entry::Template shared, Entry* table) {
   launch_next_grid();
   wait_for_previous_grid();
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  unsigned rows_before = 0;
+  bool in_order = true;
+#pragma unroll 8
+  for (int i = 0, start = 0; i < job.members; ++i) {
+    const int end = job.ends[i];
+    in_order &= job.can_end(start, end);
+    rows_before += (i < index) * by_tile_m.divide(unsigned(end) - start + tile.m - 1);
+    start = end;
+  }
+  if (!in_order) fill_with_nan(job.whole.c);
   if (index >= job.members) return;
-  int rows_before = 0;
-  for (int i = 0; i < index; ++i) rows_before += unsigned(job.group_rows(i) + tile.m - 1) / tile.m;
-  table[index].set(job.member(index), tile, rows_before * tile.count(1, job.whole.n));
+  Problem<V> problem = job.member(index);
+  if (!in_order) problem.m = rows_before = 0;
+  table[index].set(problem, tile, rows_before * tile.count(1, job.whole.n));
   table[index].complete(shared);
 }
 
@@ -94,7 +115,8 @@ Status GroupTable<V, Entry>::write(const Job<V>& job, const Template& shared, ch
   Launch how = {1, kThreads, stream, overlap};
   if (!job.listed) {
     how.blocks = ceil_div(job.members, kThreads);
-    return launch(tabulate_packed<V, Entry>, how, job, tile_, shared, entries(workspace));
+    return launch(tabulate_packed<V, Entry>, how, job, tile_, Divisor::of(tile_.m), shared,
+                  entries(workspace));
   }
   Page page = {};
   for (int first = 0, tiles = 0; first < job.members; first += Page::kGroups) {

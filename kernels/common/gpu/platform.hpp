@@ -141,6 +141,7 @@ inline Status run_on_host_operands(const Kernel& kernel, Call call, float* milli
   constexpr int kTimedRuns = 20;
   Plan plan;
   GEMMERY_TRY(kernel.plan(call, plan));
+  if (plan.check_indices) GEMMERY_TRY(plan.check_indices(call));
   const Tensor* const host = call.operands;
   DeviceCopies copies = {static_cast<Tensor*>(malloc(call.operand_count * sizeof(Tensor)))};
   if (!copies.operands) return fail(GEMMERY_DEVICE_ERROR, "memory: the host has none left");

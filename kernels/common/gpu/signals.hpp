@@ -46,7 +46,8 @@ inline Status ticks_a_millisecond(int& ticks) { return ticks = 1000000, GEMMERY_
 
 #endif
 
-// One thread's waits. After one has given up, the rest return at once: the result is lost anyway.
+// One thread's waits. After one has given up, the rest return at once, and the caller must make the
+// results of all those rows NaN.
 class ChunkWaiter {
  public:
   // True if it looked at a signal, and so has acquired something new.
@@ -66,6 +67,8 @@ class ChunkWaiter {
     }
     return true;
   }
+
+  GEMMERY_DEVICE bool gave_up() const { return arrived_ == kGaveUp; }
 
  private:
   static constexpr uint32_t kNone = ~0u, kGaveUp = ~1u;  // beyond any tile row's chunk

@@ -189,10 +189,18 @@ class PlannedCall:
         call.size = stated_size(call)
         self._reference = ctypes.byref(call)
         self._run = binary.dll.gemmery_run
-        choice = _Choice()
+        self.plan()
+
+    def plan(self, threads: int | None = None) -> None:
+        """Sizes the workspace. A later plan keeps the first one's kernel and options.
+
+        On the cpu the size depends on OpenMP's number of threads, which is noted if it is given.
+        """
+        call, choice = self._call, _Choice()
         choice.size = stated_size(choice)
-        if status := binary.dll.gemmery_plan(self._reference, ctypes.byref(choice)):
-            raise binary.error(status)
+        if status := self._binary.dll.gemmery_plan(self._reference, ctypes.byref(choice)):
+            raise self._binary.error(status)
+        self.threads, self.workspace_bytes = threads, choice.workspace_bytes
         call.kernel, call.options = choice.kernel, choice.options
         call.workspace_bytes = choice.workspace_bytes
         self.choice = Choice(

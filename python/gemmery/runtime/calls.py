@@ -158,7 +158,6 @@ class Plan:
             for slot, (position, offset) in zip(self.call.slots(call.pointers), places, strict=True)
             if position >= 0
         ]
-        self.workspace_bytes = self.call.choice.workspace_bytes
         self.copied = [(position, *copy) for position, copy in arrays.copied.items()]
         self.new = [
             (position, view.shape, view.strides, adapter.framework_type(view.dtype), zeroed)

@@ -48,5 +48,5 @@ def writing(binary: Binary, first: Any, outputs: Sequence[Any]) -> AbstractConte
 
 
 def launch(plan: Plan) -> None:
-    workspace = cupy.cuda.alloc(plan.workspace_bytes)
+    workspace = cupy.cuda.alloc(plan.call.workspace_bytes)
     plan.call.launch(cupy.cuda.get_current_stream().ptr, workspace.ptr)

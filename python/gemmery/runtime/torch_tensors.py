@@ -21,6 +21,7 @@ PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _WIDEST_ELEMENT = 8
 _LARGEST_TENSOR = 1 << 40  # bytes
 _is_grad_enabled = torch.is_grad_enabled
+_get_num_threads = torch.get_num_threads
 # These are the allocators that Inductor's code calls. They take a third of torch.empty's time.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
@@ -161,10 +162,13 @@ def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
         if zeroed:
             output.zero_()
     plan.point_at(addresses)
-    if plan.workspace_bytes:
+    call = plan.call
+    if gpu < 0 and call.threads != _get_num_threads():
+        call.plan(_get_num_threads())
+    if call.workspace_bytes:
         # It comes from PyTorch's allocator on each call: a kept one would race between streams.
-        workspace = empty((plan.workspace_bytes,), (1,), torch.uint8)
-        plan.call.launch(stream, workspace.data_ptr())
+        workspace = empty((call.workspace_bytes,), (1,), torch.uint8)
+        call.launch(stream, workspace.data_ptr())
     else:
-        plan.call.launch(stream, 0)
+        call.launch(stream, 0)
     return made
