@@ -158,6 +158,11 @@ int hipStreamCreate(hipStream_t* stream) {
 int hipStreamSynchronize(hipStream_t) { return capturing ? hipErrorInvalidValue : hipSuccess; }
 int hipStreamBeginCapture(hipStream_t, int) { return capturing = new Graph, 0; }
 int hipStreamEndCapture(hipStream_t, Graph** graph) { return *graph = capturing, capturing = 0, 0; }
+hipError_t hipStreamGetCaptureInfo(hipStream_t, hipStreamCaptureStatus* status,
+                                   unsigned long long* id) {
+  *status = capturing ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+  return *id = reinterpret_cast<uintptr_t>(capturing), hipSuccess;
+}
 int hipGraphInstantiateWithFlags(Graph** copy, Graph* graph, long) {
   return *copy = new Graph(*graph), 0;
 }

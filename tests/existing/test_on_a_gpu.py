@@ -1,9 +1,12 @@
 """Unchanged CUDA: public kernels, the examples, and points that the GPU has no room for."""
 
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from existing.scaling import Scaling, X, Y
+from gemmery import UnsupportedError
 from gemmery.toolchains.sealing import read_sealed
 from support import ROOT, Project, shared_file
 from workbench import Workbench
@@ -72,6 +75,86 @@ def outcomes(rows):
 def test_partial_results_and_a_launcher_that_takes_no_stream(tmp_path, name, lack):
     rows, _ = swept(tmp_path, HERE / f"{name}.yaml", "package")
     assert outcomes(rows) == [("ok", ""), ("unsupported", lack)]
+
+
+LINGERING = """\
+__constant__ float weight[2];
+// The index hides the load from the compiler until the wait is over, so that calls would overlap.
+__global__ void scale(const float* x, float* y, int n) {
+  long long waited = 0;
+  for (const long long start = clock64(); waited < 2000000;) waited = clock64() - start;
+  y[threadIdx.x] = weight[waited & 1] * x[threadIdx.x];
+}
+"""
+
+
+@pytest.mark.gpu
+def test_each_stream_thread_and_graph_gets_its_own_constants(tmp_path):
+    torch = pytest.importorskip("torch")
+    arguments = [X, Y, "n", {"name": "weight", "shape": [2], "role": "constant"}]
+    lib = Scaling(tmp_path, "cu", LINGERING, arguments, {"block": "n", "grid": 1}).library()
+    x, ys = torch.ones(32, device="cuda"), torch.zeros(2, 8, 32, device="cuda")
+    weights = [torch.full((2,), value, device="cuda") for value in (2.0, 3.0)]
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+
+    def calls(side):
+        with torch.cuda.stream(streams[side]):
+            for y in ys[side]:
+                lib.run("scale", x, y, weights[side])
+
+    def captured(*sides):
+        graph, origin = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        with torch.cuda.graph(graph, stream=origin):
+            for side in sides:
+                streams[side].wait_stream(origin)
+                calls(side)
+            for side in sides:
+                origin.wait_stream(streams[side])
+        return graph
+
+    def replay(side):
+        with torch.cuda.stream(streams[side]):
+            graphs[side].replay()
+
+    def check(*jobs, threads=1):
+        for _ in range(5):
+            ys.zero_()
+            torch.cuda.synchronize()
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(lambda side: jobs[side](side), range(len(jobs))))
+            torch.cuda.synchronize()
+            assert [each.unique().tolist() for each in ys] == [[2], [3]]
+
+    check(calls, calls)
+    check(calls, calls, threads=2)
+    graphs, branching = [captured(0), captured(1)], captured(0, 1)
+    check(lambda _: branching.replay())
+    for threads in (1, 2):
+        check(replay, replay, threads=threads)
+        check(calls, replay, threads=threads)
+
+
+LAUNCHER = """\
+extern "C" int cublasCreate_v2(void**);
+__global__ void twice(const float2* x, float2* y) {
+  y[threadIdx.x] = {2 * x[threadIdx.x].x, 2 * x[threadIdx.x].y};
+}
+int scale(const float2* x, float2* y, int n, cudaStream_t stream) {
+  if (n % 2) return -1;
+  twice<<<1, n / 2, 0, stream>>>(x, y);
+  return 0;
+}
+int main() { return cublasCreate_v2(nullptr); }
+"""
+
+
+@pytest.mark.gpu
+def test_a_launcher_loads_without_its_mains_library_and_its_error_is_raised(tmp_path):
+    torch = pytest.importorskip("torch")
+    lib = Scaling(tmp_path, "cu", LAUNCHER, [X, Y, "n", "stream"]).library()
+    assert lib.run("scale", torch.ones(8, device="cuda")).tolist() == [2] * 8
+    with pytest.raises(UnsupportedError, match="the entry returned -1"):
+        lib.run("scale", torch.ones(7, device="cuda"))
 
 
 @pytest.mark.exhaustive

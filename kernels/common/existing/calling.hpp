@@ -5,6 +5,8 @@
 
 #include <type_traits>
 
+#include "common/existing/results.hpp"
+#include "common/existing/types.hpp"
 #include "common/options.hpp"
 #include "common/tensors.hpp"
 
@@ -65,25 +67,25 @@ inline Status check_room(Symbol symbol, int64_t bytes, const char* name) {
               symbol.bytes, bytes);
 }
 
+// The generated header has already refused, by the argument's name, any that does not convert.
 template <class Parameter, class Value>
 Parameter convert(Value value) {
-  constexpr bool kAgree = std::is_pointer_v<Parameter> == std::is_pointer_v<Value>;
-  static_assert(kAgree,
-                "kernel.arguments has a tensor where the entry takes a number, or the reverse");
-  static_assert(!std::is_integral_v<Parameter> || !std::is_floating_point_v<Value>,
-                "kernel.arguments has a float where the entry takes an integer");
-  if constexpr (kAgree)
+  if constexpr (std::is_pointer_v<Parameter> == std::is_pointer_v<Value>)
     return (Parameter)value;
   else
     return {};
 }
 
 template <class Parameter, class Value>
-bool fits(Value value) {
-  if constexpr (std::is_integral_v<Parameter> && std::is_integral_v<Value>)
-    return Value(Parameter(value)) == value;
-  else
-    return true;
+Status check_number(Value value, const char* name) {
+  if constexpr (std::is_enum_v<Parameter>) {
+    return check_number<std::underlying_type_t<Parameter>>(value, name);
+  } else if constexpr (std::is_integral_v<Parameter> && std::is_integral_v<Value>) {
+    if (__int128(Parameter(value)) != __int128(value))
+      return fail(GEMMERY_UNSUPPORTED, "extent: %s does not fit the type that the entry takes",
+                  name);
+  }
+  return GEMMERY_OK;
 }
 
 // Gives each value to `function` as the type that the entry has in its place.
@@ -97,27 +99,23 @@ Status with_converted(Result (*)(Parameters...), Function function, Values... va
     return GEMMERY_INVALID;
 }
 
-template <class Result, class... Parameters, class... Values>
-Status check_numbers(Result (*)(Parameters...), Values... values) {
-  if constexpr (sizeof...(Parameters) == sizeof...(Values))
-    if (!(fits<std::decay_t<Parameters>>(values) && ...))
-      return fail(GEMMERY_UNSUPPORTED, "extent: a number is too large for the kernel's argument");
-  return GEMMERY_OK;
-}
+// An entry on the host, with the results that mean success.
+template <Success kStated, class Entry>
+struct HostFunction {
+  Entry entry;
+  Success usual;
 
-// A host function that returns an enum, such as cudaError_t, declines with any value but 0.
-template <class Result, class... Parameters, class... Values>
-Status call_host(Result (*entry)(Parameters...), Values... values) {
-  const auto function = [entry](auto... converted) -> Status {
-    if constexpr (std::is_enum_v<Result>) {
-      if (const int status = int(entry(converted...)))
-        return fail(GEMMERY_UNSUPPORTED, "status: the entry returned %d", status);
-    } else {
-      entry(converted...);
-    }
-    return GEMMERY_OK;
-  };
-  return with_converted(entry, function, values...);
+  template <class... Values>
+  Status operator()(Values... values) const {
+    const auto function = [this](auto... converted) {
+      return status_of_call<kStated>(usual, entry, converted...);
+    };
+    return with_converted(entry, function, values...);
+  }
+};
+
+constexpr bool is_same_text(const char* a, const char* b) {
+  return *a == *b && (!*a || is_same_text(a + 1, b + 1));
 }
 
 // Partial results lie as (outer, parts, inner), and become (outer, inner).

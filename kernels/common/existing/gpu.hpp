@@ -74,7 +74,7 @@ Status launch(void (*kernel)(Parameters...), const Geometry& geometry, void* str
 template <class Entry, class... Values>
 Status call(Entry entry, Values... values) {
   (void)GEMMERY_RUNTIME(GetLastError)();  // an earlier call's is not the entry's
-  const Status status = call_host(entry, values...);
+  const Status status = entry(values...);
   const auto error = GEMMERY_RUNTIME(GetLastError)();
   if (error == GEMMERY_RUNTIME(ErrorLaunchOutOfResources) ||
       error == GEMMERY_RUNTIME(ErrorInvalidConfiguration) ||
@@ -82,12 +82,6 @@ Status call(Entry entry, Values... values) {
     return fail(GEMMERY_UNSUPPORTED, "launch: %s", GEMMERY_RUNTIME(GetErrorString)(error));
   GEMMERY_TRY(gpu::status_of(error));
   return status;
-}
-
-inline Status copy_to_symbol(Symbol symbol, const void* data, int64_t bytes, void* stream) {
-  return gpu::status_of(GEMMERY_RUNTIME(MemcpyToSymbolAsync)(
-      static_cast<const void*>(symbol.address), data, bytes, 0,
-      GEMMERY_RUNTIME(MemcpyDeviceToDevice), static_cast<gpu::Stream>(stream)));
 }
 
 constexpr int kReducers = 256;

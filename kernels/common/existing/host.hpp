@@ -7,12 +7,7 @@ namespace gemmery::existing {
 
 template <class Entry, class... Values>
 Status call(Entry entry, Values... values) {
-  return call_host(entry, values...);
-}
-
-inline Status copy_to_symbol(Symbol symbol, const void* data, int64_t bytes, void*) {
-  memcpy(symbol.address, data, bytes);
-  return GEMMERY_OK;
+  return entry(values...);
 }
 
 template <class Reduction, class T>

@@ -16,6 +16,8 @@ from gemmery.run.steps import Steps
 
 def close(steps: Steps, wanted: Set[str], measured: bool, outputs: Sequence[Path]) -> None:
     steps.progress.finish()
+    if "kernels" in wanted and not measured:
+        steps.check_parameters()
     all_barred: list[str] = []
     failed = {library.stem for library in steps.libraries.errors}
     if measured:
@@ -48,6 +50,7 @@ def close(steps: Steps, wanted: Set[str], measured: bool, outputs: Sequence[Path
 
 def _print_advice(steps: Steps, failures: Sequence[Mapping[str, Any]]) -> None:
     ran = {each["kernel"] for each in failures if each["status"] != Status.BUILD_FAILED}
-    families = (kernel.family for kernel in steps.selection.kernels if kernel.name in ran)
-    for advice in filter(None, dict.fromkeys(family.advice for family in families)):
+    kernels = [kernel for kernel in steps.selection.kernels if kernel.name in ran]
+    views = [note for kernel in kernels for note in steps.libraries.views(kernel)]
+    for advice in filter(None, dict.fromkeys([*views, *(k.family.advice for k in kernels)])):
         print(advice)

@@ -4,10 +4,11 @@ import functools
 import hashlib
 import posixpath
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gemmery.codegen.c_types import with_probe, with_types
 from gemmery.codegen.declining import as_declining
 from gemmery.codegen.sources import SourceTree, with_real_path
 from gemmery.errors import InputError
@@ -115,6 +116,22 @@ class Compilation:
             self._changes[dependencies.id, unit.flags] = paths
             return paths
 
+    def included_files(self, unit: Unit, entry: CacheEntry) -> Iterator[str]:
+        """The paths of the user's files that the unit includes under any condition, and then of
+        the others that the compiler read. Gemmery's own are left out.
+        """
+        flags = self.placed(unit.flags)
+        view = self.view(flags)
+        read = sorted(Dependencies.parse(entry.dependencies).files, key=lambda name: name[0] == "/")
+        users = [name for name in read if name[0] != "/"]
+        for find in (
+            lambda: users,
+            lambda: sorted(SourceTree(view, list(flags.searched)).reached_from(unit.text)),
+            lambda: read[len(users) :],
+        ):
+            names = (n for n in find() if n != unit.path.name and not n.startswith(f"{KERNELS}/"))
+            yield from filter(None, map(view.locate, names))
+
     def cached(self, unit: Unit) -> CacheEntry | None:
         key = self.key(unit)
         for candidate in self.cache.ids(key) if self.reads_cache else ():
@@ -133,7 +150,11 @@ class Compilation:
             )
 
     def compile(self, unit: Unit) -> Outcome:
-        compiled = self._compile_settled(unit)
+        typed = unit
+        if probe := with_probe(unit.text):
+            log = self._compile_settled(replace(unit, text=probe)).log
+            typed = replace(unit, text=with_types(unit.text, log))
+        compiled = self._compile_settled(typed)
         if compiled.dependencies is None and (declining := as_declining(unit.text, compiled.log)):
             text, more = declining
             compiled = self._compile_settled(replace(unit, text=text, flags=(*unit.flags, *more)))

@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from gemmery.bench.contests import Built
@@ -10,7 +11,9 @@ from gemmery.errors import InputError
 from gemmery.files import write_atomically
 from gemmery.progress import Progress
 from gemmery.run.compilation import Compilation, Outcome, Unit
+from gemmery.run.parameter_use import own_declaration, require_effects, require_named
 from gemmery.run.selection import Selection
+from gemmery.sweep.existing.family import VIEW_MARK
 from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.cache import CacheEntry, id_of
 from gemmery.toolchains.dependencies import Dependencies
@@ -44,6 +47,21 @@ class Libraries:
                         "rename one, or link static libraries"
                     )
 
+    def check_parameters(self, is_whole: bool) -> None:
+        """Once the kernels are built. `is_whole` says that they are all of the sweep's."""
+
+        def object_of(kernel: Kernel) -> Path | None:
+            path = self._selection.kernel_file(kernel, OBJECT)
+            return path if path.exists() and path.with_suffix(".so") not in self.errors else None
+
+        require_effects(self._selection.kernels, object_of, is_whole)
+
+    def views(self, kernel: Kernel) -> list[str]:
+        """A note on each argument that an existing kernel reads as another type than its dtype."""
+        sealed = read_sealed(self._selection.kernel_file(kernel, ".so"))
+        notes = re.findall(VIEW_MARK.encode() + rb"([^\0]+)", sealed.content if sealed else b"")
+        return sorted(note.decode(errors="replace") for note in notes)
+
     def changes(self, unit: Unit, record: Path, *, same_source: bool = True) -> list[str]:
         """The files that have changed since the record was written. Itself, if it is of no use."""
         try:
@@ -76,6 +94,7 @@ class Libraries:
         if outcome.entry is None:
             self._record_failure(unit, library, outcome.log)
             return
+        require_named(unit.text, partial(self._compilation.included_files, unit, outcome.entry))
         library.with_suffix(LOG).unlink(missing_ok=True)
         self.write_record(unit, library.with_suffix(RECORD), outcome.entry)
         if unit.kernel:
@@ -112,6 +131,7 @@ class Libraries:
 
     def _record_failure(self, unit: Unit, library: Path, log: str) -> None:
         lines, path = errors_in(log), library.with_suffix(LOG)
+        lines = [*own_declaration(unit.text, lines), *lines]
         write_atomically(path, log)
         self.errors[library] = cause = lines[0].strip()
         # The same mistake, whichever kernel's name, line numbers and sizes it comes with.

@@ -77,8 +77,14 @@ class Steps:
     def campaign(self, journal: Journal, pool: Pool) -> Campaign:
         return Campaign(journal, pool, self.device(), self.settings.inputs, self.progress)
 
+    def check_parameters(self) -> None:
+        settings = self.settings
+        is_whole = settings.only == "*" and not (settings.max_kernels or settings.budget)
+        self.libraries.check_parameters(is_whole)
+
     def measure(self) -> None:
         self.require_verifier()
+        self.check_parameters()
         selection, search = self.selection, self.selection.search
         libraries = [self.built(kernel) for kernel in selection.kernels]
         with open_journal(selection.journal) as journal, self.site.pool() as pool:

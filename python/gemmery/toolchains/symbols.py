@@ -7,7 +7,7 @@ import functools
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gemmery.locations import DATA
 
@@ -33,45 +33,74 @@ def public_symbols(kernel: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class _Symbol:
+class Section:
+    name: bytes
+    kind: int
+    flags: int
+    offset: int
+    size: int
+    link: int
+    info: int
+    elf: bytes = field(repr=False)
+
+    @property
+    def content(self) -> bytes:
+        return self.elf[self.offset : self.offset + self.size]
+
+
+@dataclass(frozen=True)
+class Symbol:
     name: bytes
     binding: int
-    is_defined: bool
+    kind: int
+    section: int  # 0 if it is not defined
+    value: int
     binding_offset: int
 
 
-def _symbols(elf: bytes, table_type: int) -> Iterator[_Symbol]:
+def _string(elf: bytes, offset: int) -> bytes:
+    return elf[offset : elf.index(0, offset)]
+
+
+def sections_in(elf: bytes) -> list[Section]:
     """From a 64-bit little-endian ELF file. A linker script, as some .so files are, has none."""
     if not elf.startswith(b"\x7fELF\x02\x01"):
-        return
-    start, count = struct.unpack_from("<Q12xH", elf, 40)
+        return []
+    start, count, names = struct.unpack_from("<Q12xHH", elf, 40)
 
-    def section(index: int) -> tuple[int, ...]:
-        """Its type, offset, size and link."""
-        return struct.unpack_from("<4xI16xQQI", elf, start + 64 * index)
+    def header(index: int) -> tuple[int, int, int, int, int, int, int]:
+        return struct.unpack_from("<IIQ8xQQII", elf, start + 64 * index)
 
-    for kind, offset, size, link in map(section, range(count or section(0)[2])):
-        if kind == table_type:
-            names = section(link)[1]
-            for entry in range(offset, offset + size, 24):
-                name, info, home = struct.unpack_from("<IBxH", elf, entry)
-                text = elf[names + name : elf.index(0, names + name)]
-                yield _Symbol(text, info >> 4, home != 0, entry + 4)
+    if not start:
+        return []
+    # The first header holds the numbers that are too large for their own fields.
+    strings = header(header(0)[5] if names == 0xFFFF else names)[3]
+    headers = map(header, range(count or header(0)[4]))
+    return [Section(_string(elf, strings + each[0]), *each[1:], elf) for each in headers]
+
+
+def symbols_in(elf: bytes, table_type: int = _SYMBOL_TABLE) -> Iterator[Symbol]:
+    sections = sections_in(elf)
+    for table in (each for each in sections if each.kind == table_type):
+        for entry in range(table.offset, table.offset + table.size, 24):
+            name, info, home, value = struct.unpack_from("<IBxHQ", elf, entry)
+            text = _string(elf, sections[table.link].offset + name)
+            yield Symbol(text, info >> 4, info & 15, home, value, entry + 4)
 
 
 def without_unique_symbols(elf: bytes) -> bytes:
     """g++ makes the statics of inline functions "unique", and objcopy cannot make those local."""
     edited = bytearray(elf)
-    for symbol in _symbols(elf, _SYMBOL_TABLE):
+    for symbol in symbols_in(elf):
         if symbol.binding == _UNIQUE:
             edited[symbol.binding_offset] += (_WEAK - _UNIQUE) << 4
     return bytes(edited)
 
 
 def needed_symbols(object_file: bytes) -> set[bytes]:
-    return {s.name for s in _symbols(object_file, _SYMBOL_TABLE) if not s.is_defined}
+    return {s.name for s in symbols_in(object_file) if not s.section}
 
 
 def offered_symbols(library: bytes) -> set[bytes]:
-    symbols = _symbols(library, _DYNAMIC_SYMBOL_TABLE)
-    return {s.name for s in symbols if s.is_defined and s.binding != _LOCAL}
+    symbols = symbols_in(library, _DYNAMIC_SYMBOL_TABLE)
+    return {s.name for s in symbols if s.section and s.binding != _LOCAL}

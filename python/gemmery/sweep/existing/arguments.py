@@ -25,11 +25,15 @@ _REDUCIBLE = ("fp32", "fp64", "int32", "int64")
 _TENSOR_DTYPES = {name: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
 _TENSOR_DTYPES |= {DTYPES[name].framework_name: name for name in _TENSOR_DTYPES}
 _TENSOR_DTYPES |= {"float": "fp32", "double": "fp64", "half": "fp16", "int": "int32"}
-# A number is converted to the type that the function has for it, so these need only hold it.
-_NUMBER_DTYPES = {
-    word: name if name in _REDUCIBLE else "fp32" if DTYPES[name].is_float else "int32"
-    for word, name in _TENSOR_DTYPES.items()
-} | {"bool": "int32", "uint32": "int64", "uint64": "int64", "size_t": "int64"}
+_INTEGER_LIMITS = {
+    "bool": (0, 1),
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
+}
+_INTEGER_LIMITS |= {"int": _INTEGER_LIMITS["int32"], "size_t": _INTEGER_LIMITS["uint64"]}
+# A number is converted to the type that the function has for it, so these need only hold its bits.
+_NUMBER_DTYPES = {word: "fp64" if x == "fp64" else "fp32" for word, x in _TENSOR_DTYPES.items()}
+_NUMBER_DTYPES |= {w: "int32" if x[1] < 2**31 else "int64" for w, x in _INTEGER_LIMITS.items()}
 
 
 @dataclass(frozen=True)
@@ -47,10 +51,29 @@ class Argument:
     reduce: str = ""
     reduced_axis: int = 0
     fill: Entry | None = None
+    others: Entry | None = None  # the values that a scalar is also verified with
+    limits: tuple[int, int] | None = None  # an integer scalar's, where they are not its dtype's
 
     @property
     def is_operand(self) -> bool:
         return self.role in ("in", "out", "inout", "constant")
+
+    @property
+    def is_pointer(self) -> bool:
+        return bool(self.shape) or not self.dtype
+
+    @property
+    def is_uint64(self) -> bool:
+        return self.limits == _INTEGER_LIMITS["uint64"]
+
+    def description(self, operations_dtype: str) -> str:
+        """What the sweep says that the argument is, for a message."""
+        if self.role == "stream":
+            return "the stream"
+        if self.is_pointer:
+            return f"a tensor of {self.dtype or operations_dtype}"
+        is_float = DTYPES[self.dtype].is_float and not self.expression
+        return f"a number of {self.dtype}" if is_float else "an integer"
 
 
 def read_argument(
@@ -71,7 +94,7 @@ def read_argument(
         raise fields["name"].error(f"{name!r:.60} is not letters, digits and underscores")
     if "value" in fields:
         return _number(entry, name, vocabulary)
-    role = _one_of(fields["role"], "role", _KEYS_BY_ROLE) if "role" in fields else "in"
+    role = one_of(fields["role"], "role", _KEYS_BY_ROLE) if "role" in fields else "in"
     entry.fields(("name", "role", *_KEYS_BY_ROLE[role], *["value"] * (role == "in")))
     if role == "stream":
         return Argument(entry, name, role)
@@ -79,12 +102,12 @@ def read_argument(
         raise entry.error(f"{name} needs a 'shape' if it is a tensor, or a 'value' if a number")
     dtype = "fp32"
     if "dtype" in fields:
-        dtype = _TENSOR_DTYPES[_one_of(fields["dtype"], "dtype", _TENSOR_DTYPES)]
+        dtype = _TENSOR_DTYPES[one_of(fields["dtype"], "dtype", _TENSOR_DTYPES)]
     shape = tuple(map(vocabulary.read, fields["shape"].items()))
     if not shape:
         raise fields["shape"].error("it is empty; a tensor of one element has the shape [1]")
     tuned = [axis for axis, extent in enumerate(shape) if extent.names & set(parameters)]
-    reduce = _one_of(fields["reduce"], "reduction", _REDUCTIONS) if "reduce" in fields else ""
+    reduce = one_of(fields["reduce"], "reduction", _REDUCTIONS) if "reduce" in fields else ""
     if reduce and (dtype not in _REDUCIBLE or not (len(tuned) == 1 or len(shape) == 1)):
         raise fields["reduce"].error(
             f"it needs one of {', '.join(_REDUCIBLE)}, and one extent that names a parameter"
@@ -103,27 +126,35 @@ def read_argument(
     )  # fmt: skip
 
 
-def _one_of(entry: Entry, what: str, allowed: Collection[str]) -> str:
+def one_of(entry: Entry, what: str, allowed: Collection[str]) -> str:
     if (word := entry.text().lower()) not in allowed:
         raise entry.error(unknown(what, entry.text(), allowed))
     return word
 
 
 def _number(entry: Entry, name: str, vocabulary: Vocabulary) -> Argument:
-    fields = entry.fields(("name", "dtype", "value", "role"))
+    fields = entry.fields(("name", "dtype", "value", "role", "others"))
     if "role" in fields:
-        _one_of(fields["role"], "role for a number", ("in",))
-    value, dtype = fields["value"], ""
-    if "dtype" in fields:
-        dtype = _NUMBER_DTYPES[_one_of(fields["dtype"], "dtype", _NUMBER_DTYPES)]
+        one_of(fields["role"], "role for a number", ("in",))
+    value, others = fields["value"], fields.get("others")
+    word = one_of(fields["dtype"], "dtype", _NUMBER_DTYPES) if "dtype" in fields else ""
     try:
         number = float(value.text())
     except ValueError:
-        return Argument(entry, name, "derived", dtype or "int32", expression=vocabulary.read(value))
-    dtype = dtype or ("int64" if re.fullmatch(r"[+-]?\d+", value.text()) else "fp32")
-    if not DTYPES[dtype].is_float:
-        number = value.whole_number()
-    limit = {"fp32": 2.0**128, "fp64": math.inf}.get(dtype, 2 ** (DTYPES[dtype].bits - 1))
-    if not abs(number) < limit:
-        raise value.error(f"{value.text()} is no finite {dtype}")
-    return Argument(entry, name, "scalar", dtype, number=number)
+        if others:
+            raise others.error("only a constant number has them, not an expression") from None
+        dtype = _NUMBER_DTYPES[word or "int32"]
+        return Argument(entry, name, "derived", dtype, expression=vocabulary.read(value))
+    is_digits = re.fullmatch(r"[+-]?\d{1,30}", value.text())
+    word = word or ("int64" if is_digits else "fp32")
+    dtype = _NUMBER_DTYPES[word]
+    if word not in _INTEGER_LIMITS:
+        if not abs(number) < (2.0**128 if dtype == "fp32" else math.inf):
+            raise value.error(f"{value.text()} is no finite {dtype}")
+        return Argument(entry, name, "scalar", dtype, number=number, others=others)
+    whole = int(value.text()) if is_digits else value.whole_number()
+    least, most = limits = _INTEGER_LIMITS[word]
+    if not least <= whole <= most:
+        raise value.error(f"{whole} is no {word}, which has {least} to {most}")
+    own_limits = None if limits == _INTEGER_LIMITS[dtype] else limits
+    return Argument(entry, name, "scalar", dtype, number=whole, others=others, limits=own_limits)

@@ -11,7 +11,7 @@ from gemmery.families import Parameter
 from gemmery.files import user_path
 from gemmery.operations.wrappable import WRAPPABLE
 from gemmery.sweep.documents import Entry
-from gemmery.sweep.existing.arguments import SYMBOL, Argument, read_argument
+from gemmery.sweep.existing.arguments import SYMBOL, Argument, one_of, read_argument
 from gemmery.sweep.existing.declaring import DECLARING_KEYS, declare
 from gemmery.sweep.existing.family import ExistingFamily, Wrapping
 from gemmery.sweep.existing.macros import IDENTIFIER, Macro, read_macros, spell
@@ -21,15 +21,17 @@ from gemmery.sweep.spaces import Space, for_arch, is_by_arch
 
 _KEYS = (
     "source", "entry", "arguments", "block", "grid", "shared_bytes", "alignment", "restrictions",
-    "name", "operation", *DECLARING_KEYS,
+    "name", "operation", "success", *DECLARING_KEYS,
 )  # fmt: skip
 _GPU_SUFFIXES = (".cu", ".cuh", ".hip")
 _ENTRY = re.compile(rf"(?P<function>{SYMBOL.pattern})\s*(<[\w\s:,<>()+*/%-]*>)?", re.ASCII)
+_SUCCESSES = ("zero", "nonzero", "nonnegative", "always")
 _ALIGNMENT = 16  # the widest load of a GPU, and what malloc gives
 _ADVICE = (
     "{file}: if {name} is right only at some sizes, say which under `restrictions:`, as in "
     '"{size} == 4096" or "{size} % 64 == 0". If it needs pointers aligned to more than {alignment} '
-    "bytes, set `kernel.alignment`; if it only rounds more coarsely, `kernel.tolerance`."
+    "bytes, set `kernel.alignment`; if it only rounds more coarsely, `kernel.tolerance`. "
+    "Inputs span their types unless they have a `fill`, which indices and lengths need."
 )
 
 
@@ -76,12 +78,22 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     alignment = fields["alignment"].positive_number(256) if "alignment" in fields else _ALIGNMENT
     if alignment & (alignment - 1):
         raise fields["alignment"].error(f"{alignment} is no power of two")
-    origin = re.sub(r"[^\w. -]", "_", f"{Path(block.source).name} kernel.entry", flags=re.ASCII)
+    sweep_file = re.sub(r"[^\w. -]", "_", Path(block.source).name, flags=re.ASCII)
+    success = one_of(fields["success"], "value", _SUCCESSES) if "success" in fields else "by_type"
+    expressions = [*restrictions, *grid, *threads, shared]
+    expressions += [x for each in arguments for x in (*each.shape, each.expression)]
+    if arch.kind == "cpu":
+        expressions += [
+            vocabulary.read(x) for k in ("grid", "block") for x in listed(fields.get(k))
+        ]
+    used = {key for each in expressions if each for key in each.names}
+    in_entry = re.findall(r"\w+", entry)
+    only_for_source = [m for m in macros if m.key not in used and m.name not in in_entry]
     is_c = source.suffix == ".c" and arch.kind == "cpu"
     takes_default_stream = arch.kind != "cpu" and not grid and not _has_stream(arguments)
     wrapping = Wrapping(
-        source, entry, origin, not known, sizes, arguments, macros, on_calls, alignment,
-        grid, threads, shared, is_c, takes_default_stream,
+        source, entry, sweep_file, not known, sizes, arguments, macros, on_calls, alignment,
+        grid, threads, shared, is_c, takes_default_stream, success, only_for_source,
     )  # fmt: skip
     prefix = f"{name}_" if known else ""  # a declared operation has that name already
     family = ExistingFamily(
@@ -100,6 +112,9 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
         given_name=name,
         is_c=is_c,
         sizes_taken=wrapping.sizes_taken,
+        sweep_file=block.source,
+        macros=macros,
+        only_for_source=only_for_source,
     )
     space = Space(family, (), {macro.key: macro.values for macro in macros})
     return functools.reduce(lambda s, each: next(restrict(s, each)), on_points, space), only
@@ -183,7 +198,15 @@ def _has_stream(arguments: Sequence[Argument]) -> bool:
 
 
 def _flags(arch: Arch, takes_default_stream: bool) -> list[str]:
-    """The source may use exceptions."""
+    """The source may use exceptions. The link drops what the entry never reaches, such as a `main`
+    that calls another library, and fails if anything else is missing.
+    """
+    host = ["-fexceptions", "-ffunction-sections", "-fdata-sections"]
+    link = ["-Wl,--gc-sections", "-Wl,--no-undefined"]
+    if arch.kind == "cpu":
+        # On a GPU, a library may need the driver, which a machine that only compiles lacks.
+        return [*host, *link, "-Wl,--no-allow-shlib-undefined"]
     if arch.kind == "nvidia":
-        return ["-Xcompiler=-fexceptions", *["--default-stream=per-thread"] * takes_default_stream]
-    return ["-fexceptions", *["-fgpu-default-stream=per-thread"] * takes_default_stream]
+        per_thread = ["--default-stream=per-thread"] * takes_default_stream
+        return [f"-Xcompiler={','.join(host)}", *link, *per_thread]
+    return [*host, *link, *["-fgpu-default-stream=per-thread"] * takes_default_stream]

@@ -14,7 +14,16 @@ from gemmery.sweep.existing.macros import Macro
 from gemmery.sweep.expressions import Expression
 
 _C_TYPES = {"fp32": "float", "fp64": "double", "int32": "int", "int64": "long"}
+VIEW_MARK = "gemmery view: "  # starts a library's note on an argument that is read as another type
+_COMMENT_OR_STRING = re.compile(r'//(?:\\\n|.)*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|\'\\?.\'')
 _LIKELY_SIZES, _SAMPLES = [odd << shift for odd in (1, 3, 5, 77) for shift in range(13)], 200
+
+
+def without_comments(code: str) -> str:
+    """Strings go too, but for that of a _Pragma, in which macros are expanded."""
+    return _COMMENT_OR_STRING.sub(
+        lambda found: found[0] if code.endswith("_Pragma(", 0, found.start()) else " ", code
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +33,9 @@ class ExistingFamily(Family):
     given_name: str = ""
     is_c: bool = False
     sizes_taken: Callable[[Point], int] = lambda point: 0
+    sweep_file: str = ""
+    macros: Sequence[Macro] = ()
+    only_for_source: Sequence[Macro] = ()  # the parameters that nothing else in the sweep uses
 
     def reach(self, point: Point) -> int:
         return self.sizes_taken(point)
@@ -43,7 +55,7 @@ class Wrapping:
 
     source: Path
     entry: str
-    origin: str  # the file and the key that name the entry, for the compiler's messages
+    sweep_file: str  # its name, for the compiler's messages
     is_declared: bool  # if not, its operation is one that Gemmery has
     sizes: Sequence[str]
     arguments: Sequence[Argument]
@@ -55,20 +67,55 @@ class Wrapping:
     shared_bytes: Expression | None
     is_c: bool  # then it is compiled apart, as C
     takes_default_stream: bool  # it is a host function for a GPU, with no stream to pass to it
+    success: str  # which of a host function's results mean that it worked
+    only_for_source: Sequence[Macro]
+
+    @property
+    def origin(self) -> str:
+        return f"{self.sweep_file} kernel.entry"
+
+    @property
+    def passed(self) -> list[Argument]:
+        return [each for each in self.arguments if each.role != "constant"]
 
     @property
     def c_parameters(self) -> list[str]:
-        """C++ cannot see a C entry's types, so it passes these, and the C compiler converts."""
+        """C++ passes these types for a C entry, and the C compiler converts."""
+        declared = zip(self.passed, self.declared_c_types, strict=True)
+        return ["long" if each.expression else c_type for each, c_type in declared]
+
+    @property
+    def declared_c_types(self) -> list[str]:
+        """They stand in for a C entry's own where those are unknown, as in an exported source."""
         return [
-            _C_TYPES[each.dtype] if each.dtype and not each.shape else "void*"
-            for each in self.arguments
-            if each.role != "constant"
+            "void*" if a.is_pointer else "unsigned " * a.is_uint64 + _C_TYPES[a.dtype]
+            for a in self.passed
         ]
+
+    @functools.cached_property
+    def _code(self) -> str:
+        return without_comments(self.source.read_text(errors="replace"))
+
+    @functools.cached_property
+    def unnamed_in_source(self) -> list[str]:
+        words = set(re.findall(r"\w+", self._code))
+        return [macro.name for macro in self.only_for_source if macro.name not in words]
+
+    @functools.cached_property
+    def undefined_at_the_end(self) -> set[str]:
+        """The parameters that the source only tidies away, after its last use of them."""
+        code = re.sub(r"#\s*if(?:ndef|\s*!\s*defined)\W+(\w+)\W+define\s+\1\b", "", self._code)
+        undefined = re.findall(r"#\s*undef\s+(\w+)", code)
+        return {
+            name
+            for name in {macro.name for macro in self.macros} & set(undefined)
+            if not re.search(rf"#\s*define\s+{name}\b|#\s*undef\s+{name}\b[\s\S]*\b{name}\b", code)
+        }
 
     @functools.cached_property
     def template_parameters(self) -> set[str]:
         """The entry's arguments that a macro would break, as in `template <int BLOCK>`."""
-        text = self.source.read_text(errors="replace")
+        text = self._code
         declared = " ".join(re.findall(r"\btemplate\s*<([^{;]*?)>", text))
         return {
             name
@@ -84,6 +131,7 @@ class Wrapping:
             "macros": {macro.name: point[macro.key] for macro in self.macros},
             "integer": lambda expression: expression.in_cpp(constants),
             "dtypes": DTYPES,
+            "view_mark": VIEW_MARK,
         }
 
     def sizes_taken(self, point: Point) -> int:

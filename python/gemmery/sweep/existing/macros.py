@@ -16,7 +16,10 @@ IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _WORD = re.compile(r"[\w.:<>,+-]+", re.ASCII)
 _LONGEST_SPELLING = 140
 _LARGEST = 2**53
-_TAKEN = (*TAKEN_NAMES, "wrapping", "macros", "integer", "dtypes", "signature", "self", "range")
+_TAKEN = (
+    *TAKEN_NAMES, "wrapping", "macros", "integer", "dtypes", "view_mark", "signature", "self",
+    "range",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

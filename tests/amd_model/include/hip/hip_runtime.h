@@ -28,6 +28,8 @@ enum hipError_t {
   hipErrorInvalidConfiguration = 9,
   hipErrorLaunchOutOfResources = 701
 };
+enum hipStreamCaptureStatus { hipStreamCaptureStatusNone, hipStreamCaptureStatusActive };
+constexpr unsigned hipEventDisableTiming = 2;
 enum hipMemcpyKind { hipMemcpyDeviceToDevice = 3, hipMemcpyDefault = 4 };
 enum hipDeviceAttribute_t {
   hipDeviceAttributeMultiprocessorCount,
@@ -68,6 +70,7 @@ hipError_t hipFree(void*);
 hipError_t hipMemcpy2D(void*, size_t, const void*, size_t, size_t, size_t, hipMemcpyKind);
 hipError_t hipMemcpyToSymbolAsync(const void*, const void*, size_t, size_t, hipMemcpyKind,
                                   hipStream_t);
+hipError_t hipStreamGetCaptureInfo(hipStream_t, hipStreamCaptureStatus*, unsigned long long*);
 hipError_t hipEventCreate(hipEvent_t*);
 hipError_t hipEventDestroy(hipEvent_t);
 hipError_t hipEventRecord(hipEvent_t, hipStream_t);
@@ -116,6 +119,15 @@ inline hipError_t hipFuncGetAttributes(hipFuncAttributes* attributes, const void
   return *attributes = {1024, 0, size_t(__stop_lds - __start_lds)}, hipSuccess;
 }
 
+// The model has one queue, so its work is always in order.
+inline hipError_t hipStreamWaitEvent(hipStream_t, hipEvent_t, unsigned) { return hipSuccess; }
+inline hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned) {
+  return hipEventCreate(event);
+}
+
+inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value) {
+  return __sync_val_compare_and_swap(at, expected, value);
+}
 inline void __syncthreads() { model_block_barrier(); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
