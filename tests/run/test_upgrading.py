@@ -1,4 +1,7 @@
-"""A workspace and releases made by commit 337f583, which was released, used with today's code."""
+"""Families and forks written for commit 337f583, built by today's code and loaded by both.
+
+These tests run that commit, so they need the git history. tests/stored/ has the ones that do not.
+"""
 
 import csv
 import io
@@ -15,7 +18,7 @@ import pytest
 
 from gemmery.toolchains.sealing import read_sealed
 from real_toolchains import toolchain
-from support import ROOT, Run, output_of
+from support import ROOT, Run
 
 pytestmark = pytest.mark.exhaustive
 RELEASED = "337f583"
@@ -93,10 +96,6 @@ def today(released):
     return Installation(ROOT, released.workspace)
 
 
-def test_its_releases_load_and_compute(today):
-    today.run("-c", USE_RELEASES, "stored")
-
-
 def test_its_workspace_builds_on_in_place_and_its_loader_takes_the_new_releases(released, today):
     for arguments in SWEEPS.values():
         name = arguments[0].removeprefix("sweep=")
@@ -118,18 +117,9 @@ def test_its_workspace_builds_on_in_place_and_its_loader_takes_the_new_releases(
         assert new == old
         manifest = today.workspace / "build/cpu" / name / "release/manifest.json"
         assert json.loads(manifest.read_text())["linked_library_checked"]
+    today.run("-c", USE_RELEASES, "stored")
     today.run("-c", USE_RELEASES, "build/cpu")
     released.run("-c", USE_RELEASES, "build/cpu")
-
-
-def test_a_c_program_with_its_header_runs_on_a_new_release(released, today, tmp_path):
-    today.scons(*SWEEPS["fork"], "package")
-    [library] = (today.workspace / "build/cpu/bf16_rcr/release/lib").glob("*.so")
-    source, header = released.code / "examples/c/multiply.c", released.code / "kernels/common"
-    output_of(
-        "gcc", f"-I{header}", source, library, f"-Wl,-rpath,{library.parent}", "-o", tmp_path / "c"
-    )
-    output_of(tmp_path / "c")
 
 
 @pytest.mark.needs("nvcc")

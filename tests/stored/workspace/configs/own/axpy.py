@@ -1,0 +1,2 @@
+def reference(y, x, a, shift):
+    return a * x + y + shift

@@ -1,0 +1,3 @@
+extends: batches.yaml
+variant: {batching: grouped}
+problems: experts.yaml
