@@ -17,7 +17,8 @@ from pathlib import Path
 
 from gemmery.toolchains.cache import id_of
 
-_SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
+HEADER_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_LIBRARY_PATHS = ("LIBRARY_PATH", "LD_LIBRARY_PATH")
 UNREAD = ""  # in place of a hash: the file only has to be there
 OUTSIDE = re.compile(r"^outside/\d+/files")  # how the name of a user's own folder starts
 _HAS_INCLUDE = re.compile(rb'__has_include(?:_next)?\s*\(\s*["<]([^">\n]+)')
@@ -76,6 +77,7 @@ class Sighting:
     stamp: tuple[int, ...]
     sha256: str
     probes: tuple[str, ...]
+    may_name_assembler_files: bool
     changed: float  # at the latest, allowing for the file system's coarse clock
     first_seen: float
     hashed: float
@@ -101,6 +103,7 @@ def sighting(path: str) -> Sighting:
         stamp,
         sha256,
         probes_in(content),
+        b"incbin" in content or b".include" in content,
         changed=status.st_ctime + (0.02 if status.st_ctime % 1 else 2),
         first_seen=same.first_seen if same else now,
         hashed=now,
@@ -128,6 +131,7 @@ class Dependencies:
     folders: tuple[str, ...]  # those searched, besides the ones that hold a file that was read
     probes: tuple[str, ...]
     also_here: tuple[str, ...] = ()  # the user's, by absolute path, which a Dask worker must match
+    loader: tuple[str, ...] = ()  # its settings, where they choose among the user's libraries
 
     @functools.cached_property
     def text(self) -> bytes:
@@ -166,7 +170,8 @@ class Dependencies:
         """The files that were edited, added or removed since."""
         now = self.survey(view, view.hash, absolute=absolute)
         before = {n: sha256 for n, sha256 in self.files.items() if n.startswith("/") == absolute}
-        return sorted({name for name, _ in now.items() ^ before.items()})
+        settings = set(loader_settings()) - set(self.loader) if absolute and self.loader else ()
+        return sorted({name for name, _ in now.items() ^ before.items()}.union(settings))
 
     def changes_here(self, view: FileView) -> list[str]:
         """Among the files that are the build's own to check, wherever the compiler runs."""
@@ -180,9 +185,15 @@ def system_changes(dependencies: Dependencies) -> list[str]:
     return dependencies.changes(FileView({}), absolute=True)
 
 
-def folders_from_environment() -> list[str]:
-    listed = ":".join(os.environ.get(variable, "") for variable in _SEARCH_VARIABLES)
-    return [folder for folder in (*listed.split(":"), "/usr/local/include") if folder[:1] == "/"]
+def loader_settings() -> tuple[str, ...]:
+    return tuple(f"{name}={os.getenv(name, '')}" for name in ("LD_LIBRARY_PATH", "LD_PRELOAD"))
+
+
+def folders_from_environment(with_libraries: bool) -> list[str]:
+    variables = (*HEADER_PATHS, *_LIBRARY_PATHS * with_libraries)
+    listed = [folder for name in variables for folder in os.getenv(name, "").split(":")]
+    usual = ["/usr/local/include", *["/usr/local/lib"] * with_libraries]
+    return [folder for folder in (*listed, *usual) if folder[:1] == "/"]
 
 
 def names_in_rule(rule: str) -> Iterable[str]:

@@ -9,7 +9,11 @@ _KIND = re.compile(
     r"|undefined reference|multiple definition|cannot find",
     re.IGNORECASE,
 )
-_MISSING_HEADER = re.compile(r"error: (?:(.+): No such file or directory|'(.+)' file not found)")
+_MISSING_FILE = re.compile(
+    r"error: (?:(.+): No such file or directory|'(.+)' file not found)"
+    # The assemblers' .incbin and .include.
+    r"|Error: (?:file not found: (.+)|can't open (.+) for reading)|Could not find \w+ file '(.+)'"
+)
 
 
 def errors_in(log: str) -> list[str]:
@@ -31,4 +35,4 @@ def warnings_in(log: str) -> list[str]:
 
 
 def missing_headers(log: str) -> list[str]:
-    return [gcc or clang for gcc, clang in _MISSING_HEADER.findall(log)]
+    return ["".join(spellings) for spellings in _MISSING_FILE.findall(log)]

@@ -1,21 +1,43 @@
 """The compiler for an arch."""
 
+import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from gemmery.archs import Arch
+from gemmery.errors import BuildError
+from gemmery.toolchains.dependencies import HEADER_PATHS
 from gemmery.toolchains.hip import hip_toolchain
 from gemmery.toolchains.host import host_toolchain
+from gemmery.toolchains.inputs import FLAG_VARIABLES, first_bytes
 from gemmery.toolchains.nvcc import nvcc_toolchain
-from gemmery.toolchains.toolchain import Toolchain
+from gemmery.toolchains.toolchain import Toolchain, ask, find_program
 
 _BY_KIND = {"cpu": host_toolchain, "nvidia": nvcc_toolchain, "amd": hip_toolchain}
 _VARIABLES = (
-    "CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH", "CCC_OVERRIDE_OPTIONS",
-    "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "HIPCC_COMPILE_FLAGS_APPEND",
+    *HEADER_PATHS, *FLAG_VARIABLES, "LIBRARY_PATH", "LD_RUN_PATH", "LDEMULATION", "GNUTARGET",
+    "COMPILER_PATH", "GCC_EXEC_PREFIX", "SOURCE_DATE_EPOCH", "CLANG_NO_DEFAULT_CONFIG",
+    "NVCC_CCBIN", "HIP_PATH", "HIP_CLANG_PATH", "HIP_DEVICE_LIB_PATH", "DEVICE_LIB_PATH",
 )  # fmt: skip
 
 
 def toolchain_for(arch: Arch, debug: bool = False) -> Toolchain:
-    variables = tuple(f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ)
-    return replace(_BY_KIND[arch.kind](arch, debug), variables=variables)
+    toolchain = _BY_KIND[arch.kind](arch, debug)
+    variables = (f"{name}={os.environ[name]}" for name in _VARIABLES if name in os.environ)
+    return replace(toolchain, variables=(*variables, *_programs(toolchain)))
+
+
+def _programs(toolchain: Toolchain) -> Iterator[str]:
+    """The assembler's and the linker's versions, and the text of any program that is a script."""
+    programs = [toolchain.compiler, toolchain.linker]
+    for name in ("as", "ld"):
+        with suppress(BuildError, OSError):
+            if found := find_program(ask(toolchain.linker, f"-print-prog-name={name}").strip()):
+                programs.append(found)
+                yield ask(found, "--version").partition("\n")[0]
+    for path in map(Path, dict.fromkeys(programs)):
+        if first_bytes(path).startswith(b"#!"):  # a wrapper may add flags, and keep the version
+            yield f"script {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"

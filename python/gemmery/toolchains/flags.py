@@ -90,12 +90,15 @@ def _library(value: str) -> str:
     return f"-l{value}"
 
 
-def _without_response_files(flags: Iterable[str], folder: Path) -> Iterator[str]:
+def _without_response_files(flags: Iterable[str], folder: Path, *within: Path) -> Iterator[str]:
     for word in flags:
-        if word.startswith("@"):
-            yield from split_words(_existing(word[1:], folder).read_text(errors="replace"))
-        else:
+        if not word.startswith("@"):
             yield word
+        elif (file := _existing(word[1:], folder)) in within:
+            raise InputError(f"the response file {file} includes itself")
+        else:
+            words = split_words(file.read_text(errors="replace"))
+            yield from _without_response_files(words, folder, *within, file)
 
 
 def _absolute(text: str, folder: Path) -> Path:

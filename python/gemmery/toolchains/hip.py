@@ -77,7 +77,13 @@ def hip_toolchain(arch: Arch, debug: bool) -> Toolchain:
         *(["-gline-tables-only"] if debug else []),
     )  # fmt: skip
     folders = (f"-L{root}/lib", f"-Wl,-rpath,{root}/lib") if root else ()
-    link = ("-Qunused-arguments", *folders, "-lamdhip64", *reproducible_link_flags(debug))
+    link = (
+        "-Qunused-arguments",
+        *folders,
+        "-lamdhip64",
+        "-Wl,--no-undefined",
+        *reproducible_link_flags(debug),
+    )
     return Toolchain(
         compiler,
         compiler,

@@ -5,7 +5,7 @@ import re
 
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
-from gemmery.toolchains.toolchain import Toolchain, ask, find_program
+from gemmery.toolchains.toolchain import ASSEMBLER_RULE, Toolchain, ask, find_program
 
 
 def reproducible_link_flags(debug: bool) -> tuple[str, ...]:
@@ -30,6 +30,11 @@ def compiler_identity(compiler: str) -> str:
     return ", ".join(line[0].strip() for line in lines if line)
 
 
+def assembler_listing(identity: str) -> tuple[str, ...]:
+    """GCC runs GNU's assembler, which can list the files that it reads. clang's own cannot."""
+    return ("-Xassembler", f"--MD={ASSEMBLER_RULE}") if identity.startswith("gcc ") else ()
+
+
 def host_toolchain(arch: Arch, debug: bool) -> Toolchain:
     compiler, identity = find_host_compiler()
     if "Target: " in identity and ("Target: x86_64" in identity) != arch.isa.startswith("x86-64"):
@@ -51,4 +56,5 @@ def host_toolchain(arch: Arch, debug: bool) -> Toolchain:
         # A wheel keeps a spare libgomp beside the library.
         release_link_flags=("-Wl,-rpath,$ORIGIN", *link),
         portable_flags=portable,
+        assembler_listing=assembler_listing(identity),
     )

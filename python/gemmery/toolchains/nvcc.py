@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
-from gemmery.toolchains.host import find_host_compiler, reproducible_link_flags
+from gemmery.toolchains.host import assembler_listing, find_host_compiler, reproducible_link_flags
 from gemmery.toolchains.toolchain import Resources, Toolchain, ask, find_program
 
 _OLDEST = (12, 5)  # for cudaGetDriverEntryPointByVersion
@@ -63,7 +63,7 @@ def nvcc_toolchain(arch: Arch, debug: bool) -> Toolchain:
     # Nothing is separately compiled, so the host's compiler links. No shell then sees a path.
     folders = _runtime_folders(nvcc)
     search = [f"-L{path}" for folder in folders for path in (folder, folder / "stubs")]
-    link = (*search, "-Wl,--as-needed", *reproducible_link_flags(debug))
+    link = (*search, "-Wl,--as-needed", "-Wl,--no-undefined", *reproducible_link_flags(debug))
     return Toolchain(
         nvcc,
         host,
@@ -79,6 +79,7 @@ def nvcc_toolchain(arch: Arch, debug: bool) -> Toolchain:
         release_link_flags=(*link, "-lcudart_static", "-lrt", "-lpthread", "-ldl"),
         read_resources=read_resources,
         forward_to_link=functools.partial(_through_nvcc, folders),
+        assembler_listing=tuple(f"-Xcompiler={x}" for x in assembler_listing(host_identity)),
     )
 
 

@@ -9,17 +9,19 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmery.errors import BuildError, Interrupted
+from gemmery.toolchains import inputs
 from gemmery.toolchains.dependencies import (
     OUTSIDE,
     Dependencies,
     FileView,
     folders_from_environment,
+    loader_settings,
     names_in_rule,
     probes_in,
     sighting,
@@ -27,6 +29,7 @@ from gemmery.toolchains.dependencies import (
 )
 from gemmery.toolchains.symbols import without_unique_symbols
 from gemmery.toolchains.toolchain import (
+    ASSEMBLER_RULE,
     C_OBJECT,
     C_RULE,
     KERNELS,
@@ -40,7 +43,7 @@ from gemmery.toolchains.toolchain import (
 
 SENT = "sent"  # in place of the hash of a file that came with the request
 _HEADER_LIST = "headers.txt"
-_NAMES_A_FILE = re.compile(r"(?:-(?!D)[\w-]+=)?(/.+)")
+_PREPROCESSED = "preprocessed.txt"
 _ENVIRONMENT = {
     # For HIP, -MD lists only what the host's pass read. With these, clang lists every pass's.
     "CC_PRINT_HEADERS": "1",
@@ -95,23 +98,23 @@ class _Job:
         read: list[str] = []
         linked: tuple[str, ...] = ()
         if request.compile_c:
-            self._execute(request.compiler, *request.compile_c)
-            read += names_in_rule(os.fsdecode(self._required(C_RULE)))
+            read += self._compile(request.compile_c, C_RULE)
         if request.compile:
-            self._execute(request.compiler, *request.compile)
-            listed = os.fsdecode(self._content(_HEADER_LIST)).splitlines()
-            read += [re.sub(r"\\(.)", r"\1", name) for name in listed]
-            read += names_in_rule(os.fsdecode(self._required(RULE)))
+            read += self._compile(request.compile, RULE)
         if request.public_symbols:
-            self._isolate()
+            read += self._isolate()
             read += [word for word in request.archives if not word.startswith("-")]
         if request.link:
-            trace = self._execute(request.linker, *request.link, "-Wl,--trace", logs_output=False)
-            linked = tuple(dict.fromkeys(self._named_libraries(trace)))
-        # Some flags name a file that no list has: a linker script, a plugin, a profile.
-        words = (*request.compile, *request.users_link_flags)
-        read += [found[1] for word in words if (found := _NAMES_A_FILE.fullmatch(word))]
-        dependencies, unsettled = self._dependencies([*read, *linked], began)
+            choices = (word for word in request.link if word.startswith(("-fuse-ld", "-B/")))
+            listing = inputs.listing_flags(request.linker, *choices, "-Wl,--help")
+            opened = self._link(request.linker, *request.link, *listing)
+            linked = self._users_libraries(opened)
+            read += [name for name in opened if not inputs.is_system_library(name)]
+        # Some flags name a file that no list has, such as a response file, a plugin or a profile.
+        named = inputs.paths_in_flags((*request.compile, *request.users_link_flags))
+        dependencies, unsettled = self._dependencies([*read, *linked, *named], began)
+        if linked:
+            dependencies = replace(dependencies, loader=loader_settings())
         library = self._required(LIBRARY) if request.link else b""
         return Compiled(self.log, dependencies, self._content(OBJECT), library, linked, unsettled)
 
@@ -126,15 +129,46 @@ class _Job:
             (self._scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (self._scratch / name).symlink_to(target)
 
-    def _isolate(self) -> None:
-        """Takes in the static libraries, and then makes all but the public symbols local.
+    def _compile(self, arguments: Sequence[str], rule: str) -> list[str]:
+        """Gives the files that the compiler and its assembler read."""
+        request = self._request
+        self._execute(request.compiler, *arguments)
+        listed = os.fsdecode(self._content(_HEADER_LIST)).splitlines()
+        read = [re.sub(r"\\(.)", r"\1", name) for name in listed]
+        read += names_in_rule(os.fsdecode(self._required(rule)))
+        if assembled := self._content(ASSEMBLER_RULE):
+            return [*read, *self._existing(list(names_in_rule(os.fsdecode(assembled))))]
+        paths = (str(self._scratch / name) for name in self._existing(read))
+        if any(sighting(path).may_name_assembler_files for path in paths):
+            preprocessing = ("-E" if word == "-c" else word for word in arguments[:-1])
+            self._execute(request.compiler, *preprocessing, _PREPROCESSED)
+            text = os.fsdecode(self._content(_PREPROCESSED))
+            read += inputs.assembler_files(text, request.searched, self._scratch)
+        return read
+
+    def _link(self, *command: str) -> list[str]:
+        """Gives the files that the linker read."""
+        trace = self._execute(*command, logs_output=False)
+        rule = os.fsdecode(self._content(inputs.LINKER_LIST))
+        opened = self._existing(list(inputs.linker_files(trace, rule)))
+        return [*opened, *inputs.thin_members(opened, self._scratch)]
+
+    def _existing(self, names: Sequence[str]) -> list[str]:
+        """Leaves out the tools' own temporary files."""
+        lasting = (name for name in dict.fromkeys(names) if not name.startswith(str(self._scratch)))
+        return [name for name in lasting if os.path.isfile(self._scratch / name)]  # noqa: PTH113
+
+    def _isolate(self) -> list[str]:
+        """Takes in the static libraries, makes all but the public symbols local, and gives the
+        files that were read.
 
         Templates and inline functions lie in groups, of which a link keeps one for each name,
         whatever it holds. The partial link dissolves those groups.
         """
         request, merged = self._request, "merged.o"
-        self._execute(
-            _binary_utility(request.linker, "ld"), "-r", "-d", "--force-group-allocation", OBJECT,
+        ld = _binary_utility(request.linker, "ld")
+        opened = self._link(
+            ld, *inputs.listing_flags(ld, "--help"), "-r", "-d", "--force-group-allocation", OBJECT,
             *[C_OBJECT] * bool(request.compile_c),
             "--start-group", *request.archives, "--end-group", "-o", merged,
         )  # fmt: skip
@@ -142,22 +176,27 @@ class _Job:
         kept = (word for name in request.public_symbols for word in ("-G", name, "-W", name))
         stripping = () if request.debug else ("--strip-unneeded",)
         self._execute(_binary_utility(request.linker, "objcopy"), *kept, *stripping, merged, OBJECT)
+        return opened
 
-    def _named_libraries(self, trace: str) -> Iterator[str]:
-        """Of the files that the linker opened, those that the user's flags name."""
-        names = {
+    def _library_names(self) -> set[str]:
+        """The file names that the user's -l flags may mean."""
+        stems = (word[2:] for word in self._request.users_link_flags if word.startswith("-l"))
+        return {
             name
-            for word in self._request.users_link_flags
-            for name in (
-                (word[3:], f"lib{word[2:]}.so", f"lib{word[2:]}.a")
-                if word.startswith("-l")
-                else (posixpath.basename(word),)
-            )
+            for stem in stems
+            for name in ([stem[1:]] if stem[:1] == ":" else [f"lib{stem}.so", f"lib{stem}.a"])
         }
-        for line in trace.splitlines():
-            # Older linkers write -lNAME (PATH), and a member as (PATH)MEMBER or PATH(MEMBER).
-            paths = (line, *re.findall(r"/[^()]*", line))
-            yield from (p for p in paths if p[:1] == "/" and posixpath.basename(p) in names)
+
+    def _users_libraries(self, opened: Sequence[str]) -> tuple[str, ...]:
+        """The libraries that the user's flags name, and those that the loader then brings in."""
+        names = {*self._library_names(), *map(posixpath.basename, self._request.users_link_flags)}
+        named = [path for path in opened if path[:1] == "/" and posixpath.basename(path) in names]
+        loaded = (
+            inputs.loaded_libraries(self._scratch / LIBRARY)
+            if self._request.users_link_flags
+            else []
+        )
+        return tuple(dict.fromkeys([*named, *loaded]))
 
     def _dependencies(self, read: list[str], began: float) -> tuple[Dependencies, tuple[str, ...]]:
         request = self._request
@@ -180,7 +219,13 @@ class _Job:
                 if content is None
                 else probes_in(content)
             )
-        searched = (*request.searched, *folders_from_environment())
+        probes.update(self._library_names())
+        folders = [name for name in read if name[:1] == "/" and Path(name).is_dir()]
+        searched = (
+            *request.searched,
+            *folders,
+            *folders_from_environment(bool(request.users_link_flags)),
+        )
         draft = Dependencies(dict.fromkeys(names, SENT), searched, tuple(sorted(probes)))
         files = draft.survey(view, hash_of, absolute=False)
         files |= draft.survey(view, hash_of, absolute=True)

@@ -13,6 +13,7 @@ from gemmery.errors import BuildError
 # In a compiler's scratch folder.
 KERNELS, OBJECT, LIBRARY, RULE = "kernels", "object.o", "library.so", "dependencies.d"
 C_OBJECT, C_RULE = "c_part.o", "c_part.d"
+ASSEMBLER_RULE = "assembler.d"
 
 
 def has_c_part(source: str) -> bool:
@@ -69,7 +70,8 @@ class Toolchain:
     portable_flags: tuple[str, ...] | None = None
     read_resources: Callable[[str], Resources] = lambda log: Resources()
     forward_to_link: Callable[[Sequence[str]], Sequence[str]] = list  # as `compiler` takes them
-    variables: tuple[str, ...] = ()  # those of the environment that change what it makes
+    variables: tuple[str, ...] = ()  # what else on this machine changes what it makes
+    assembler_listing: tuple[str, ...] = ()  # the flags that have the assembler write its rule
 
     def compile_arguments(
         self, source: str, users_flags: Sequence[str], portable: bool = False
@@ -78,6 +80,7 @@ class Toolchain:
         return (
             f"-I{KERNELS}",
             *flags,
+            *self.assembler_listing,
             "-MD",
             "-MF",
             RULE,
@@ -90,7 +93,8 @@ class Toolchain:
 
     def c_arguments(self, source: str, users_flags: Sequence[str]) -> tuple[str, ...]:
         flags = (flag for flag in (*self.flags, *users_flags) if not re.match(r"-std=.*\+\+", flag))
-        return *flags, "-MD", "-MF", C_RULE, "-c", "-x", "c", source, "-o", C_OBJECT
+        listing = *self.assembler_listing, "-MD", "-MF", C_RULE
+        return *flags, *listing, "-c", "-x", "c", source, "-o", C_OBJECT
 
     def link_arguments(self, users_flags: Sequence[str]) -> tuple[str, ...]:
         return "-shared", OBJECT, *users_flags, *self.link_flags, "-o", LIBRARY

@@ -1,0 +1,114 @@
+"""Finds the files that steer a compile or a link, and that the compiler's own list leaves out."""
+
+import functools
+import os
+import posixpath
+import re
+import shlex
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+# The environment variables whose words a compiler takes as flags.
+FLAG_VARIABLES = (
+    "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "INCLUDES", "SYSTEM_INCLUDES", "CUDAFE_FLAGS",
+    "PTXAS_FLAGS", "OPENCC_FLAGS", "NVVM_FLAGS", "HIPCC_COMPILE_FLAGS_APPEND",
+    "HIPCC_LINK_FLAGS_APPEND", "CCC_OVERRIDE_OPTIONS",
+)  # fmt: skip
+LINKER_LIST = "linker.d"
+_NAMES_NO_INPUT = re.compile(r"^-D|opt-info|-Map|-dump|-a[cdghlmns]+=|record-file|-keep")
+_TAKES_OPTIONS = re.compile(r"(@|-optf\W?|--options-file\W?|--config\W?)$")
+_PROGRAMS = ("as", "ld", "cc1", "cc1plus", "specs")  # what the folder of a -B may replace
+_SYSTEM_LIBRARY = re.compile(r"/(usr/)?lib(32|64)?/.*\.so[.\d]*|.*/lib(cuda|nvidia-.*)\.so[.\d]*")
+_ASSEMBLER_FILE = re.compile(r'\.(incbin|include)\s*"([^"\n]+)"')
+
+
+def paths_in_flags(flags: Sequence[str]) -> list[str]:
+    """The absolute paths in these flags, in the environment's, and in their response files."""
+    words = [*flags, *(word for name in FLAG_VARIABLES for word in _split(os.getenv(name, "")))]
+    paths: list[str] = []
+    for index, word in enumerate(words):  # a response file makes the list longer
+        previous = words[index - 1] if index else ""
+        if _NAMES_NO_INPUT.search(word) or previous in ("-D", "-Map"):
+            continue
+        for found in (*re.finditer("/.*", word), *re.finditer("/[^, ]*", word)):
+            path, before = found[0], word[: found.start()] or previous
+            if path not in paths and os.path.exists(path):  # noqa: PTH110 (a name may be too long)
+                paths.append(path)
+                paths += [f"{path}/{name}" for name in _PROGRAMS if before.endswith("-B")]
+                if _TAKES_OPTIONS.search(before) and Path(path).is_file():
+                    words += _split(os.fsdecode(Path(path).read_bytes()))
+    return paths
+
+
+def _split(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError:
+        return text.split()
+
+
+def assembler_files(preprocessed: str, folders: Sequence[str], scratch: Path) -> list[str]:
+    """Each file that an .incbin or .include may mean, for an assembler that writes no list."""
+    joined = re.sub(r'(?<!\\)"\s*(?:# \d+ .*\s*)*"', "", preprocessed)
+    texts, found = [joined.replace('\\"', '"')], []
+    for text in texts:
+        for directive, name in _ASSEMBLER_FILE.findall(text):
+            for path in (posixpath.join(folder, name) for folder in ("", *folders)):
+                if path not in found and (scratch / path).is_file():
+                    found.append(path)
+                    if directive == "include":
+                        texts.append(os.fsdecode((scratch / path).read_bytes()))
+    return found
+
+
+@functools.cache
+def listing_flags(*linker: str) -> tuple[str, ...]:
+    """Those that have a linker say what it opens. GNU's lists its scripts from version 2.35."""
+    prefix = "-Wl," * (linker[-1] == "-Wl,--help")
+    listed = "--dependency-file" in _output(*linker)
+    return f"{prefix}--trace", *[f"{prefix}--dependency-file={LINKER_LIST}"] * listed
+
+
+def linker_files(trace: str, rule: str) -> Iterator[str]:
+    """Some of the names are no files, since linkers differ in how they write and escape them."""
+    for line in trace.splitlines():
+        # Older linkers write -lNAME (PATH), and a member as (PATH)MEMBER or PATH(MEMBER).
+        yield from (line, *re.findall(r"(?:/|outside/)[^()]*", line))
+    for name in re.findall(r"^(.+):$", rule, re.MULTILINE):
+        yield from (name, re.sub(r"\\([ #])|\$(\$)", r"\1\2", name))
+
+
+def is_system_library(path: str) -> bool:
+    """Nothing of such a file enters a kernel, and it differs between machines that are alike."""
+    return bool(_SYSTEM_LIBRARY.fullmatch(path))
+
+
+def first_bytes(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(8)
+    return b""
+
+
+def thin_members(names: Iterable[str], scratch: Path) -> Iterator[str]:
+    """A thin archive holds only the paths of its members, in its table of long names."""
+    for name in names:
+        if first_bytes(scratch / name) == b"!<thin>\n":
+            archive = (scratch / name).read_bytes()
+            if header := re.search(rb"// {46}(\d+) *`\n", archive):
+                table = os.fsdecode(archive[header.end() : header.end() + int(header[1])])
+                members = table.split("/\n")[:-1]
+                yield from (posixpath.join(posixpath.dirname(name), each) for each in members)
+
+
+def loaded_libraries(library: Path) -> list[str]:
+    """Those that the loader would give it here, apart from the system's."""
+    paths = re.findall(r"(?m)(?:=> |^\s*)(/.*) \(0x", _output("ldd", str(library)))
+    return [path for path in paths if not is_system_library(path)]
+
+
+def _output(*command: str) -> str:
+    with suppress(OSError):
+        return os.fsdecode(subprocess.run(command, capture_output=True, check=False).stdout)
+    return ""
