@@ -15,6 +15,7 @@ from gemmery.release.selection import Table
 from gemmery.results.files import Row
 from gemmery.runtime.abi import ABI_VERSION
 from gemmery.runtime.elf import read_library
+from gemmery.runtime.fingerprints import fingerprint
 from gemmery.runtime.loading import RELEASE_FORMAT
 from gemmery.runtime.requirements import Requirements
 
@@ -55,6 +56,7 @@ def release_files(
         **provenance,
         "requires": asdict(requires),
         "checksums": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
+        "fingerprint": fingerprint(library),
         "choices": [choice for table in tables for choice in _choices(table, best_rows)],
     }
     return files | {"manifest.json": (json.dumps(manifest, indent=1) + "\n").encode()}

@@ -3,27 +3,34 @@
 import ctypes
 import importlib.util
 import os
+import re
 import warnings
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .elf import read_library
+from .elf import SharedLibrary, read_library
 
 # PyTorch for ROCm has its own HIP runtime, or takes one from AMD's wheel.
 _PACKAGES_WITH_HIP = ("torch", "_rocm_sdk_core")
 
 
-def preload(needed: Iterable[str], folder: Path) -> None:
-    """`folder` holds the library that needs them. What is still missing, the loader will name."""
-    for name in needed:
+def preload(library: SharedLibrary, folder: Path) -> None:
+    """The library is loaded from memory, so the loader cannot tell that its `$ORIGIN` is `folder`.
+
+    What is still missing, the loader will name.
+    """
+    relative = (re.fullmatch(r"\$\{?ORIGIN\}?/?(.*)", entry) for entry in library.search_path)
+    folders = [folder, *(folder / found[1] for found in relative if found)]
+    for name in library.needed:
         if _opens(name, os.RTLD_NOLOAD):
             continue
         if name.startswith("libamdhip64."):
             _share_pytorchs_hip(name)
-        # A wheel carries a spare copy of libgomp, for machines that have none.
-        if (folder / name).is_file() and not _opens(name):
-            _opens(str((folder / name).absolute()))
+        # A wheel carries a spare copy of libgomp, for machines that have none. A repaired one
+        # carries all that it needs.
+        carried = next(filter(Path.is_file, (each / name for each in folders)), None)
+        if carried and not _opens(name):
+            _opens(str(carried.absolute()))
 
 
 def _opens(name: str, flags: int = 0) -> bool:

@@ -20,6 +20,7 @@ from .abi import ABI_VERSION, Binary
 from .dependencies import preload
 from .elf import SharedLibrary, read_library
 from .errors import DeviceError, GemmeryError, LoadError
+from .fingerprints import is_only_rewritten
 from .library import Library
 from .merged import MergedLibrary, Part
 from .origins import Origin
@@ -34,7 +35,7 @@ _by_checksum: dict[str, Binary] = {}
 def load(path: str | os.PathLike[str]) -> Library:
     """Loads a release's folder, or one kernel's `.so`."""
     if not Path(path).is_dir():
-        content = _read_checked(Path(path), None)
+        content = _read(Path(path))
         return _known(Library(_binary(Path(path), content, None), _origin(Path(path), content)))
     folder = release_folder(Path(path))
     with _manifest_of(folder) as manifest:
@@ -84,17 +85,23 @@ def _library_in(folder: Path) -> tuple[Path, bytes, Requirements | None]:
         name, requires = manifest["library"], manifest.get("requires")  # the first had none
         recorded = Requirements.from_manifest(requires) if requires else None
         file, expected = folder / name, str(manifest["checksums"][name])
-    return file, _read_checked(file, expected), recorded
+        content = _read(file)
+        if hashlib.sha256(content).hexdigest() == expected:
+            return file, content, recorded
+        if not is_only_rewritten(content, manifest.get("fingerprint", {})):
+            raise LoadError(f"checksum: {file} is damaged; it does not match the manifest")
+    return (
+        file,
+        content,
+        Requirements.of(read_library(content), recorded.cuda if recorded else None),
+    )
 
 
-def _read_checked(file: Path, expected: str | None) -> bytes:
+def _read(file: Path) -> bytes:
     try:
-        content = file.read_bytes()
+        return file.read_bytes()
     except OSError as error:
         raise LoadError(f"load: cannot read {file}: {error.strerror}") from None
-    if expected not in (None, hashlib.sha256(content).hexdigest()):
-        raise LoadError(f"checksum: {file} is damaged; it does not match the manifest")
-    return content
 
 
 def _binary(file: Path, content: bytes, recorded: Requirements | None) -> Binary:
@@ -134,7 +141,7 @@ def _open(file: Path, content: bytes, recorded: Requirements | None) -> Binary:
     _check_processor(file, content, library)
     requirements = recorded or Requirements.of(library)
     requirements.check(file)
-    preload(library.needed, file.parent)
+    preload(library, file.parent)
     copy = _copy_in_memory(file, content)
     try:
         ctypes.CDLL(copy)
