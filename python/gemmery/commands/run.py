@@ -1,6 +1,9 @@
 """`gemmery run`: one kernel on one problem, in this process, for a profiler or a debugger."""
 
+import io
+import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +16,14 @@ from gemmery.bench.verification.planning import PlannedCandidate
 from gemmery.bench.workload import Workload
 from gemmery.commands.building import build_kernels, steps_for
 from gemmery.errors import InputError
+from gemmery.files import user_path, write_atomically
 from gemmery.model.operands import reference_dtype
 from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import Binary, View
 from gemmery.runtime.dtypes import numpy_type
 
 _BACK_TO_BACK = 3
+_DATASETS = ("integers", "inputs")
 
 
 def _the_one(what: str, variable: str, found: Sequence[object]) -> None:
@@ -26,9 +31,20 @@ def _the_one(what: str, variable: str, found: Sequence[object]) -> None:
         raise InputError(f"{len(found)} {what} are selected; pick one with {variable}=")
 
 
+def _require_replaceable(path: Path) -> None:
+    """Only an earlier dump is, which has both an output and its reference."""
+    kinds = set()
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as arrays:
+        kinds = {Path(name).stem.partition("_")[0] for name in arrays.namelist()}
+    if path.exists() and not kinds >= {"output", "reference"}:
+        raise InputError(f"dump={path.parent}: {path.name} there is no earlier dump, so it is kept")
+
+
 def main(given: Mapping[str, str]) -> int:
     variables = dict(given)
     options, dump = variables.pop("options", None), variables.pop("dump", "")
+    for name in _DATASETS if dump else ():
+        _require_replaceable(user_path(dump) / f"{name}.npz")
     steps = steps_for(variables)
     kernels, tasks = steps.selection.kernels, steps.selection.tasks()
     _the_one("kernels", "only", kernels)
@@ -48,13 +64,13 @@ def main(given: Mapping[str, str]) -> int:
         except UnsupportedError as error:
             print(f"unsupported: {error}")
             return 0
-        return _run(workload, candidate, Path(dump) if dump else None)
+        return _run(workload, candidate, user_path(dump) if dump else None)
 
 
 def _run(workload: Workload, candidate: PlannedCandidate, dump: Path | None) -> int:
     """Where the exact check fails, the chosen inputs still run: they may show more."""
     launch, status = workload.launcher(candidate), 0
-    for name, dataset in (("integers", workload.integers), ("inputs", workload.timed[0])):
+    for name, dataset in zip(_DATASETS, (workload.integers, workload.timed[0]), strict=True):
 
         def dumping(index: int, file: str = f"{name}.npz", dataset: Dataset = dataset) -> None:
             launch(index)
@@ -101,6 +117,6 @@ def _dump(workload: Workload, dataset: Dataset, path: Path) -> None:
         key: device.read(view).astype(numpy_type(reference_dtype(view.dtype)))
         for key, view in views.items()
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    np.savez(path, **arrays)
+    np.savez(content := io.BytesIO(), **arrays)
+    write_atomically(path, content.getvalue())
     print(f"See {path}")

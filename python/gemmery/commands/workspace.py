@@ -1,5 +1,6 @@
 """`gemmery init` and `gemmery new`."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -13,7 +14,9 @@ EXAMPLES = ("gemm", "softmax", "rms_norm")
 
 
 def init_workspace(folder: Path) -> None:
-    taken = [name for name in ("SConstruct", "configs", "site_scons") if (folder / name).exists()]
+    taken = [
+        name for name in ("SConstruct", "configs", "site_scons") if os.path.lexists(folder / name)
+    ]
     if taken:
         raise InputError(f"{folder} already has {' and '.join(taken)}; nothing was changed")
     shutil.copytree(DATA / "configs", folder / "configs")
@@ -21,7 +24,7 @@ def init_workspace(folder: Path) -> None:
     for name in ("SConstruct", "site_scons/site_init.py"):
         shutil.copyfile(DATA / name, folder / name)
     (folder / "kernels").mkdir(exist_ok=True)
-    if not (folder / ".gitignore").exists():
+    if not os.path.lexists(folder / ".gitignore"):
         (folder / ".gitignore").write_text("/build/\n")
 
 
@@ -40,7 +43,7 @@ def add_family(workspace: Path, name: str, like: str) -> None:
         )
     families = (root / name for root in search_path(workspace, "kernels"))
     sweeps = (path for root in search_path(workspace, "configs") for path in root.glob(f"{name}.*"))
-    if taken := [path for path in (*families, *sweeps) if path.exists()]:
+    if taken := [path for path in (*families, *sweeps) if os.path.lexists(path)]:
         raise InputError(f"{taken[0]} already has that name; nothing was changed")
     files = _example_files(name, like) if like in EXAMPLES else fork_files(workspace, name, like)
     for path, text in files.items():

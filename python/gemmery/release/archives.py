@@ -4,6 +4,7 @@ import base64
 import gzip
 import hashlib
 import io
+import re
 import tarfile
 import zipfile
 import zlib
@@ -54,11 +55,26 @@ def make_wheel(release: Identity, files: Mapping[str, bytes], platform: WheelPla
     return buffer.getvalue()
 
 
-def has_whole_wheel(release: Identity, dist: Path) -> bool:
-    for path in dist.glob(release.wheel("*")):
-        with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as wheel:
-            return wheel.testzip() is None
+def is_whole_wheel(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as wheel:
+        return wheel.testzip() is None
     return False
+
+
+def own_wheels(release: Identity, dist: Path) -> list[Path]:
+    """The whole wheels of this very release that no tool has rewritten, retagged or renamed."""
+
+    def is_own(path: Path) -> bool:
+        with suppress(KeyError), zipfile.ZipFile(path) as wheel:
+            last, about = wheel.infolist()[-1], wheel.read(f"{release.wheel_stem}.dist-info/WHEEL")
+            tags = re.findall(r"Tag: py3-none-(\w+)", about.decode(errors="replace"))
+            is_as_written = last.date_time[0] == 1980 and wheel.namelist()[0].endswith(
+                "__init__.py"
+            )
+            return is_as_written and [release.wheel(tag) for tag in tags] == [path.name]
+        return False
+
+    return sorted(filter(is_own, filter(is_whole_wheel, dist.glob(release.wheel("*")))))
 
 
 def _checksum(data: bytes) -> str:

@@ -1,6 +1,7 @@
 """A kernel as one source file that needs nothing of Gemmery's."""
 
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from gemmery.codegen.sources import SourceTree
@@ -8,6 +9,9 @@ from gemmery.toolchains.dependencies import FileView
 from gemmery.toolchains.flags import FILE_OPTIONS, options_in
 from gemmery.toolchains.placing import PlacedFlags
 from gemmery.toolchains.toolchain import KERNELS, Toolchain, has_c_part
+
+_LONGEST_COMMAND = 1 << 20
+_SECOND_LINE = "// That command builds this file into a library with the C ABI below.\n"
 
 
 def exported_source(
@@ -30,8 +34,12 @@ def exported_source(
         file, *["-x", "c", file, "-x", "none"] * has_c_part(header), *flags.in_place(libraries),
         *toolchain.forward_to_link(flags.link), "-o", f"{name}.so",
     ]  # fmt: skip
-    return (
-        f"// {shlex.join(command)}\n"
-        "// That command builds this file into a library with the C ABI below.\n"
-        f"{tree.amalgamate(header, forced)}"
-    )
+    return f"// {shlex.join(command)}\n{_SECOND_LINE}{tree.amalgamate(header, forced)}"
+
+
+def is_export(path: Path) -> bool:
+    """Whether `export` wrote a file under this very name."""
+    with suppress(OSError), path.open(errors="replace") as file:
+        command = file.readline(_LONGEST_COMMAND)
+        return f" {path.name} " in command and file.readline(len(_SECOND_LINE)) == _SECOND_LINE
+    return False

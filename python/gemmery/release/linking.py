@@ -26,7 +26,7 @@ def link_release(
     kernels: Mapping[str, KernelObject],
     toolchain: Toolchain,
     run_linker: Callable[[CompileRequest], Compiled],
-) -> bytes:
+) -> Compiled:
     _check_shared_libraries(kernels)
     objects = {"dispatch.o": dispatch} | {f"{name}.o": k.content for name, k in kernels.items()}
     users = dict.fromkeys(tuple(kernel.flags.link) for kernel in kernels.values())
@@ -39,7 +39,7 @@ def link_release(
     linked = run_linker(toolchain.request(link=arguments, files=files))
     if not linked.library:
         raise BuildError("\n".join(["the release failed to link:", *errors_in(linked.log)]))
-    return linked.library
+    return linked
 
 
 def _check_shared_libraries(kernels: Mapping[str, KernelObject]) -> None:

@@ -6,6 +6,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -13,6 +14,7 @@ from gemmery.archs import Arch, arch_named
 from gemmery.errors import InputError
 from gemmery.runtime.abi import ABI_VERSION
 from gemmery.runtime.elf import read_library
+from gemmery.runtime.fingerprints import is_only_rewritten
 from gemmery.runtime.loading import MERGED_FORMAT, RELEASE_FORMAT, release_folder
 
 MANIFEST = "manifest.json"
@@ -58,6 +60,14 @@ def read_releases(source: Path) -> list[Release]:
         raise InputError(f"{source}: its {MANIFEST} is damaged ({error!r})") from None
 
 
+def is_merged(source: Path) -> bool:
+    """Whether `gemmery merge` made this folder, archive or wheel."""
+    unreadable = tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, InputError
+    with suppress(*unreadable, ValueError, AttributeError):
+        return bool({"archs", "gemmery"} <= json.loads(_reader(source)(MANIFEST)).keys())
+    return False
+
+
 def _reader(source: Path) -> _Read:
     if source.is_dir():
         return lambda name: (release_folder(source) / name).read_bytes()
@@ -91,6 +101,11 @@ def _release(
             raise InputError(f"its {MANIFEST} names {name}, which is outside the release")
         files[name] = read(folder + name)
         if hashlib.sha256(files[name]).hexdigest() != checksum:
+            if is_only_rewritten(files[name], manifest.get("fingerprint", {})):
+                raise InputError(
+                    f"{folder}{name} was stripped or repaired after it was packaged; "
+                    "merge the original releases, and then repair the merged wheel"
+                )
             raise InputError(f"{folder}{name} is damaged; it does not match the manifest")
     arch, library = arch_named(manifest["arch"], manifest["isa"] or ""), files[manifest["library"]]
     key = "isa" if arch.isa else "arch"

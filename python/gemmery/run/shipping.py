@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import os
 import re
-import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from gemmery.bench.contests import Built
@@ -12,13 +13,14 @@ from gemmery.bench.judges import judge_of
 from gemmery.bench.verdicts import Verdicts
 from gemmery.codegen.headers import traits
 from gemmery.codegen.sources import read_source
-from gemmery.errors import BuildError
+from gemmery.errors import BuildError, InputError
 from gemmery.files import digest, write_atomically
 from gemmery.locations import DATA
 from gemmery.release.archives import make_archive, make_wheel
 from gemmery.release.contents import release_files
 from gemmery.release.dispatch import dispatch_source
-from gemmery.release.export import exported_source
+from gemmery.release.export import exported_source, is_export
+from gemmery.release.folders import write_release
 from gemmery.release.identity import Identity
 from gemmery.release.linking import KernelObject, link_release
 from gemmery.release.manylinux import wheel_platform
@@ -31,7 +33,10 @@ from gemmery.run.steps import Steps
 from gemmery.run.vetting import Vetting
 from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.cache import CacheEntry
+from gemmery.toolchains.dependencies import Dependencies
 from gemmery.toolchains.diagnostics import errors_in
+
+_LINK_RECORD, _SWEEPS_RECORD = f"link{RECORD}", "packaged.json"
 
 
 def release_identity(steps: Steps) -> Identity:
@@ -42,6 +47,24 @@ def release_identity(steps: Steps) -> Identity:
     name = next((sweep.release_name for sweep in selection.sweeps if sweep.release_name), default)
     version = next((s.release_version for s in selection.sweeps if s.release_version), "0.1.0")
     return Identity.of(name, version, arch)
+
+
+def _sweep_files(steps: Steps) -> list[str]:
+    """The user's own. A workspace's copy of a shipped sweep takes that one's place."""
+    paths = (sweep.path.resolve() for sweep in steps.selection.sweeps)
+    return [os.path.relpath(path) for path in paths if not path.is_relative_to(DATA / "configs")]
+
+
+def require_own_folder(steps: Steps) -> None:
+    """Sweep files of one name share a folder, where one must not replace the other's release."""
+    folder, own = steps.selection.folder, _sweep_files(steps)
+    with suppress(OSError, ValueError):
+        for other in json.loads((folder / _SWEEPS_RECORD).read_bytes()):
+            if other not in own and Path(other).exists() and (folder / "release").exists():
+                raise InputError(
+                    f"{folder} holds the release of {other}, which has the same name as this "
+                    "sweep; rename one of the files, or give it another build="
+                )
 
 
 def package(steps: Steps, check: bool) -> None:
@@ -73,7 +96,6 @@ def _release(
     rows: Sequence[Row],
     vetting: Vetting | None,
 ) -> None:
-    """All is made and checked in a staging folder, so a failure leaves the last release whole."""
     selection, toolchain, release = steps.selection, steps.toolchain, release_identity(steps)
     names = sorted({name for table in tables for name, _ in table.candidates})
     kernels = [libraries[name].kernel for name in names]
@@ -86,7 +108,8 @@ def _release(
     }
     dispatch_unit = _dispatch_unit(steps, dispatch_source(tables, names))
     dispatch = _compile_dispatch(steps, dispatch_unit)
-    library = link_release(release, dispatch.object_file, objects, toolchain, steps.site.compile)
+    linked = link_release(release, dispatch.object_file, objects, toolchain, steps.site.compile)
+    assert linked.dependencies is not None
 
     provenance = {
         "arch": selection.arch.name,
@@ -104,26 +127,22 @@ def _release(
     header = read_source(DATA / "kernels/common/gemmery.h")
     best = selection.result_files.best
     best_rows = read_rows(best, BEST_COLUMNS) if best.exists() else []
-    files = release_files(release, library, header, tables, provenance, best_rows)
-    staging = selection.folder / ".staging"
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        for name, content in files.items():
-            write_atomically(staging / "release" / name, content)
+    files = release_files(release, linked.library, header, tables, provenance, best_rows)
+    platform = wheel_platform(files[release.library], toolchain.compiler)
+    archives = {
+        release.archive: make_archive(release, files),
+        release.wheel(platform.tag): make_wheel(release, files, platform),
+    }
+
+    def check(staged: Path) -> None:
         if vetting:
-            vetting.check_library(staging / "release" / release.library, tables)
-        write_atomically(staging / "dist" / release.archive, make_archive(release, files))
-        platform = wheel_platform(files[release.library], toolchain.compiler)
-        if platform.obstacle:
-            steps.progress.note(f"The wheel has no manylinux tag, because {platform.obstacle}.")
-        wheel = make_wheel(release, files, platform)
-        write_atomically(staging / "dist" / release.wheel(platform.tag), wheel)
-        for part in ("release", "dist"):
-            if (selection.folder / part).exists():
-                (selection.folder / part).rename(staging / f"old-{part}")
-            (staging / part).rename(selection.folder / part)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+            vetting.check_library(staged / release.library, tables)
+
+    write_release(selection.folder, release, files, archives, check)
+    if platform.obstacle:
+        steps.progress.note(f"The wheel has no manylinux tag, because {platform.obstacle}.")
+    write_atomically(selection.folder / _SWEEPS_RECORD, json.dumps(_sweep_files(steps)))
+    write_atomically(selection.folder / _LINK_RECORD, linked.dependencies.text)
     steps.libraries.write_record(dispatch_unit, dispatch_unit.path.with_suffix(RECORD), dispatch)
     steps.progress.note(f"Packaged {len(kernels)} kernels as {release.name} {release.version}.")
 
@@ -133,9 +152,14 @@ def _dispatch_unit(steps: Steps, text: str = "") -> Unit:
 
 
 def dispatch_changes(steps: Steps) -> list[str]:
-    """Among the files that the last release's dispatch was compiled from."""
-    unit = _dispatch_unit(steps)
-    return steps.libraries.changes(unit, unit.path.with_suffix(RECORD), same_source=False)
+    """Among the files that the last release's dispatch and its link read."""
+    unit, record = _dispatch_unit(steps), steps.selection.folder / _LINK_RECORD
+    try:
+        link = Dependencies.parse(record.read_bytes())
+    except (OSError, ValueError, KeyError, TypeError):
+        return [str(record)]
+    compiled = steps.libraries.changes(unit, unit.path.with_suffix(RECORD), same_source=False)
+    return compiled or steps.site.system_changes(link)
 
 
 def _compile_dispatch(steps: Steps, unit: Unit) -> CacheEntry:
@@ -167,5 +191,5 @@ def export_text(steps: Steps, unit: Unit) -> str:
 def drop_unselected_exports(steps: Steps) -> None:
     """The sweep's folder shows the last command's selection."""
     for path in (steps.selection.folder / "export").glob(f"*{steps.toolchain.suffix}"):
-        if path.stem not in steps.selection.expansion.kernels:
+        if path.stem not in steps.selection.expansion.kernels and is_export(path):
             path.unlink()

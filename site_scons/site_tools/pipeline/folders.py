@@ -46,7 +46,7 @@ class BuildFolder:
             tempfile.TemporaryFile(dir=self.path).close()
         except OSError as error:
             raise BuildError(f"cannot write in {self.path}: {error.strerror}; see build=") from None
-        for leftover in self.path.glob("*/.*.partial"):
+        for leftover in self.path.glob(f"*/.{'[0-9a-f]' * 16}.partial"):
             leftover.unlink()
 
     def adopt(self, node: Any) -> None:

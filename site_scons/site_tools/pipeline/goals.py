@@ -11,7 +11,7 @@ from gemmery import DeviceError
 from gemmery.errors import BuildError
 from gemmery.files import LOCK_FILE, digest, write_atomically
 from gemmery.run import closing
-from gemmery.run.libraries import LOG, OBJECT, RECORD
+from gemmery.run.cleaning import files_to_clean, is_anothers_compile_commands
 
 from .actions import Step
 from .graph import Graph
@@ -55,10 +55,13 @@ def _goals(graph: Graph, targets: Sequence[str], compile_commands: Path | None) 
 
 
 def declare_command(graph: Graph, targets: Sequence[str]) -> list[Any]:
-    env, compile_commands = graph.env, graph.steps.settings.build / "compile_commands.json"
+    env, path = graph.env, graph.steps.settings.build / "compile_commands.json"
+    compile_commands = None if is_anothers_compile_commands(path) else path
+    if compile_commands is None:
+        graph.steps.progress.note(f"{path} is another tool's, so it is left as it is.")
     if GetOption("clean"):
         aliases = [env.Alias(target, []) for target in targets]
-        shared = (graph.selection.arch_folder / LOCK_FILE, compile_commands)
+        shared = filter(None, (graph.selection.arch_folder / LOCK_FILE, compile_commands))
         env.Clean(aliases[0], [*_leavings(graph), *map(graph.file, shared)])
         env.Default(aliases)
         return []
@@ -101,13 +104,5 @@ def _raising(error: Exception) -> Callable[[], None]:
 
 
 def _leavings(graph: Graph) -> list[Any]:
-    """The journal stays: measurements can take hours, and `remeasure=1` replaces them."""
-    selection = graph.selection
-    files = [
-        selection.kernel_file(kernel, suffix)
-        for kernel in graph.kernels
-        for suffix in (".hpp", ".so", OBJECT, RECORD, LOG)
-    ]
-    files += [selection.verifier.with_suffix(suffix) for suffix in (".so", RECORD, LOG)]
-    folders = (selection.folder, graph.steps.local_cache)
-    return [*map(graph.file, files), *(graph.env.fs.Dir(str(folder)) for folder in folders)]
+    cache = graph.env.fs.Dir(str(graph.steps.local_cache))
+    return [*map(graph.file, files_to_clean(graph.steps)), cache]

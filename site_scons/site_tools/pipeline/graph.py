@@ -18,7 +18,7 @@ from gemmery.codegen.sources import read_source
 from gemmery.errors import BuildError, InputError
 from gemmery.files import digest, write_atomically
 from gemmery.locations import PACKAGE, VERIFIER_SOURCE
-from gemmery.release.archives import has_whole_wheel
+from gemmery.release.archives import own_wheels
 from gemmery.run import shipping
 from gemmery.run.compilation import Unit
 from gemmery.run.libraries import OBJECT, RECORD
@@ -256,6 +256,7 @@ class Graph:
         return nodes
 
     def package(self, measured: bool, after: Sequence[Any]) -> list[Any]:
+        shipping.require_own_folder(self.steps)
         identity = shipping.release_identity(self.steps)
         results = self.results[1] if measured else self.file(self.selection.result_files.results)
         sources = [
@@ -270,7 +271,7 @@ class Graph:
         paths = identity.files_in(self.selection.folder)
         run = self._in_turn(lambda: shipping.package(self.steps, measured))
         nodes = self.make_whole(paths, sources, "package", run)
-        if not has_whole_wheel(identity, self.selection.folder / "dist"):
+        if not own_wheels(identity, self.selection.folder / "dist"):
             self.env.AlwaysBuild(nodes[0])
         nodes[0].attributes.changes = lambda: shipping.dispatch_changes(self.steps)
         self.env.Requires(nodes, after)
