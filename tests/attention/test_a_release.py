@@ -96,6 +96,24 @@ def test_masks_gradients_and_other_models_are_left_to_pytorch(torch, library, la
     assert not launches
 
 
+@pytest.mark.parametrize("is_registered", [True, False])
+def test_a_programs_own_attention_is_kept(torch, library, launches, monkeypatch, is_registered):
+    from transformers import AttentionInterface
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    model, ids = tiny_model(torch)
+    functions, name = vars(torch.nn.functional), "scaled_dot_product_attention"
+    if is_registered:
+        functions, name = AttentionInterface._global_mapping, "sdpa"
+    own, calls = sdpa_attention_forward if is_registered else functions[name], []
+    monkeypatch.setitem(functions, name, lambda *x, **y: calls.append(x) or own(*x, **y))
+    with torch.no_grad():
+        expected = model(ids)[0]
+        gemmery.accelerate(model, library, everywhere=True)
+        assert torch.equal(model(ids)[0], expected)
+    assert (len(calls), launches) == (4, [])
+
+
 def test_a_module_of_unknown_heads_is_left_to_pytorch(torch, library, launches):
     model, ids = tiny_model(torch, "gpt2")
     for block in model.h:
@@ -132,8 +150,8 @@ def test_a_saved_model_attends_in_a_new_process(torch, library, tmp_path):
         torch.save((model, ids, model(ids)[0]), tmp_path / "model.pt")
     program = (
         "import sys, torch; model, ids, y = torch.load(sys.argv[1], weights_only=False)\n"
-        "torch.nn.functional.scaled_dot_product_attention = None\n"
-        "with torch.no_grad(): print(torch.equal(model(ids)[0], y))"
+        "with torch.no_grad(), torch.nn.attention.sdpa_kernel([]):\n"  # PyTorch's own would fail.
+        "    print(torch.equal(model(ids)[0], y))"
     )
     printed = output_of(sys.executable, "-c", program, tmp_path / "model.pt", cwd=ROOT / "python")
     assert printed.strip() == "True"
