@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 
@@ -129,6 +130,25 @@ def test_an_unused_tensor_is_refused_if_it_matters(
         gemmery.load_checkpoint(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("method", "scale", "idle"),
+    [("modelopt", "weight_scale", "k_scale"), ("fp8", "weight_scale_inv", "activation_scale")],
+)
+def test_fp8_with_one_scale(torch, quantized, save, assert_loads_as, method, scale, idle):
+    dense, tensors = quantized("llama", gptq, settings={"quant_method": method, "bits": None})
+    tensors = {key: tensor for key, tensor in tensors.items() if "_proj" not in key}
+    for name, layer in dense.named_modules():
+        if name.endswith("_proj"):
+            codes = tensors[f"{name}.weight"] = (layer.weight * 256).to(torch.float8_e4m3fn)
+            tensors |= {f"{name}.{scale}": torch.tensor(1 / 256), f"{name}.{idle}": torch.ones(1)}
+            layer.weight.data = codes.float() / 256
+    save(tensors)
+    assert_loads_as(dense)
+    save({key: tensor for key, tensor in tensors.items() if f"o_proj.{scale}" not in key})
+    with pytest.raises(gemmery.LoadError, match=r"o_proj.weight_scale is missing"):
+        assert_loads_as(dense)
+
+
 def test_each_missing_tensor_is_named(quantized, save, assert_loads_as):
     dense, tensors = quantized("qwen2", gptq, settings={"desc_act": True})
     layer = [key for key in tensors if "v_proj" in key]
@@ -210,6 +230,7 @@ def test_a_packed_checkpoint_saves_beside_its_origin(torch, library, quantized, 
             model.save_pretrained(tmp_path)
         model.save_pretrained(tmp_path / name)
     assert files == {file: file.read_bytes() for file in files}
+    assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, model(ids).logits)
     for name in parts:
         gemmery.accelerate(loaded := gemmery.load_checkpoint(tmp_path / name), library)
         assert torch.equal(loaded(ids).logits, model(ids).logits)
@@ -232,7 +253,8 @@ def test_lora_attaches_before_or_after_packing(torch, library, quantized, save, 
     expected = adapted(dense)(ids).logits
     gemmery.accelerate(before := adapted(gemmery.load_checkpoint(tmp_path)), library)
     gemmery.accelerate(after := gemmery.load_checkpoint(tmp_path), library)
-    for model in (before, adapted(after)):
+    gemmery.accelerate(in_fp32 := gemmery.load_checkpoint(tmp_path), library)
+    for model in (before, adapted(after), adapted(peft.prepare_model_for_kbit_training(in_fp32))):
         found = model(ids).logits
         assert (found - expected).norm() < 0.03 * expected.norm()
         found.float().square().sum().backward()

@@ -151,9 +151,14 @@ def test_a_model_that_transformers_loaded(torch, library, launches, tmp_path):
     source.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)
-    gemmery.accelerate(model, library)
-    assert_close(model(ids).logits, dense(ids).logits)
+    summary = gemmery.accelerate(model, library)
+    assert_close(found := model(ids).logits, dense(ids).logits)
     assert launches == ["quantized_int4_g128_linear"] * 7
+    model.save_pretrained(tmp_path / "packed")
+    gemmery.accelerate(loaded := gemmery.load_checkpoint(tmp_path / "packed"), library)
+    assert torch.equal(loaded(ids).logits, found)
+    summary.undo()
+    assert_close(model(ids).logits, dense(ids).logits)
 
 
 @pytest.mark.parametrize(
@@ -171,10 +176,11 @@ def test_a_checkpoint_that_is_not_compressed(torch, library, tmp_path, preset, c
     source, _ = tiny_model(torch)
     weights = weights_of(preset, **changes)
     dense = calibrate(torch, source, weights)
+    group = {"targets": ["Linear"], "weights": weights.model_dump(mode="json")}
     source.config.quantization_config = {
         "quant_method": "compressed-tensors", "format": "dense", "quantization_status": "frozen",
-        "config_groups": {"all": {"targets": ["Linear"], "weights": weights.model_dump(mode="json")}},
-        "ignore": ["lm_head"], "sparsity_config": {"format": "dense"},
+        "config_groups": {"all": group}, "ignore": ["lm_head"],
+        "sparsity_config": {"format": "dense"},
     }  # fmt: skip
     source.save_pretrained(tmp_path)
     gemmery.accelerate(model := gemmery.load_checkpoint(tmp_path), library)

@@ -48,6 +48,7 @@ CT = "compressed-tensors"
         (INT8, CT, {"strategy": "block"}, "strategy: it is block"),
         (INT8, CT, {"transform_config": {"hadamard": 1}}, "transform_config"),
         (INT8, CT, {"sparsity_config": {"format": "sparse-bitmask"}}, "format is sparse-bitmask"),
+        ({"weight": NAN_IN_FP8, "weight_scale_inv": np.ones((4, 1))}, CT, {}, "are by block"),
         (INT8, CT, {"symmetric": False}, "there is no weight_zero_point"),
         (INT8 | {"input_rotation": np.eye(64)}, CT, {}, "input_rotation is not one of"),
         (INT8 | {"weight": np.ones((4, 64), "f2")}, CT, {}, "weight is not compressed"),

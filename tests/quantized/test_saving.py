@@ -75,6 +75,31 @@ def test_transformers_alone_refuses_a_packed_folder(library, make, tmp_path, mon
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_a_folder_that_does_not_name_its_formats(torch, library, make, logits, tmp_path):
+    from safetensors.torch import save_file
+
+    def saved(format):
+        gemmery.accelerate(model := make(), library, quantize=format)
+        model.config.save_pretrained(tmp_path)
+        save_file(model.state_dict(), tmp_path / "model.safetensors")
+        return logits(model)
+
+    expected = saved("mxfp4")
+    gemmery.accelerate(loaded := gemmery.load_checkpoint(tmp_path), library)
+    assert torch.equal(logits(loaded), expected)
+    saved("int8")  # fp8 has the same size.
+    with pytest.raises(gemmery.LoadError, match="weight is missing, which names the format"):
+        gemmery.load_checkpoint(tmp_path)
+
+
+def test_an_earlier_models_file_is_not_taken_for_the_shards(library, make, tmp_path):
+    (model := make()).save_pretrained(tmp_path)
+    gemmery.accelerate(model, library, quantize="int8")
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    with pytest.raises(gemmery.LoadError, match=r"model.safetensors has no packed_weight"):
+        gemmery.load_checkpoint(tmp_path)
+
+
 def test_the_dense_origin_is_not_replaced(library, make, tmp_path):
     from transformers import AutoModelForCausalLM
 

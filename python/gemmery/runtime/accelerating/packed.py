@@ -12,6 +12,7 @@ from ..layers import layouts_of
 from ..pickles import PickledByName
 from ..quantized.formats import PackedWeight, operation_name
 from ..torch_gradients import DTYPE_NAMES
+from ..torch_rules import autocast_dtype
 from .pretrained import extend_save_pretrained
 
 
@@ -157,6 +158,10 @@ class PackedLinear(QuantizedLinear):
     def forward(self, input: Any) -> Any:
         if self.library is None:
             _refuse_call()
+        if input.dtype is torch.float32 and autocast_dtype(input) is None:
+            # PEFT's prepare_model_for_kbit_training puts all of the model's parameters in fp32.
+            output = self.library.linear(input.to(self.compute_dtype), self.packed).float()
+            return output if self.bias is None else output + self.bias
         return self.library.linear(input, self.packed, self.bias)
 
     def _unpacked(self) -> Any:

@@ -161,12 +161,20 @@ class _Original(NamedTuple):
 class Packing:
     """The packed weights wait on the host, so the device never holds a weight twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any) -> None:
+        # compressed-tensors decompresses a model in its first call, and then removes this hook.
+        self._compressed = weakref.WeakKeyDictionary(
+            (module, module._forward_pre_hooks[module.ct_decompress_hook.id])
+            for module in model.modules()
+            if hasattr(module, "ct_decompress_hook")
+        )
         self.waiting: dict[Any, tuple[PackedWeight, Any]] = {}  # each with its input's likeness
         self.not_rounded: dict[str, str] = {}  # the reason, by the layer's name
         self._originals: weakref.WeakKeyDictionary[Any, _Original] = weakref.WeakKeyDictionary()
 
     def apply(self) -> None:
+        for model in self._compressed:
+            vars(model).pop("ct_decompress_hook").remove()
         while self.waiting:
             module, (weight, like) = self.waiting.popitem()
             self._originals[module] = _Original(type(module), _moved(vars(module), "cpu"))
@@ -184,6 +192,9 @@ class Packing:
                 "offload: packed layers are offloaded, so they cannot be undone; first call "
                 "accelerate.hooks.remove_hook_from_submodules(model)"
             )
+        while self._compressed:
+            model, hook = self._compressed.popitem()
+            model.ct_decompress_hook = model.register_forward_pre_hook(hook)
         while self._originals:
             module, original = self._originals.popitem()
             device, bias = module.packed_weight.device, module.bias
@@ -225,7 +236,7 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
     if quantize is not None and quantize not in FORMATS:
         raise OperandError(f"quantize: {quantize!r:.40} is not one of {', '.join(FORMATS)}")
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    packing, kept_dense = Packing(), _kept_dense(model) if quantize else {}
+    packing, kept_dense = Packing(model), _kept_dense(model) if quantize else {}
     sources: dict[tuple[str, Any], str | None] = {}  # the format to round to, for each layer
     for name, module in model.named_modules():
         tensors = _tensors_of(module)
@@ -239,9 +250,7 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
             else:
                 sources[name, module] = quantize
     if packing.not_rounded and not sources and PackedLinear not in map(type, model.modules()):
-        name, reason = next(iter(packing.not_rounded.items()))
-        message = f"quantize: no layer is rounded. {name or 'The model'} is not, since {reason}"
-        warnings.warn(message, stacklevel=4)
+        warnings.warn("quantize: no layer is rounded, and the summary says why", stacklevel=4)
     usual_dtype = activation_like(model).dtype
     for (name, module), format in sources.items():
         tensors = _tensors_of(module).values()

@@ -99,17 +99,23 @@ def _is_quantized(owner: str, tensors: Tensors) -> bool:
 
 
 def _packed_format(owner: str, tensors: Tensors, n: int, k: int) -> str:
-    if "weight" not in tensors:
-        raise LoadError(
-            f"checkpoint: {owner}.packed_weight was saved without its format, by an earlier "
-            "Gemmery. Build the model, pack it with accelerate as it was packed then, and give it "
-            "the file's tensors with load_state_dict"
-        )
-    if (format := format_in(tensors["weight"])) not in FORMATS:
+    found = tensors["packed_weight"]
+    if (
+        "weight" not in tensors
+    ):  # Earlier versions saved no name. Each 4-bit format has its own size.
+        fitting = [name for name, kind in FORMATS.items() if kind.packed_shape(n, k) == found.shape]
+        if len(fitting) != 1:
+            raise LoadError(
+                f"checkpoint: {owner}.weight is missing, which names the format of packed_weight. "
+                "Build the model, pack it with accelerate's quantize= in that format, and give it "
+                "the file's tensors with load_state_dict"
+            )
+        format = fitting[0]
+    elif (format := format_in(tensors["weight"])) not in FORMATS:
         raise LoadError(f"checkpoint: {owner}.weight does not name one of {', '.join(FORMATS)}")
     if others := sorted(tensors.keys() - {"weight", "packed_weight", "bias"}):
         raise LoadError(f"checkpoint: {owner}.{others[0]} has no place in a packed layer")
-    found, needed = tensors["packed_weight"], FORMATS[format].packed_shape(n, k)
+    needed = FORMATS[format].packed_shape(n, k)
     if found.dtype != torch.uint8 or found.shape != needed:
         raise LoadError(
             f"checkpoint: {owner}.packed_weight is {found.dtype} of {tuple(found.shape)}, and "
@@ -165,6 +171,12 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
                     f"checkpoint: {owner}.weight is {tensors['weight'].dtype}, and "
                     f"{owner}.weight_scale is missing"
                 )
+        is_packed = self.quantization_config.checkpoint is None
+        if is_packed and not self._layers:
+            raise LoadError(
+                f"checkpoint: its config says that it is packed, and {checkpoint_files[0]} has no "
+                "packed_weight; the file may be left from an earlier model"
+            )
         self._expected = model.state_dict()
         for owner, tensors in self._stored.items():
             for name in (name for name in tensors if f"{owner}.{name}" in self._expected):

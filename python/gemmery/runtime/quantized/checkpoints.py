@@ -16,7 +16,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the one that holds each of a word's e
 # These quantise activations and the KV cache, which stay in 16 bits here.
 ACTIVATION_SCALES = frozenset(
     f"{owner}_{kind}"
-    for owner in ("input", "output", "q", "k", "v", "kv", "prob")
+    for owner in ("activation", "input", "output", "q", "k", "v", "kv", "prob")
     for kind in ("scale", "zero_point", "global_scale", "scale_ub")
 )
 
@@ -309,6 +309,11 @@ def _compressed(tensors: Tensors, settings: Settings) -> Tensors:
 def _compressed_tensors(tensors: Tensors, settings: Settings) -> Source:
     if any(word in settings.layout for word in ("marlin", "sparse", "lut")):
         raise UnsupportedError(f"format: compressed-tensors' {settings.layout} is not read")
+    if "weight_scale_inv" in tensors and "weight_scale" not in tensors:
+        if tensors["weight_scale_inv"].size != 1:
+            raise UnsupportedError("weight_scale_inv: its scales are by block, which kernels lack")
+        # Despite its name, it multiplies.
+        tensors = {name.removesuffix("_inv"): tensor for name, tensor in tensors.items()}
     if is_uncompressed(tensors):
         tensors = _compressed(tensors, settings)
     name = "weight_packed" if "weight_packed" in tensors else "weight"
