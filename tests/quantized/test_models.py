@@ -134,7 +134,7 @@ def test_from_a_pretrained_models_folder_to_text(torch, library, launches, tmp_p
     assert drifts[0] < 1.5 * drifts[1]
     for owner, layer in model.named_modules():
         if hasattr(layer, "packed_weight"):
-            weight = library.linear(torch.eye(layer.in_features).bfloat16(), layer.packed).T
+            weight = library.linear(torch.eye(layer.in_features).bfloat16(), layer.weight).T
             assert torch.equal(weight, dense.get_submodule(owner).weight), owner
     generated = model.generate(**inputs, max_new_tokens=4)[0]
     assert tokenizer.decode(generated).startswith(text + " ")

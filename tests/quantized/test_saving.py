@@ -70,7 +70,7 @@ def test_transformers_alone_refuses_a_packed_folder(library, make, tmp_path, mon
 
     gemmery.accelerate((model := make()).model.layers[0].mlp, library, quantize="int8")
     copy.deepcopy(model).save_pretrained(tmp_path)
-    monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "gemmery")
+    monkeypatch.delitem(auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "gemmery", raising=False)
     with pytest.raises(RuntimeError, match="mismatch"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
@@ -137,7 +137,7 @@ def test_a_packed_weight_reads_as_a_dense_one(torch, library):
     weight = layer.weight
     assert (weight.dtype, weight.device, weight.shape) == (dense.dtype, dense.device, dense.shape)
     assert (weight - dense).norm() < 0.01 * dense.norm()
-    assert torch.equal(library.linear(x, layer.packed), layer(x))
+    assert torch.equal(library.linear(x, weight), layer(x))
     torch.testing.assert_close(x @ weight.T, layer(x), atol=0.02, rtol=0.02)
     for write in (weight.zero_, weight[0].zero_, lambda: torch.neg(dense, out=weight)):
         with pytest.raises(gemmery.UnsupportedError, match="read-only"):
@@ -190,6 +190,7 @@ def test_offloading(torch, library, make, logits, tmp_path):
     summary = gemmery.accelerate(model, library, quantize="int8")
     expected = logits(model)
     model.save_pretrained(tmp_path / "packed")
+    gemmery.load_checkpoint(tmp_path / "packed")  # This registers the quantizer.
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "packed", **offloaded)
     gemmery.accelerate(loaded, library)
     assert torch.equal(logits(loaded), expected)
@@ -202,3 +203,19 @@ def test_offloading(torch, library, make, logits, tmp_path):
     accelerate.hooks.remove_hook_from_submodules(model)
     summary.undo()
     assert torch.equal(logits(model), before)
+
+
+def test_a_device_maps_hook_outlives_packing(torch, library):
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    layer, x = torch.nn.Linear(64, 64).bfloat16(), torch.randn(3, 64).bfloat16()
+    expected = hooks.add_hook_to_module(layer, Doubling())(x)
+    summary = gemmery.accelerate(layer, library, quantize="int8")
+    assert "packed_weight" in layer.state_dict()
+    assert (layer(x) - expected).norm() < 0.02 * expected.norm()
+    summary.undo()
+    assert torch.equal(layer(x), expected)

@@ -85,7 +85,7 @@ def convert_layer(module: Any, cls: type, bias: Any, **attributes: Any) -> None:
     (module.register_parameter if is_parameter else module.register_buffer)("bias", bias)
     if "_hf_hook" in old:  # Hugging Face's accelerate moves the inputs to the layer's device.
         importlib.import_module("accelerate.hooks").add_hook_to_module(module, old["_hf_hook"])
-    extend_save_pretrained()
+    extend_save_pretrained(QuantizedLinear)
 
 
 class QuantizedLinear(PickledByName, torch.nn.Linear):  # type: ignore[misc]
@@ -123,7 +123,7 @@ class QuantizedLinear(PickledByName, torch.nn.Linear):  # type: ignore[misc]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        extend_save_pretrained()
+        extend_save_pretrained(QuantizedLinear)
 
     def _apply(self, convert: Any, recurse: bool = True) -> Any:
         """A cast changes the activations' dtype and the bias, but never the codes or the scales."""

@@ -1,6 +1,5 @@
 """Turns a model's quantised layers, and those that are to be rounded, into packed ones."""
 
-import copy
 import warnings
 import weakref
 from collections import Counter
@@ -15,6 +14,7 @@ from ..quantized.formats import FORMATS, PackedWeight
 from ..quantized.packing import Source, pack
 from ..quantized.weights import source_of
 from ..torch_gradients import DTYPE_NAMES
+from .classes import original_class
 from .linears import is_linear, obstacle_in, weight_of
 from .packed import PackedLinear, StoredLinear, convert_layer, kernel_dtypes
 
@@ -147,10 +147,12 @@ def _is_roundable(module: Any) -> bool:
     """Whether it is a plain linear layer, but for a `device_map`'s hook."""
     if not is_linear(module):
         return False
-    bare = copy.copy(module) if "_hf_hook" in vars(module) else module
-    if getattr(vars(bare).get("_old_forward"), "__func__", None) is type(module).forward:
-        del bare.forward
-    return not obstacle_in(bare)
+    if "_hf_hook" not in vars(module):
+        return not obstacle_in(module)
+    bare = object.__new__(original_class(module))
+    vars(bare).update({k: v for k, v in vars(module).items() if k not in ("_hf_hook", "forward")})
+    forwards = type(module).forward, type(bare).forward
+    return getattr(module._old_forward, "__func__", None) in forwards and not obstacle_in(bare)
 
 
 class _Original(NamedTuple):
@@ -253,9 +255,9 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
         warnings.warn("quantize: no layer is rounded, and the summary says why", stacklevel=4)
     usual_dtype = activation_like(model).dtype
     for (name, module), format in sources.items():
-        tensors = _tensors_of(module).values()
+        held = _tensors_of(module).values()
         try:
-            if _is_offloaded(module) or any(tensor.is_meta for tensor in tensors):
+            if _is_offloaded(module) or any(tensor.is_meta for tensor in held):
                 raise UnsupportedError(
                     "offload: a layer whose tensors are offloaded, or on meta, cannot be packed; "
                     "load the model with no device_map that offloads, and offload it afterwards"
@@ -268,6 +270,6 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
             weight = _pack_layer(module, library, source)
         except GemmeryError as error:
             raise type(error)(f"{error} (in {name or 'the model'})") from None
-        like = torch.empty(0, dtype=dtype, device=max(tensors, key=torch.numel).device)
+        like = torch.empty(0, dtype=dtype, device=max(held, key=torch.numel).device)
         packing.waiting[module] = weight, like
     return packing

@@ -53,23 +53,18 @@ def _refuse_to_replace_origin(model: Any, folder: Path) -> None:
         )
 
 
-def _save(save: Any, call: inspect.BoundArguments) -> Any:
-    from .packed import PackedLinear, QuantizedLinear, StoredLinear
-
+def _save(save: Any, call: inspect.BoundArguments, layer_class: type[Any]) -> Any:
     model = call.args[0]
     modules = model.named_modules(remove_duplicate=False)
-    layers = {name: module for name, module in modules if isinstance(module, QuantizedLinear)}
+    layers = {name: module for name, module in modules if isinstance(module, layer_class)}
     # With adapters, transformers saves only those.
     if not layers or getattr(model, "_hf_peft_config_loaded", False):
         return save(*call.args, **call.kwargs)
     _refuse_to_replace_origin(model, Path(call.args[1]))
-    packed = {name: layer for name, layer in layers.items() if isinstance(layer, PackedLinear)}
+    packed = {name: layer for name, layer in layers.items() if hasattr(layer, "packed_weight")}
     if not packed:
         return save(*call.args, **call.kwargs)
 
-    from .quantizer import register
-
-    register()  # From now on, from_pretrained loads the folder too.
     state = call.arguments.get("state_dict")
     state = dict(model.state_dict() if state is None else state)
     state |= {f"{name}.weight": format_tensor(layer.format) for name, layer in packed.items()}
@@ -78,7 +73,7 @@ def _save(save: Any, call: inspect.BoundArguments) -> Any:
     # transformers' conversions back to an older layout would split or join the packed bytes.
     call.arguments.update(state_dict=state, save_original_format=False)
     settings: dict[str, Any] = {"quant_method": METHOD, "version": VERSION}
-    if StoredLinear in map(type, layers.values()):
+    if len(packed) < len(layers):
         settings["checkpoint"] = getattr(model.config, "quantization_config", None)
     with _replaced(model.config, quantization_config=settings), _replaced(model, hf_quantizer=None):
         return save(*call.args, **call.kwargs)
@@ -96,15 +91,15 @@ def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
-def extend_save_pretrained() -> None:
-    """Does nothing if that is done, or if the process has none of transformers' models."""
+def extend_save_pretrained(layer_class: type) -> None:
+    """Extends the method once, if transformers is in use, for layers of `layer_class`."""
     base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is None or __name__ in getattr(save := base.save_pretrained, "_extended_by", ()):
         return
 
     @functools.wraps(save)
     def save_pretrained(*arguments: Any, **named: Any) -> Any:
-        return _save(save, inspect.signature(save).bind(*arguments, **named))
+        return _save(save, inspect.signature(save).bind(*arguments, **named), layer_class)
 
     # A release's wheel has its own copy of this module, and of the layers' classes.
     vars(save_pretrained)["_extended_by"] = (*getattr(save, "_extended_by", ()), __name__)
