@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from gemmery.compare.noise import scatter, student_quantile
+from gemmery.compare.noise import robust_deviation, student_quantile
 from gemmery.compare.timings import Problem, Timing
 from gemmery.compare.verdicts import compare
 
@@ -101,7 +101,7 @@ def test_more_verdicts_widen_the_noise(made_up):
 
 def test_the_statistics_against_known_values():
     for tail, freedom, tabled in ((0.005, 3, 5.841), (0.0005, 10, 4.587), (0.0005, 40, 3.551)):
-        assert student_quantile(tail, freedom) == pytest.approx(tabled, rel=0.03)
+        assert student_quantile(tail, freedom) == pytest.approx(tabled, abs=0.001)
     chance = random.Random(0)
     values = [chance.gauss(5, 2) for _ in range(5000)]
-    assert scatter([*values, 1e6, -1e6]) == pytest.approx(2, rel=0.05)
+    assert robust_deviation([*values, 1e6, -1e6]) == pytest.approx(2, rel=0.05)

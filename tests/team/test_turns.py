@@ -5,23 +5,23 @@ import shutil
 
 import pytest
 
-from gemmery.compare.turns import LOOKS, Lane, Race
-from gemmery.compare.verdicts import Verdict, judge
+from gemmery.compare.turns import STOPPING_ROUNDS, PairedSeries, Series
+from gemmery.compare.verdicts import Verdict, verdict_for
 from gemmery.results.files import RESULT_COLUMNS, to_csv
 from support import faulty
 
 
 def verdict_of(slowdown, generator):
-    """On a machine whose speed halves and doubles between heats, and jitters within them."""
+    """On a machine whose speed halves and doubles between rounds, and jitters within them."""
     before, after = [], []
-    for heat in range(1, LOOKS[-1] + 1):
+    for done in range(1, STOPPING_ROUNDS[-1] + 1):
         machine = 2 ** generator.uniform(-1, 1)
         before.append(machine * generator.lognormvariate(0, 0.04))
         after.append(machine * generator.lognormvariate(0, 0.04) * slowdown)
-        race = Race(Lane("k", "", before), Lane("k", "", after))
-        if heat in LOOKS and race.is_decided(1, 3):
+        race = PairedSeries(Series("k", "", before), Series("k", "", after))
+        if done in STOPPING_ROUNDS and race.is_decided(1, 3):
             break
-    return judge(race.estimate(1), 3)
+    return verdict_for(race.estimate(1), 3)
 
 
 @pytest.mark.parametrize(("slowdown", "least", "most"), [(1, 0, 5), (1.15, 490, 500)])

@@ -1,1 +1,1 @@
-"""Judges a sweep's results against earlier ones."""
+"""The comparison of a sweep's results with earlier ones."""

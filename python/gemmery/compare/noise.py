@@ -1,4 +1,4 @@
-"""How far a time has moved, and how far it could have moved by chance.
+"""The statistics of a comparison: how far a time moved, and how far chance could move it.
 
 Every figure here is the logarithm of a ratio of times, so 0.01 is about 1%.
 """
@@ -9,46 +9,53 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-FALSE_ALARMS = 0.01  # the chance allowed for one, among all the verdicts of a comparison
-# A whole run can sit this far from the next. No scatter between the two files reveals that.
+# This is the chance of any false alarm in a comparison. Its verdicts share it equally (Bonferroni).
+FALSE_ALARMS = 0.01
+# A whole run can be this much slower than the next, which no variation within the files reveals.
 DRIFT = 0.015
-_LEAST_SCATTER = 0.005  # two or three replays can agree by luck
-_ENOUGH_FOR_SCATTER = 3
-_MOST_PAIRED = 200
-_DEVIATIONS_PER_GAP = 2.219  # for normal noise
-_TRIMMED = 0.1  # at each end
+_LEAST_DEVIATION = 0.005  # Two or three replays can agree by luck.
+_FEWEST_FOR_DEVIATION = 3
+_MOST_PAIRED = 200  # More values than this are thinned out before they are paired.
+_DEVIATIONS_PER_GAP = 2.219  # This is the Qn estimator's constant for normal noise.
+_TRIMMED = 0.1  # A trimmed mean drops this share at each end.
 
 
-class Shift(NamedTuple):
-    """What happened on one problem."""
+class Sample(NamedTuple):
+    """The change in a time on one problem, and how much that time's replays disagree."""
 
     change: float
-    spread: float  # how far its own replays disagree
+    spread: float
 
 
 class Estimate(NamedTuple):
+    """A mean change, and the largest change that chance could explain."""
+
     change: float
     noise: float
 
 
-def scatter(changes: Sequence[float]) -> float:
-    """A standard deviation, from the lower quartile of the gaps between all pairs (as in Qn).
+def robust_deviation(changes: Sequence[float]) -> float:
+    """Estimate a standard deviation from the lower quartile of all pairwise gaps, as Qn does.
 
-    Wild values do not move it. Unlike the median deviation, it also stays small when half of the
-    problems really moved and half did not, so such a regression does not pass for noise.
+    Outliers do not move the estimate. Unlike the median absolute deviation, it also stays small
+    when half of the problems really moved, so such a regression does not pass for noise.
     """
-    if len(changes) < _ENOUGH_FOR_SCATTER:
+    if len(changes) < _FEWEST_FOR_DEVIATION:
         return 0
     values = sorted(changes)[:: math.ceil(len(changes) / _MOST_PAIRED)]
     gaps = sorted(high - low for low, high in itertools.combinations(values, 2))
     return _DEVIATIONS_PER_GAP * gaps[len(gaps) // 4]
 
 
-def usual_scatter(kernels: Sequence[Sequence[Shift]]) -> float:
-    """Within the typical kernel; or between the kernels, if each has too few problems."""
-    changes = [[shift.change for shift in shifts] for shifts in kernels]
-    within = [scatter(own) for own in changes if len(own) >= _ENOUGH_FOR_SCATTER]
-    return statistics.median(within) if within else scatter([c for own in changes for c in own])
+def typical_deviation(kernels: Sequence[Sequence[Sample]]) -> float:
+    """Return the median kernel's deviation. If each has too few problems, pool them all."""
+    changes = [[sample.change for sample in samples] for samples in kernels]
+    within = [robust_deviation(own) for own in changes if len(own) >= _FEWEST_FOR_DEVIATION]
+    return (
+        statistics.median(within)
+        if within
+        else robust_deviation([c for own in changes for c in own])
+    )
 
 
 def trimmed_mean(changes: Sequence[float]) -> float:
@@ -57,15 +64,21 @@ def trimmed_mean(changes: Sequence[float]) -> float:
 
 
 def student_quantile(tail: float, freedom: int) -> float:
-    """Student's t, by a closed form that is close from 3 degrees of freedom up."""
-    normal = statistics.NormalDist().inv_cdf(tail)
-    return math.sqrt(freedom * math.expm1(normal**2 * (freedom - 1.5) / (freedom - 1) ** 2))
+    """Return the value that Student's t exceeds with the probability `tail`."""
+    from scipy.special import stdtrit  # Every build imports this module, and few need SciPy.
+
+    return -float(stdtrit(freedom, tail))
 
 
-def estimate(shifts: Sequence[Shift], usual: float, verdicts: int, support: int) -> Estimate:
-    """`support` counts the problems that vouch for the scatter. With few, the tails are heavy."""
-    changes = [shift.change for shift in shifts]
-    spread = statistics.median_high(shift.spread for shift in shifts)
-    error = max(scatter(changes), usual, spread, _LEAST_SCATTER) / math.sqrt(len(changes))
+def estimate(samples: Sequence[Sample], typical: float, verdicts: int, support: int) -> Estimate:
+    """Estimate the mean change and its noise, as one of that many verdicts.
+
+    `support` is the number of problems behind the deviation. Fewer make the noise wider.
+    """
+    changes = [sample.change for sample in samples]
+    spread = statistics.median_high(sample.spread for sample in samples)
+    error = max(robust_deviation(changes), typical, spread, _LEAST_DEVIATION) / math.sqrt(
+        len(changes)
+    )
     margin = student_quantile(FALSE_ALARMS / verdicts, support + 2) * error
     return Estimate(trimmed_mean(changes), DRIFT + margin)

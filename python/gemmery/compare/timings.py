@@ -1,4 +1,4 @@
-"""Reads a results.csv, ours or Composable Kernel's, as what a comparison needs of it."""
+"""The rows of a results.csv, Gemmery's or Composable Kernel's, as a comparison needs them."""
 
 import csv
 import io
@@ -17,11 +17,13 @@ _TRAILING_ONES = re.compile(r"(x1)+$")
 
 
 class Problem(NamedTuple):
+    """The columns that identify a problem within one file."""
+
     operation: str
     dtype: str
     layout: str
     sizes: str
-    number: str  # problem_idx, which tells apart two that pin an option differently
+    number: str  # This is problem_idx. It tells apart problems that pin an option differently.
     name: str = ""
 
     @classmethod
@@ -33,7 +35,7 @@ class Problem(NamedTuple):
 
     @property
     def shape(self) -> tuple[str, ...]:
-        """What holds from file to file. The number moves when a problem is added.
+        """The part that identifies a problem across files, since its number can change.
 
         Older files fill an operation's sizes up to three with ones, so trailing ones do not count.
         """
@@ -41,7 +43,7 @@ class Problem(NamedTuple):
 
 
 class Timing(NamedTuple):
-    """One candidate on one problem. It has a `screen_ms` exactly if its status is ok."""
+    """One candidate's result on one problem. Only a row whose status is ok has times."""
 
     kernel: str
     options: str
@@ -77,7 +79,7 @@ def _timings(text: str) -> Iterator[Timing]:
     header = next(reader, [])
     read_row = row_reader(header)
     for cells in reader:
-        if not any(cells) or cells == header:  # files that were joined repeat their header
+        if not any(cells) or cells == header:  # Concatenated files repeat their header.
             continue
         try:
             yield _timing(read_row(cells))

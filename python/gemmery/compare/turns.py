@@ -1,4 +1,4 @@
-"""Verdicts on two builds' winners that were timed by turns, so that noise falls on both."""
+"""Verdicts on two builds' winners that were timed by turns, so that noise affects both alike."""
 
 import math
 import statistics
@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from gemmery.compare.noise import DRIFT, FALSE_ALARMS, Estimate, student_quantile
 from gemmery.compare.timings import Timing
-from gemmery.compare.verdicts import Comparison, Verdict, WinnerChange, judge
+from gemmery.compare.verdicts import Comparison, Verdict, WinnerChange, verdict_for
 
-LOOKS = (5, 10, 20)  # after this many heats, a race that is decided ends
+STOPPING_ROUNDS = (5, 10, 20)  # After this many rounds, the timing stops if the verdict is clear.
 
 
 @dataclass(frozen=True)
-class Lane:
-    """A candidate of one build, and its time in each heat. A heat is one final round."""
+class Series:
+    """A candidate of one build, and its time in each round."""
 
     kernel: str
     options: str
@@ -26,11 +26,11 @@ class Lane:
 
 
 @dataclass(frozen=True)
-class Race:
-    """Each build's fastest on one problem. A build has none if its candidates failed."""
+class PairedSeries:
+    """Each build's fastest candidate on one problem, or None where its candidates failed."""
 
-    before: Lane | None
-    after: Lane | None
+    before: Series | None
+    after: Series | None
 
     def estimate(self, problems: int) -> Estimate | None:
         if self.before is None or self.after is None:
@@ -38,24 +38,24 @@ class Race:
         pairs = zip(self.before.times_ms, self.after.times_ms, strict=True)
         changes = [math.log(new / old) for old, new in pairs]
         error = statistics.stdev(changes) / math.sqrt(len(changes))
-        chance = FALSE_ALARMS / (problems + 1) / len(LOOKS)
+        chance = FALSE_ALARMS / (problems + 1) / len(STOPPING_ROUNDS)
         margin = student_quantile(chance, len(changes) - 1) * error
-        # Two loads of the same code can differ a little for good, by where they lie in memory.
+        # Two copies of the same code can differ a little in every round, by their place in memory.
         return Estimate(statistics.fmean(changes), DRIFT + margin)
 
     def is_decided(self, problems: int, threshold: float) -> bool:
-        """Whether more heats would be unlikely to change its verdict."""
+        """Whether more rounds would be unlikely to change the verdict."""
         moved = self.estimate(problems)
-        if moved is None or judge(moved, threshold) in (Verdict.SLOWER, Verdict.FASTER):
+        if moved is None or verdict_for(moved, threshold) in (Verdict.SLOWER, Verdict.FASTER):
             return True
         return moved.change + moved.noise - DRIFT <= math.log1p(threshold / 100)
 
 
-def by_turns(comparison: Comparison, races: Mapping[str, Race]) -> Comparison:
-    """Takes a comparison that judged no time. `races` go by `key_of` their winners."""
+def by_turns(comparison: Comparison, paired: Mapping[str, PairedSeries]) -> Comparison:
+    """Add verdicts on the winners' times to a comparison that has none. See `key_of` for keys."""
     winners = [
-        _raced(winner, races[key_of(winner)], len(races), comparison.threshold)
-        if key_of(winner) in races
+        _with_times(winner, paired[key_of(winner)], len(paired), comparison.threshold)
+        if key_of(winner) in paired
         else winner
         for winner in comparison.winners
     ]
@@ -68,16 +68,21 @@ def by_turns(comparison: Comparison, races: Mapping[str, Race]) -> Comparison:
 
 
 def key_of(winner: WinnerChange) -> str:
+    """Return the key under which a problem's paired times are stored."""
     return " ".join(winner.problem)
 
 
-def _raced(winner: WinnerChange, race: Race, problems: int, threshold: float) -> WinnerChange:
-    def timed(row: Timing | None, lane: Lane | None) -> Timing | None:
-        if row is None or lane is None:
+def _with_times(
+    winner: WinnerChange, pair: PairedSeries, problems: int, threshold: float
+) -> WinnerChange:
+    def timed(row: Timing | None, series: Series | None) -> Timing | None:
+        if row is None or series is None:
             return None
-        return row._replace(kernel=lane.kernel, options=lane.options, final_ms=lane.mean_ms)
+        return row._replace(kernel=series.kernel, options=series.options, final_ms=series.mean_ms)
 
-    moved = race.estimate(problems)
-    verdict = judge(moved, threshold) if moved else Verdict.FIXED if race.after else Verdict.BROKEN
-    before, after = timed(winner.before, race.before), timed(winner.after, race.after)
+    moved = pair.estimate(problems)
+    verdict = (
+        verdict_for(moved, threshold) if moved else Verdict.FIXED if pair.after else Verdict.BROKEN
+    )
+    before, after = timed(winner.before, pair.before), timed(winner.after, pair.after)
     return WinnerChange(winner.problem, verdict, moved, before, after)

@@ -1,4 +1,4 @@
-"""What became of each kernel, and of each problem's winner."""
+"""The verdicts of a comparison, on each kernel and on each problem's winner."""
 
 import math
 import statistics
@@ -8,14 +8,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from gemmery.compare.matching import Field, Match, match_problems
-from gemmery.compare.noise import Estimate, Shift, estimate, scatter, usual_scatter
+from gemmery.compare.matches import Match, ProblemRows, match_problems
+from gemmery.compare.noise import Estimate, Sample, estimate, robust_deviation, typical_deviation
 from gemmery.compare.timings import Problem, Timing
 from gemmery.results.measurement import FAILURES
 
 
 class Verdict(StrEnum):
-    """In the order in which they are shown."""
+    """What happened to a kernel or a winner. Reports list verdicts in this order."""
 
     BROKEN = "newly broken"
     SLOWER = "slower"
@@ -24,7 +24,7 @@ class Verdict(StrEnum):
     FASTER = "faster"
     FIXED = "fixed"
     NEW = "new"
-    UNCERTAIN = "within noise"  # though beyond the threshold
+    UNCERTAIN = "within noise"  # The change passes the threshold, but not the noise.
     SAME = "unchanged"
 
 
@@ -38,7 +38,7 @@ class KernelChange:
     kernel: str
     verdict: Verdict
     estimate: Estimate | None
-    problems: int  # those that both files timed it on
+    problems: int  # This counts the problems on which both files timed the kernel.
     note: str
 
 
@@ -57,16 +57,16 @@ class Comparison:
     threshold: float  # in percent
     kernels: list[KernelChange]
     winners: list[WinnerChange]
-    all_winners: Estimate | None  # None if no problem has a winner in both files
+    all_winners: Estimate | None  # This is None if no problem has a winner in both files.
     matches: list[Match]
-    differences: list[tuple[str, str, str]]  # what, before, after
+    differences: list[tuple[str, str, str]]  # Each is a column, its old and its new value.
     identical: bool
-    left_out: int  # earlier kernels outside a narrowed selection
-    by_turns: bool = False  # the stored times were not judged
+    left_out: int  # This counts the earlier kernels outside a narrowed selection.
+    by_turns: bool = False  # If so, the stored times were not compared.
 
     @property
     def overall(self) -> Verdict:
-        return judge(self.all_winners, self.threshold)
+        return verdict_for(self.all_winners, self.threshold)
 
     @property
     def mean_change(self) -> float | None:
@@ -82,12 +82,12 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        """Files with nothing in common prove nothing."""
+        """Whether nothing regressed. Files with no timed problem in common do not pass."""
         return self.all_winners is not None and not self.regressed
 
     @property
     def objection(self) -> str | None:
-        """Why the comparison fails a build, if it does."""
+        """The reason that the comparison fails a build, or None if it passes."""
         if self.passed:
             return None
         cause = "there is a regression" if self.regressed else "nothing could be compared"
@@ -96,9 +96,9 @@ class Comparison:
 
 @dataclass
 class _History:
-    """A kernel's rows, sorted by what happened to them."""
+    """A tally of what happened to one kernel's rows."""
 
-    shifts: list[Shift] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
     broken: list[Timing] = field(default_factory=list)
     lost: int = 0
     fixed: int = 0
@@ -131,21 +131,21 @@ def is_newly_broken(old: Timing | None, new: Timing | None) -> bool:
 
 
 def paired_times(old: Timing, new: Timing) -> tuple[float, float] | None:
-    """Like with like: the final round's if both rows were in one, and otherwise the screen's."""
+    """Return both rows' times in the final round if both reached it, and else in the screen."""
     if old.final_ms and new.final_ms:
         return old.final_ms, new.final_ms
     return (old.screen_ms, new.screen_ms) if old.screen_ms and new.screen_ms else None
 
 
-def shift_between(old: Timing | None, new: Timing | None) -> Shift | None:
+def sample_between(old: Timing | None, new: Timing | None) -> Sample | None:
     if old is None or new is None or (times := paired_times(old, new)) is None:
         return None
     assert old.screen_ms is not None
     assert new.screen_ms is not None
     change = math.log(times[1]) - math.log(times[0])
-    # The screen is a second witness: a final round that it contradicts was disturbed.
-    discord = abs(change - math.log(new.screen_ms) + math.log(old.screen_ms)) / 2
-    return Shift(change, max(math.hypot(old.spread, new.spread), discord))
+    # If the screen shows another change than the final round, one of them was disturbed.
+    disagreement = abs(change - math.log(new.screen_ms) + math.log(old.screen_ms)) / 2
+    return Sample(change, max(math.hypot(old.spread, new.spread), disagreement))
 
 
 def compare(
@@ -156,9 +156,10 @@ def compare(
     narrowed: bool = False,
     by_turns: bool = False,
 ) -> Comparison:
-    """`narrowed` says that `after` is a chosen few, which need not beat the other kernels.
+    """Compare two files' rows.
 
-    With `by_turns`, it judges no time, and leaves those of the winners to `compare.turns`.
+    `narrowed` says that `after` holds only selected kernels, so the other kernels are left out.
+    With `by_turns`, stored times are ignored, and `compare.turns` adds the winners' verdicts.
     """
     selected, earlier = ({timing.kernel for timing in side} for side in (after, before))
     left_out = earlier - selected if narrowed and earlier & selected else set()
@@ -171,27 +172,30 @@ def compare(
         return Comparison(
             against, threshold, kernels, winners, None, matches, [], False, len(left_out), True
         )
-    timed = [history.shifts for history in histories.values() if history.shifts]
+    timed = [history.samples for history in histories.values() if history.samples]
     winners = [_winners_of(match) for match in matches]
-    shifts = [shift for w in winners if (shift := shift_between(w.before, w.after))]
-    verdicts, usual = len(timed) + len(shifts) + 1, usual_scatter(timed)
+    samples = [sample for w in winners if (sample := sample_between(w.before, w.after))]
+    verdicts, typical = len(timed) + len(samples) + 1, typical_deviation(timed)
 
-    among_winners = max(scatter([shift.change for shift in shifts]), usual)
+    among_winners = max(robust_deviation([sample.change for sample in samples]), typical)
     for index, winner in enumerate(winners):
-        if winner.before and winner.after and (shift := shift_between(winner.before, winner.after)):
-            steady = winner.before.final_ms and winner.after.final_ms
-            moved = estimate([shift], among_winners, verdicts, len(shifts) if steady else 1)
-            winners[index] = replace(winner, verdict=judge(moved, threshold), estimate=moved)
+        old, new = winner.before, winner.after
+        if old and new and (sample := sample_between(old, new)):
+            steady = old.final_ms and new.final_ms
+            moved = estimate([sample], among_winners, verdicts, len(samples) if steady else 1)
+            winners[index] = replace(winner, verdict=verdict_for(moved, threshold), estimate=moved)
 
-    def together(own: Sequence[Shift]) -> Estimate | None:
-        return estimate(own, usual, verdicts, len(own)) if own else None
+    def together(own: Sequence[Sample]) -> Estimate | None:
+        return estimate(own, typical, verdicts, len(own)) if own else None
 
     return Comparison(
         against=against,
         threshold=threshold,
-        kernels=[_kernel_change(k, h, together(h.shifts), threshold) for k, h in histories.items()],
+        kernels=[
+            _kernel_change(k, h, together(h.samples), threshold) for k, h in histories.items()
+        ],
         winners=winners,
-        all_winners=together(shifts),
+        all_winners=together(samples),
         matches=matches,
         differences=_differences(matches),
         identical=list(before) == list(after),
@@ -199,7 +203,7 @@ def compare(
     )
 
 
-def judge(moved: Estimate | None, threshold: float) -> Verdict:
+def verdict_for(moved: Estimate | None, threshold: float) -> Verdict:
     if moved is None or abs(moved.change) <= math.log1p(threshold / 100):
         return Verdict.SAME
     if abs(moved.change) <= moved.noise:
@@ -210,24 +214,24 @@ def judge(moved: Estimate | None, threshold: float) -> Verdict:
 def _histories(matches: Iterable[Match]) -> dict[str, _History]:
     histories: dict[str, _History] = defaultdict(_History)
     for match in matches:
-        shifts = defaultdict(list)
+        samples = defaultdict(list)
         for key in match.after | match.before:
             old, new, history = match.before.get(key), match.after.get(key), histories[key[0]]
             history.add(old, new)
-            if shift := shift_between(old, new):
-                shifts[key[0]].append(shift)
+            if sample := sample_between(old, new):
+                samples[key[0]].append(sample)
             elif old and old.screen_ms and match.after and not (new and new.status in FAILURES):
                 history.lost += 1
-        # A kernel's option sets on one problem are timed together, so they count as one witness.
-        for kernel, own in shifts.items():
-            histories[kernel].shifts.append(Shift(*map(statistics.fmean, zip(*own, strict=True))))
+        # A kernel's option sets on one problem are timed together, so they are one sample.
+        for kernel, own in samples.items():
+            histories[kernel].samples.append(Sample(*map(statistics.fmean, zip(*own, strict=True))))
     return histories
 
 
 def _kernel_change(
     kernel: str, history: _History, moved: Estimate | None, threshold: float
 ) -> KernelChange:
-    verdict = judge(moved, threshold)
+    verdict = verdict_for(moved, threshold)
     unmoved = verdict in (Verdict.SAME, Verdict.UNCERTAIN)
     note = f"rows that no longer run: {history.lost}" if history.lost else ""
     if history.broken:
@@ -242,7 +246,7 @@ def _kernel_change(
         verdict = Verdict.MISSING
     elif unmoved and history.fixed:
         verdict = Verdict.FIXED
-    return KernelChange(kernel, verdict, moved, len(history.shifts), note)
+    return KernelChange(kernel, verdict, moved, len(history.samples), note)
 
 
 def _cause(broken: Sequence[Timing]) -> str:
@@ -255,13 +259,13 @@ def _cause(broken: Sequence[Timing]) -> str:
     return f"{first.status} on {problem} ({len(failed)} in all)" + (detail and f": {detail}")
 
 
-def _winner(rows: Field) -> Timing | None:
+def _winner(rows: ProblemRows) -> Timing | None:
     eligible = (row for row in rows.values() if row.screen_ms and not row.barred)
     return min(eligible, key=lambda row: (row.final_ms or math.inf, row.screen_ms), default=None)
 
 
 def _winners_of(match: Match) -> WinnerChange:
-    """With the verdict that holds unless both files have a winner to be timed."""
+    """Find a problem's winner in each file, with a verdict that does not yet consider times."""
     old, new = _winner(match.before), _winner(match.after)
     if not match.after:
         verdict = Verdict.MISSING
@@ -275,9 +279,9 @@ def _winners_of(match: Match) -> WinnerChange:
 
 
 def _differences(matches: Iterable[Match]) -> list[tuple[str, str, str]]:
-    """Problem by problem, since one file's problems may have run on several devices."""
+    """List changes of device, driver or timing. One file's problems may differ in these."""
 
-    def names(rows: Field, what: str) -> str:
+    def names(rows: ProblemRows, what: str) -> str:
         return ", ".join(sorted({getattr(row, what) or "not recorded" for row in rows.values()}))
 
     found = (

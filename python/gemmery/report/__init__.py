@@ -1,1 +1,1 @@
-"""Shows results: in the terminal, as Markdown, and as one HTML file."""
+"""Reports of results: in the terminal, in Markdown, and as one HTML file."""

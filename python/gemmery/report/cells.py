@@ -13,6 +13,7 @@ _LONGEST_LABEL = 72
 
 
 def number(cell: str, pattern: str, scale: float = 1) -> str:
+    """Format a CSV cell as a number. An empty cell stays empty."""
     return format(float(cell) * scale, pattern) if cell else ""
 
 
@@ -21,9 +22,9 @@ def kind_of(row: Row) -> tuple[str, str, str]:
 
 
 def problem_labels(problems: Iterable[Problem], brief: bool = False) -> dict[Problem, str]:
-    """Each problem's name, kind and sizes, and its number where those do not tell it apart.
+    """Label each problem with its name, kind and sizes, and its number if another has the same.
 
-    An operation that all share is left out. If `brief`, so are a dtype and a layout that all share.
+    The operation is left out if all problems share it. With `brief`, so are the dtype and layout.
     """
     distinct = list(dict.fromkeys(problems))
     several_operations = len({problem.operation for problem in distinct}) > 1
@@ -71,7 +72,7 @@ def none_ran(best: Row) -> bool:
 
 
 def common_prefix(names: Iterable[str]) -> str:
-    """At most the operation, the dtype and the layout, and it leaves something of every name."""
+    """Return up to three words that start every kernel's name, and never a whole name."""
     shared = os.path.commonprefix([name[:-1] for name in names if name])  # noqa: RUF071
     return "".join(f"{word}_" for word in shared.split("_")[:-1][:3])
 
@@ -81,7 +82,7 @@ def counts_flop(row: Row) -> bool:
 
 
 def rate(row: Row, in_flop: bool) -> str:
-    """A winner's TFLOP/s or GB/s."""
+    """Spell a winner's rate, in TFLOP/s or in GB/s."""
     if not row["latency_ms"]:
         return ""
     amount = float(row["flops"] or 0) / 1e9 if in_flop else float(row["bytes"] or 0) / 1e6

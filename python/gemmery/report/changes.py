@@ -16,21 +16,26 @@ from gemmery.report.cells import problem_labels
 class Column:
     heading: str
     figure: bool = False
-    quoted: bool = False  # it holds users' text
+    quoted: bool = False  # A quoted column holds users' text, which Markdown must escape.
 
 
 @dataclass(frozen=True)
 class Section:
+    """A table of the kernels or the winners that changed, with the worst first.
+
+    Each row starts with its verdict. `subjects` has each row's kernel or problem.
+    """
+
     name: str
     summary: str
     columns: tuple[Column, ...]
-    rows: list[tuple[str, ...]]  # only what changed, the worst first; each starts with its verdict
-    subjects: Sequence[str | Problem]  # each row's kernel or problem
+    rows: list[tuple[str, ...]]
+    subjects: Sequence[str | Problem]
 
 
 @dataclass(frozen=True)
 class Changes:
-    """Users' text is only in `against`, in `differences` and in the quoted columns."""
+    """A comparison in words. Only `against`, `differences` and quoted columns hold users' text."""
 
     against: str
     passed: bool
@@ -94,7 +99,8 @@ def _worst_first(verdict: Verdict, moved: Estimate | None) -> tuple[int, float]:
 def _moved(moved: Estimate | None) -> tuple[str, str]:
     if moved is None:
         return "", ""
-    noise = math.expm1(math.copysign(moved.noise, moved.change))  # in the change's direction
+    # As a percentage, the noise is larger upwards than downwards, so it follows the change's sign.
+    noise = math.expm1(math.copysign(moved.noise, moved.change))
     return percent(moved.change), f"{abs(noise):.1%}"
 
 

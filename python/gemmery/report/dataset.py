@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gemmery.compare.timings import Problem
-from gemmery.compare.verdicts import Comparison, is_newly_broken, shift_between
+from gemmery.compare.verdicts import Comparison, is_newly_broken, sample_between
 from gemmery.report.cells import abbreviations, declining_rule, problem_labels
 from gemmery.results.files import Row
 
@@ -122,7 +122,7 @@ def _problems(
 
 def _headings(problems: Sequence[Problem]) -> dict[Problem, str]:
     """Name each problem briefly, but apart from the others in its heat map."""
-    headings = {}
+    headings: dict[Problem, str] = {}
     for kind in {problem[:3] for problem in problems}:
         labels = problem_labels((p for p in problems if p[:3] == kind), brief=True)
         uses = Counter(problem.name for problem in labels)
@@ -141,9 +141,9 @@ def _comparison_columns(
     for problem, row in zip(problems, results, strict=True):
         key, match = (row["kernel"], row["options"]), matches.get(problem)
         old, new = (match.before.get(key), match.after.get(key)) if match else (None, None)
-        shift = None if comparison.by_turns else shift_between(old, new)
+        sample = None if comparison.by_turns else sample_between(old, new)
         both_finalists = old and new and old.final_ms and new.final_ms
-        columns["change"].append(f"{math.expm1(shift.change):.4g}" if shift else "")
-        columns["change_round"].append(("final" if both_finalists else "screen") if shift else "")
+        columns["change"].append(f"{math.expm1(sample.change):.4g}" if sample else "")
+        columns["change_round"].append(("final" if both_finalists else "screen") if sample else "")
         columns["newly_broken"].append(str(is_newly_broken(old, new)))
     return columns

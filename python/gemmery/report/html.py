@@ -1,4 +1,4 @@
-"""report.html: one file that needs no network."""
+"""The HTML report, which is one file that needs no network."""
 
 import json
 from collections import Counter
@@ -26,7 +26,7 @@ def render_report(
     results = read_rows(files.results, RESULT_COLUMNS)
     best, run = read_rows(files.best, BEST_COLUMNS), files.read_run()
     labels = cells.problem_labels(map(Problem.of, best), brief=True)
-    # Reversed, so that each kernel and status keeps its first row.
+    # The rows are reversed so that each kernel and status keeps its first.
     first_rows = {(row["kernel"], row["status"]): row for row in reversed(results)}
     wins = Counter(row["kernel"] for row in best)
     kernels = sorted(
@@ -41,7 +41,8 @@ def render_report(
     jinja.filters |= {
         "number": cells.number,
         "label": lambda row: labels[Problem.of(row)],
-        "quoted": lambda text: json.dumps(text, ensure_ascii=False),  # a filter's exact value
+        # A filter takes a value in quotes exactly as it is, with JSON's escapes.
+        "quoted": lambda text: json.dumps(text, ensure_ascii=False),
         "none_ran": cells.none_ran,
         "counts_flop": cells.counts_flop,
         "rate": cells.rate,

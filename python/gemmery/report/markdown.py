@@ -1,4 +1,4 @@
-"""compare.md: a comparison as a pull request's comment."""
+"""A comparison in Markdown, short enough for a pull request's comment."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from gemmery.compare.verdicts import BROKEN
 from gemmery.report.changes import Changes, Section
 
-_LONGEST_TABLE = 25_000  # characters. GitHub takes 65,536 in a comment.
+_LONGEST_TABLE = 25_000  # GitHub takes 65,536 characters in a comment, which has two tables.
 
 
 def render_markdown(changes: Changes, title: str) -> str:
@@ -25,7 +25,7 @@ def render_markdown(changes: Changes, title: str) -> str:
 
 
 def _code(text: str) -> str:
-    """In a code span, text is neither markup nor a link nor a mention."""
+    """Put text in a code span, where it cannot become markup, a link or a mention."""
     text = " ".join(text.split())
     if "`" not in text:
         return text and f"`{text}`"

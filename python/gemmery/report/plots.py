@@ -23,7 +23,8 @@ _MOST_LABELS = 80
 
 def to_svg(figure: Figure) -> str:
     text = io.StringIO()
-    with mpl.rc_context({"svg.hashsalt": "gemmery", "svg.fonttype": "none"}):  # repeatable bytes
+    # A fixed salt and no date make the same figure give the same bytes.
+    with mpl.rc_context({"svg.hashsalt": "gemmery", "svg.fonttype": "none"}):
         figure.savefig(
             text, format="svg", bbox_inches="tight", metadata={"Date": None, "Creator": None}
         )
@@ -43,7 +44,7 @@ def ratio_bars(labels: Sequence[str], ratios: Sequence[float], title: str) -> st
     colors = [OURS if ratio >= 1 else THEIRS for ratio in ratios]
     axes.barh(positions, [end - 1 for end in ends], left=1, color=colors)
     if cut := [position for position in positions if ratios[position] > limit]:
-        slash = [(-0.5, -1), (0.1, -1), (0.5, 1), (-0.1, 1)]
+        slash = [(-5, -10), (1, -10), (5, 10), (-1, 10)]
         at = limit - 0.15 * (limit - 1)
         axes.scatter([at] * len(cut), cut, 200, "white", marker=slash, linewidths=0, gid="breaks")
     if len(ratios) <= _MOST_LABELS:
@@ -91,7 +92,7 @@ def speedup_plot(best: Sequence[Row]) -> str:
 
 
 def search_plot(search: Mapping[str, Any]) -> str:
-    """The best so far after each round, as a share of the best speed at the end."""
+    """Plot the best speed after each round of a search, as a share of the best at its end."""
     rounds = search["rounds"]
     figure = Figure(figsize=(7.5, 3))
     axes = figure.subplots()
@@ -123,7 +124,7 @@ def _name_points(axes: Axes, names: Sequence[str], points: Sequence[Point]) -> N
 
 
 def _with_tooltips(svg: str, tooltips: Mapping[str, Sequence[str]]) -> str:
-    """Gives each marker of the series with those ids a title, which a browser shows on hover."""
+    """Give each marker of the series with those ids a title, which a browser shows on hover."""
     document = minidom.parseString(svg)
     for group in document.getElementsByTagName("g"):
         texts = tooltips.get(group.getAttribute("id"), ())
@@ -139,7 +140,7 @@ def _roofline_point(row: Row, time_column: str) -> Point:
 
 
 def roofline_plot(best: Sequence[Row], device: Mapping[str, Any]) -> str:
-    """An operation that counts no FLOP, or no bytes, has no place on its axes."""
+    """Plot each winner and baseline. An operation that counts no FLOP or no bytes is left out."""
     labels = _names(best)
     best = [row for row in best if counts_flop(row) and float(row["bytes"] or 0)]
     winners = [row for row in best if row["latency_ms"]]

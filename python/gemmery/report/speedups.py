@@ -1,4 +1,4 @@
-"""The winners against their baselines: the mean, and what the mean hides."""
+"""The winners' speed-ups over their baselines: the mean, and the figures that a mean hides."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -9,17 +9,17 @@ from gemmery.compare.timings import Problem
 from gemmery.report.cells import problem_labels
 from gemmery.results.files import Row
 
-_FAR = 1.5  # A speed-up that is this factor from the median is an outlier.
+_OUTLIER_FACTOR = 1.5  # A speed-up that is this factor from the median is an outlier.
 _MOST_OUTLYING_SHARE = 0.25  # More than this are no longer a few exceptions.
 _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Speedups:
-    """Over one baseline."""
+    """The speed-ups over one baseline, by each problem's label and by group."""
 
     baseline: str
-    by_problem: Mapping[str, float]  # by label
+    by_problem: Mapping[str, float]
     by_group: Mapping[str, Sequence[float]]
 
     @property
@@ -32,12 +32,12 @@ class Speedups:
 
     @property
     def group_means(self) -> dict[str, float]:
-        """Empty unless there are several groups."""
+        """Each group's geometric mean, if there are several groups."""
         groups = self.by_group if len(self.by_group) > 1 else {}
         return {group: statistics.geometric_mean(own) for group, own in groups.items()}
 
     def remarks(self) -> list[str]:
-        """Sentences to stand beside the mean."""
+        """Write sentences on the median, the lowest speed-up and the mean without outliers."""
         speedups = self.by_problem
         if len(speedups) < 2:
             return []
@@ -48,7 +48,8 @@ class Speedups:
         remarks = [
             f"The median is {median:.3f}x, and the lowest is {speedups[lowest]:.3f}x, on {lowest}."
         ]
-        far = {label: x for label, x in speedups.items() if not 1 / _FAR < x / median < _FAR}
+        low, high = median / _OUTLIER_FACTOR, median * _OUTLIER_FACTOR
+        far = {label: x for label, x in speedups.items() if not low < x < high}
         if 0 < len(far) <= _MOST_OUTLYING_SHARE * len(speedups):
             rest = statistics.geometric_mean(x for label, x in speedups.items() if label not in far)
             named = " and ".join(f"{label} ({x:.2f}x)" for label, x in far.items())
@@ -78,7 +79,7 @@ def omissions(best: Sequence[Row]) -> Counter[str]:
 
 
 def weighed_by_time(best: Sequence[Row]) -> str:
-    """A sentence on all the problems together, which is what a model that runs them would gain."""
+    """Write a sentence on the total time saved, as a model that runs the problems sees it."""
     timed = [row for row in best if row["speedup"]]
     ours, theirs = (
         sum(int(row["count"] or 1) * float(row[column]) for row in timed)

@@ -1,4 +1,4 @@
-"""The winners, the failures and the comparison, as the build's last words."""
+"""The winners, the failures and the comparison, as a build prints them when it ends."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ _WIDEST_SIZES = 40
 def plain_console() -> Console:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 220  # a log keeps whole names on one line
+        console.width = 220  # This keeps whole names on one line in a log.
     return console
 
 

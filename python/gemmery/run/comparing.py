@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemmery.compare.timings import Timing, parse_timings
-from gemmery.compare.turns import Lane, Race, by_turns
+from gemmery.compare.turns import PairedSeries, Series, by_turns
 from gemmery.compare.verdicts import Comparison, compare
 from gemmery.errors import InputError
 from gemmery.files import user_path, write_atomically
@@ -82,7 +82,7 @@ def comparison_of(steps: Steps) -> Comparison:
     if not earlier_results(steps).is_build:
         return _compared(steps, by_turns=False)
     races = {
-        key: Race(**{side: lane and Lane(**lane) for side, lane in race.items()})
+        key: PairedSeries(**{side: series and Series(**series) for side, series in race.items()})
         for key, race in json.loads(races_file(steps).read_bytes()).items()
     }
     return by_turns(untimed_comparison(steps), races)

@@ -10,8 +10,8 @@ from pathlib import Path
 from gemmery.bench.contests import Task
 from gemmery.bench.method import Candidate
 from gemmery.bench.supervisor import Supervisor, WorkerFailure
-from gemmery.compare.matching import Field
-from gemmery.compare.turns import LOOKS, Lane, Race, key_of
+from gemmery.compare.matches import ProblemRows
+from gemmery.compare.turns import STOPPING_ROUNDS, PairedSeries, Series, key_of
 from gemmery.errors import BuildError
 from gemmery.files import write_atomically
 from gemmery.results.files import RESULT_COLUMNS, read_rows
@@ -54,7 +54,7 @@ class _Libraries:
         rows = read_rows(self._earlier, RESULT_COLUMNS)
         self._measured = {row["kernel"]: row["library_sha256"] for row in rows}
 
-    def side(self, rows: Field, winners: set[tuple[str, str]], earlier: bool) -> _Side:
+    def side(self, rows: ProblemRows, winners: set[tuple[str, str]], earlier: bool) -> _Side:
         able = (
             k for k in sorted(winners & rows.keys()) if rows[k].screen_ms and not rows[k].barred
         )
@@ -89,20 +89,20 @@ class _Libraries:
 
 def _race(
     steps: Steps, supervisor: Supervisor, task: Task, before: _Side, after: _Side, problems: int
-) -> Race:
+) -> PairedSeries:
     """An earlier candidate that fails is dropped. One of this build's ends the race."""
     inputs = steps.settings.inputs
     times: dict[Candidate, list[float]] = {c: [] for c in (*before.values(), *after.values())}
 
-    def fastest(side: _Side) -> Lane | None:
-        lanes = (Lane(*key, times[each]) for key, each in side.items() if times.get(each))
-        return min(lanes, key=lambda lane: lane.mean_ms, default=None)
+    def fastest(side: _Side) -> Series | None:
+        timed = (Series(*key, times[each]) for key, each in side.items() if times.get(each))
+        return min(timed, key=lambda series: series.mean_ms, default=None)
 
-    heats = 0
+    rounds = 0
     while True:
         if refusal := supervisor.prepare(task.operation, task.case, inputs):
             raise BuildError(f"cannot time {task.case} by turns: {refusal.detail}")
-        order = list(times)[:: -1 if heats % 2 else 1]
+        order = list(times)[:: -1 if rounds % 2 else 1]
         try:
             results = supervisor.final_round(order, False)
             failures = [
@@ -116,15 +116,15 @@ def _race(
             failed, result = failures[0]
             steps.progress.note(f"{failed.library} on {task.case}: {result.status} {result.detail}")
             if failed in after.values():
-                return Race(fastest(before), None)
+                return PairedSeries(fastest(before), None)
             del times[failed]
             continue
         for candidate, result in zip(order, results, strict=True):
             assert result.latency_ms is not None
             times[candidate].append(result.latency_ms)
-        heats += 1
-        race = Race(fastest(before), fastest(after))
-        if heats == LOOKS[-1] or (
-            heats in LOOKS and race.is_decided(problems, steps.settings.threshold)
+        rounds += 1
+        race = PairedSeries(fastest(before), fastest(after))
+        if rounds == STOPPING_ROUNDS[-1] or (
+            rounds in STOPPING_ROUNDS and race.is_decided(problems, steps.settings.threshold)
         ):
             return race
