@@ -19,6 +19,15 @@ struct Shipped {
 // Where a call gives one of the operation's sizes. A negative position counts from the end.
 struct SizeSource {
   int operand, axis;
+
+  // A size that the call lacks counts as 0, and the kernels then say what is wrong with the call.
+  int64_t read(const Call& call) const {
+    const int index = operand + (operand < 0) * call.operand_count;
+    if (!call.operands || index < 0 || index >= call.operand_count) return 0;
+    const int rank = smaller<int>(call.operands[index].rank, GEMMERY_MAX_RANK);
+    const int at = axis + (axis < 0) * rank;
+    return at >= 0 && at < rank ? larger<int64_t>(call.operands[index].extent[at], 0) : 0;
+  }
 };
 
 // An operand that must lie in the order that the table's layout gives it.
@@ -75,16 +84,9 @@ struct DispatchTable {
     return all;
   }
 
-  // A size that the call lacks counts as 0, and the kernels then say what is wrong with the call.
   Key key_of(const Call& call) const {
     Key key = {};
-    for (int i = 0; i < size_count; ++i) {
-      const int operand = sources[i].operand + (sources[i].operand < 0) * call.operand_count;
-      if (operand < 0 || operand >= call.operand_count) continue;
-      const Tensor& tensor = call.operands[operand];
-      const int axis = sources[i].axis + (sources[i].axis < 0) * tensor.rank;
-      if (axis >= 0 && axis < tensor.rank) key.sizes[i] = larger<int64_t>(tensor.extent[axis], 0);
-    }
+    for (int i = 0; i < size_count; ++i) key.sizes[i] = sources[i].read(call);
     // The 8 keeps the sizes 1 and 8 from seeming far apart.
     for (int i = 0; i < size_count; ++i) key.logs[i] = logf(key.sizes[i] + 8.f);
     if (uint32_t words[64] = {}; setting_offset && read_sized(call.args, "", words) == GEMMERY_OK)

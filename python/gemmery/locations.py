@@ -6,6 +6,15 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent
 DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parents[1]
 VERIFIER_SOURCE = DATA / "kernels/common/gpu/verifier.cu"
+# By name, since in a checkout a user's own families lie beside them.
+SHIPPED_FAMILIES = (
+    "cpu", "cpu_attention", "cpu_quantized", "elementwise", "hopper", "hopper_attention",
+    "hopper_quantized", "hopper_quantized_gemv", "tile",
+)  # fmt: skip
+
+
+def is_shipped_family(folder: Path) -> bool:
+    return folder.name in SHIPPED_FAMILIES and folder.parent.resolve() == DATA / "kernels"
 
 
 def search_path(workspace: Path, folder: str) -> list[Path]:

@@ -92,7 +92,7 @@ def test_a_cost_of_zero_is_named(swept):
 def test_when_the_only_kernel_crashes_that_is_the_cause(project):
     project.write_sweep(faulty("crashes"))
     run = project.scons("package", succeeds=False)
-    assert "faulty_crashes_1 is out (crashed: killed by SIGSEGV)" in run.stderr
+    assert "faulty_crashes_1 is out.\ncrashed: killed by SIGSEGV" in run.stderr
 
 
 def test_a_kernel_that_ships_is_also_tried_on_the_problems_that_reach_furthest():

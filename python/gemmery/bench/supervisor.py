@@ -127,6 +127,11 @@ class Supervisor:
         self._refusal: Measurement | None = None
         self._loaded: set[Path] = set()
 
+    @property
+    def timeout(self) -> float:
+        """The seconds that one launch of a kernel may take."""
+        return self._timeout
+
     def __enter__(self) -> Self:
         return self
 

@@ -1,13 +1,15 @@
 """The results of trials: from the journal where it has them, and otherwise from a worker."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from gemmery.bench.judges import judge_of
 from gemmery.bench.method import Candidate
 from gemmery.bench.placement import make_of
-from gemmery.bench.supervisor import Supervisor
+from gemmery.bench.supervisor import SetupFailure, Supervisor, WorkerFailure
 from gemmery.bench.verification.trials import Scope
 from gemmery.model.device import DeviceInfo
+from gemmery.model.limits import Limits
 from gemmery.model.operation import Operation
 from gemmery.results.journal import Journal, Key
 from gemmery.results.measurement import Measurement, Status
@@ -18,10 +20,36 @@ def passed(verdict: Measurement) -> bool:
     return verdict.is_final and verdict.status != Status.WRONG
 
 
+def _with_scalar_ranges(
+    supervisor: Supervisor,
+    operation: Operation,
+    scope: Scope,
+    candidate: Candidate,
+    verdict: Measurement,
+) -> Measurement:
+    """A value on which the kernel crashes or hangs only ends a range, in a second search."""
+    fatal: set[str] = set()
+    while (
+        verdict.status == Status.OK and operation.checker.is_users and operation.signature.scalars
+    ):
+        try:
+            arguments = operation, scope, candidate, fatal
+            ranges = supervisor.call("scalar_ranges", *arguments, timeout=supervisor.timeout)
+        except WorkerFailure as failure:
+            if failure.running is None or failure.running.trial in fatal:
+                raise SetupFailure(f"could not try the scalars of {scope}: {failure}") from None
+            fatal.add(failure.running.trial)
+            continue
+        limits = replace(Limits.from_json(verdict.detail), scalars=ranges)
+        return replace(verdict, detail=limits.as_json())
+    return verdict
+
+
 class Verdicts:
-    def __init__(self, journal: Journal, device: DeviceInfo, again: bool = False) -> None:
-        """With `again`, only the trials that are held from now on count."""
-        self._journal, self._device, self._again = journal, make_of(device), again
+    def __init__(self, journal: Journal, device: DeviceInfo | str, again: bool = False) -> None:
+        """The device may be given by its make. With `again`, only new trials count."""
+        self._journal, self._again = journal, again
+        self._device = device if isinstance(device, str) else make_of(device)
         self._held: dict[tuple[str, str], dict[Key, Measurement]] = {}
 
     def known(self, operation: Operation, scope: Scope) -> dict[Key, Measurement]:
@@ -44,6 +72,10 @@ class Verdicts:
             if not all(map(passed, found)):
                 before_blaming()
             for key, verdict in zip(missing, found, strict=True):
+                if scope.beyond:
+                    verdict = _with_scalar_ranges(
+                        supervisor, operation, scope, candidates[key], verdict
+                    )
                 self.record(operation, scope, key, known.setdefault(key, verdict))
         return {key: known[key] for key in candidates}
 

@@ -1,11 +1,12 @@
 """The process in which kernels run, so that a crash or a hang costs one measurement."""
 
 import ctypes
+import errno
 import os
 import pkgutil
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,17 @@ from gemmery.bench.devices.discovery import open_device
 from gemmery.bench.measuring import Timed, interleave, screen
 from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.reads import OPERATION_READS
+from gemmery.bench.verification.large_sizes import LargeSizes
 from gemmery.bench.verification.mismatches import WrongResult
 from gemmery.bench.verification.planning import PlannedCandidate
+from gemmery.bench.verification.scalar_ranges import scalar_ranges
 from gemmery.bench.verification.session import Announce, Record, Running, Session
 from gemmery.bench.verification.trials import Scope
 from gemmery.bench.workload import Workload
 from gemmery.model.cases import Case
 from gemmery.model.checker import OperationError
 from gemmery.model.device import DeviceInfo
+from gemmery.model.limits import Range
 from gemmery.model.operation import Operation
 from gemmery.plugins import imports
 from gemmery.results.measurement import Measurement, Status
@@ -29,6 +33,15 @@ from gemmery.runtime import GemmeryError, UnsupportedError
 from gemmery.runtime.abi import Binary
 
 _PR_SET_PDEATHSIG = 1
+
+
+def _no_room(error: Exception) -> Measurement:
+    """The refusal that an error amounts to. An OSError that is not for want of memory is raised."""
+    if isinstance(error, UnsupportedError):
+        return Measurement(Status.UNSUPPORTED, str(error))
+    if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+        raise error
+    return Measurement(Status.UNSUPPORTED, f"memory: {error or 'the host has too little'}")
 
 
 class Bench:
@@ -39,7 +52,7 @@ class Bench:
         self.announce = announce  # says what is about to run, and restarts the time-out
         self._binaries: dict[Path, Binary] = {}
         self._workload: Workload | None = None
-        self._audited: set[tuple[str, Case]] = set()
+        self._audited: set[tuple[str, str, Case]] = set()
 
     @property
     def workload(self) -> Workload:
@@ -61,11 +74,12 @@ class Bench:
         self._drop_workload()
         try:
             self._workload = Workload(self.device, operation, case, inputs)
-        except UnsupportedError as error:
-            return Measurement(Status.UNSUPPORTED, str(error))
-        if (operation.name, case) not in self._audited:
-            self._workload.audit()
-            self._audited.add((operation.name, case))
+            if (audit := (operation.name, operation.source_digest, case)) not in self._audited:
+                self._workload.audit()
+                self._audited.add(audit)
+        except (UnsupportedError, MemoryError, OSError) as error:
+            self._drop_workload()
+            return _no_room(error)
         return None
 
     def _plan(self, candidate: Candidate) -> PlannedCandidate:
@@ -76,6 +90,9 @@ class Bench:
             return screen(self.workload, self._plan(candidate))
         except UnsupportedError as error:
             return Measurement(Status.UNSUPPORTED, str(error))
+        except (MemoryError, OSError) as error:
+            self.workload.reset()
+            return _no_room(error)
         except WrongResult as error:
             self.workload.reset()
             return Measurement(Status.WRONG, str(error))
@@ -102,19 +119,38 @@ class Bench:
             status = Status.WRONG if isinstance(error, WrongResult) else Status.UNSUPPORTED
             return [*[Measurement(Status.OK)] * running, Measurement(status, str(error))]
 
-    def hold_trials(
-        self, operation: Operation, scope: Scope, candidates: Sequence[Candidate]
-    ) -> list[Measurement]:
+    def _session(self, operation: Operation, candidates: Sequence[Candidate]) -> Session:
         self.announce(None)
         self._drop_workload()
         records = [Record(self.binary(c.library), c.options, c.kernel) for c in candidates]
-        session = Session(self.device, operation, records, self.announce)
+        return Session(self.device, operation, records, self.announce)
+
+    def scalar_ranges(
+        self, operation: Operation, scope: Scope, candidate: Candidate, fatal: Collection[str]
+    ) -> dict[str, Range]:
+        return scalar_ranges(self._session(operation, [candidate]), scope.beyond, fatal)
+
+    def hold_trials(
+        self, operation: Operation, scope: Scope, candidates: Sequence[Candidate]
+    ) -> list[Measurement]:
+        """Beyond the tuned problems, the detail of a verdict that passes holds the limits."""
+        session = self._session(operation, candidates)
+        records = session.records
+        if scope.beyond:
+            return [
+                Measurement(Status.WRONG, record.fault, in_trials=True)
+                if record.fault
+                else Measurement(Status.OK, limits.as_json())
+                for record, limits in zip(
+                    records, LargeSizes(session, scope.beyond).limits(), strict=True
+                )
+            ]
         try:
             session.hold(scope.trials(operation))
             if scope.case:
                 session.look_for_remembered_results(scope.case)
-        except UnsupportedError as error:  # there is no room for the problem
-            return [Measurement(Status.UNSUPPORTED, str(error))] * len(records)
+        except (UnsupportedError, MemoryError, OSError) as error:
+            return [_no_room(error)] * len(records)
         except OperationError as error:
             if scope.case:
                 raise

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from gemmery.bench.method import Inputs
 from gemmery.bench.verification.buffers import POISON, Buffer, Workspace, require_memory
-from gemmery.bench.verification.datasets import Dataset, blaming, place
+from gemmery.bench.verification.datasets import Dataset, blaming, place, require_failing_zeros
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import UNKNOWN_TILE, WrongResult
 from gemmery.bench.verification.planning import PlannedCandidate
@@ -39,7 +39,13 @@ class Workload:
         self._eviction_bytes = min(rotation_bytes, 2 * device.info.cache_bytes)
         require_memory(device, count * footprint + 3 * Dataset.bytes_for(operands) + rotation_bytes)
 
-        self._held = ExitStack()
+        with ExitStack() as self._held:
+            self._fill(inputs, rotation_bytes)
+            self._held = self._held.pop_all()
+
+    def _fill(self, inputs: Inputs, rotation_bytes: int) -> None:
+        device, operation, case, operands = self.device, self.operation, self.case, self.operands
+        count = self.set_count
         self.workspace = Workspace(device)
         self._held.callback(self.workspace.free)
         self._eviction = self._buffer(rotation_bytes if self.needs_flush else self._eviction_bytes)
@@ -82,7 +88,8 @@ class Workload:
         self._held.close()
 
     def audit(self) -> None:
-        """Has the operation check its own reference."""
+        """Has the operation check its own reference, and checks that its tolerance can fail."""
+        require_failing_zeros(self.operation, self.case, self.timed)
         memory, scratch = place(self.device, [each.reference for each in self.integers.written])
         with blaming(self.operation, self.case):
             self.operation.checker.audit(self.device, self.case, self.timed[0].inputs, scratch)

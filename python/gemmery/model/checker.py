@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gemmery.model.cases import Case
 from gemmery.model.device import Device
+from gemmery.model.distributions import NEGATIVE, POSITIVE, Distribution
 from gemmery.model.operands import Array, Operand
 from gemmery.model.tolerance import Tolerance
 from gemmery.runtime import GemmeryError
@@ -26,6 +27,11 @@ class HardInputs:
 
 class Checker(ABC):
     hard_inputs: tuple[HardInputs, ...] = ()
+    distributions: tuple[Distribution, ...] = (POSITIVE, NEGATIVE)
+    # A user's operation has no proven error bound. So its tolerance is tested, and the misses are
+    # reviewed with `evaluate`.
+    is_users = False
+    states_tolerance = True  # If not, it has a default, which the review may widen for long sums.
 
     @abstractmethod
     def write_reference(
@@ -40,6 +46,10 @@ class Checker(ABC):
     @abstractmethod
     def edge_cases(self, dtype: str, layout: str) -> list[Case]:
         """Small problems. The first has round sizes, and the second has odd ones."""
+
+    def evaluate(self, device: Device, case: Case, inputs: Sequence[Array]) -> Sequence[Array]:
+        """A user's reference on arrays of any precision. Its results are not rounded."""
+        raise NotImplementedError
 
     def is_exact(self, case: Case, init: str) -> bool:
         """Whether on that kind of input no tolerance applies."""

@@ -18,6 +18,8 @@ Array = NDArray[Any]
 Fill = Callable[[np.random.Generator, Shape, bool], Array]
 ROLES = ("in", "out", "inout")
 EXTREMES = ("large", "small", "inf", "nan")
+# "tiny" is a milder "small": results must stay precise only where they scale with the input.
+KNOWN_EXTREMES = (*EXTREMES, "tiny")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Operand:
     shape: Shape
     row_major: bool = True  # if not, the last two axes lie in the other order
     role: str = "in"
-    fill: Fill | None = field(default=None, compare=False)  # by default, standard normal values
+    fill: Fill | None = field(default=None, compare=False)  # by default, any values of its type
     extremes: tuple[str, ...] = EXTREMES  # those that it is tried with, unless it has a fill
     dense: bool = False  # no kernel takes it with gaps between its lines
     alignment: int = 1  # the elements of which its gaps and its offset are multiples
@@ -40,6 +42,10 @@ class Operand:
     @property
     def is_written(self) -> bool:
         return self.role != "in"
+
+    @property
+    def spans_integers(self) -> bool:
+        return self.is_read and self.fill is None and not DTYPES[self.dtype].is_float
 
     @property
     def elements(self) -> int:

@@ -10,6 +10,7 @@ from gemmery.model.cases import Case, Shape
 from gemmery.model.operands import Operand
 from gemmery.model.problem_formats import ProblemFormats
 from gemmery.runtime.abi import View
+from gemmery.runtime.dtypes import DTYPES
 
 MOST_SIZES = 8
 Call = tuple[Sequence[View], ctypes.Structure | None]  # the C ABI's operands and arguments
@@ -23,15 +24,35 @@ class Scalar:
     default: float
     dtype: str = "fp32"
     others: tuple[float, ...] | None = None
+    limits: tuple[int, int] | None = None  # of an integer whose own type is not its dtype
+
+    @property
+    def is_float(self) -> bool:
+        return DTYPES[self.dtype].is_float
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the most that an integer can be."""
+        half = 2 ** (DTYPES[self.dtype].bits - 1)
+        return self.limits or (-half, half - 1)
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether the operation may not exist for the values that are `tried`."""
+        return self.others is None and not self.is_float and not isinstance(self.default, bool)
 
     @property
     def tried(self) -> tuple[float, ...]:
-        """By default a half, which is in the range of most scales, rates and epsilons."""
+        """By default a flag is flipped and a count is halved. A float is tried as a half, which is
+        in the range of most scales, rates and epsilons.
+        """
         if self.others is not None:
             return self.others
         if isinstance(self.default, bool):
             return (not self.default,)
-        return (0.25 if self.default == 0.5 else 0.5,) if self.dtype.startswith("fp") else ()
+        if self.is_float:
+            return (0.25 if self.default == 0.5 else 0.5,)
+        return (int(self.default) // 2 + (self.default <= 0),)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ import numpy as np
 from gemmery.model.cases import Case, Shape
 from gemmery.model.checker import Checker, OperationError
 from gemmery.model.device import Device
+from gemmery.model.distributions import FOR_ANY_OPERATION
 from gemmery.model.operands import EXTREMES, Array, Operand
 from gemmery.model.operation import Operation
 from gemmery.model.signature import Signature, SizeSource
@@ -99,10 +100,6 @@ class MatrixOperation(Operation):
                 yield f"{each.name} has the shape {each.shape}, which no call can hold"
 
 
-def _small_integers(random: np.random.Generator, shape: Shape, exact: bool) -> Array:
-    return random.integers(-2, 3, shape)
-
-
 class _Signature(Signature):
     sizes = _SIDES
     size_sources = (SizeSource(-1, 0), SizeSource(-1, -1), SizeSource(0, -1))
@@ -114,15 +111,8 @@ class _Signature(Signature):
 
     def operands(self, case: Case) -> tuple[Operand, ...]:
         *inputs, output = self._operation.operands(case)
-        return (
-            *(
-                replace(each, extremes=self._operation.extremes)
-                if DTYPES[each.dtype].is_float
-                else replace(each, fill=each.fill or _small_integers)
-                for each in inputs
-            ),
-            replace(output, role="out"),
-        )
+        extremes = self._operation.extremes
+        return (*(replace(each, extremes=extremes) for each in inputs), replace(output, role="out"))
 
     def headers(self) -> list[str]:
         return self._operation.headers()
@@ -134,6 +124,11 @@ class _Signature(Signature):
 class _Checker(Checker):
     def __init__(self, operation: MatrixOperation) -> None:
         self._operation = operation
+        if not type(operation).__module__.startswith("gemmery.operations."):
+            self.is_users, self.distributions = True, FOR_ANY_OPERATION
+
+    def evaluate(self, device: Device, case: Case, inputs: Sequence[Array]) -> Sequence[Array]:
+        return [self._operation.reference(inputs)]
 
     def write_reference(
         self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]

@@ -17,21 +17,28 @@ from gemmery.runtime.abi import Binary
 
 def required_trials(table: Table) -> dict[Scope, list[Shipped]]:
     """Dispatch may give a kernel larger problems than those that it won. So each is also tried on
-    the tuned problems that reach furthest in each size.
+    the tuned problems that reach furthest in each size, and a user's kernel far beyond those.
     """
     required: dict[Scope, set[Shipped]] = defaultdict(set)
     required[Scope(table.dtype, table.layout)] = set(table.candidates)
     for case in table.timings:
         required[Scope.of(case)].add(table.winner(case))
-    for kernel in {name for name, _ in table.candidates}:
+    for kernel in sorted({name for name, _ in table.candidates}):
         its = {
             case: own
             for case, timings in table.timings.items()
             if (own := {c: timing for c, timing in timings.items() if c[0] == kernel})
         }
-        for axis in range(len(table.operation.signature.sizes)) if its else ():
-            case = max(its, key=lambda case: (case.extents[axis], -math.prod(case.extents)))
+        furthest = {
+            max(its, key=lambda case: (case.extents[axis], -math.prod(case.extents)))
+            for axis in range(len(table.operation.signature.sizes) * bool(its))
+        }
+        for case in sorted(furthest):
             required[Scope.of(case)].add(fastest(its[case]))
+        if kernel in table.limits:
+            largest = max(its, key=lambda case: math.prod(case.extents) * case.batch)
+            scope = Scope(table.dtype, table.layout, beyond=tuple(sorted({*furthest, largest})))
+            required[scope] |= {each for each in table.candidates if each[0] == kernel}
     return {scope: sorted(candidates) for scope, candidates in required.items()}
 
 

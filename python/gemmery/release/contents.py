@@ -57,6 +57,7 @@ def release_files(
         "requires": asdict(requires),
         "checksums": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
         "fingerprint": fingerprint(library),
+        "limits": {name: asdict(its) for table in tables for name, its in table.limits.items()},
         "choices": [choice for table in tables for choice in _choices(table, best_rows)],
     }
     return files | {"manifest.json": (json.dumps(manifest, indent=1) + "\n").encode()}

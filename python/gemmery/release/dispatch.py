@@ -1,13 +1,16 @@
 """The source of a release's dispatch tables. dispatch.hpp explains how they are used."""
 
 import ctypes
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gemmery.model.cases import Case
+from gemmery.model.limits import Limits
 from gemmery.release.rendering import render
 from gemmery.release.selection import Table, Timing
 from gemmery.runtime.abi import View
+from gemmery.runtime.dtypes import DTYPES
 
 
 def as_dispatch_sees(table: Table, case: Case) -> tuple[Sequence[View], int]:
@@ -33,6 +36,39 @@ def _log_ratio(timing: Timing | None) -> str:
     return f"{math.log(timing.screen_ms / timing.cost):.4f}f" if timing else "NAN"
 
 
+def _checks(table: Table, limits: Limits) -> Iterator[str]:
+    """The calls of limits.hpp that hold a kernel to its limits."""
+    signature, case = table.operation.signature, next(iter(table.timings))
+    for (name, most), at in zip(limits.sizes.items(), signature.size_sources, strict=False):
+        yield f'check_size(call, {{"{name}", {{{at.operand}, {at.axis}}}, {most}}})'
+    yield f"check_elements(call, {limits.elements})"
+    _, arguments = signature.call(case, [each.view(0) for each in signature.operands(case)])
+    for scalar in (each for each in signature.scalars if each.name in limits.scalars):
+        allowed, name = limits.scalars[scalar.name], scalar.name
+        is_unsigned = not scalar.is_float and scalar.bounds[1] >= 2**63
+        number = "uint64_t" if is_unsigned else DTYPES[scalar.dtype].storage
+        ends = ((">=", allowed.least), ("<=", allowed.most))
+        # A long double holds every int64, and the cast rounds a float as the caller's was rounded.
+        inside = " && ".join(f"x {op} {number}({_real(x)})" for op, x in ends if x is not None)
+        test = " || ".join([f"({inside})", *(f"x == {number}({_real(x)})" for x in allowed.others)])
+        yield (
+            f'check_scalar<{number}>(call, "{name}", {getattr(type(arguments), name).offset}, '
+            f"{json.dumps(str(allowed))}, []({number} x) {{ return {test}; }})"
+        )
+
+
+def _real(value: float) -> str:
+    return repr(value) if isinstance(value, float) else f"{int(value)}.0L"
+
+
 def dispatch_source(tables: Sequence[Table], kernels: Sequence[str]) -> str:
     """All that a release adds to its kernels."""
-    return render("dispatch.cpp", kernels=kernels, tables=tables, key=_key, log_ratio=_log_ratio)
+    checks = {name: [*_checks(t, its)] for t in tables for name, its in sorted(t.limits.items())}
+    return render(
+        "dispatch.cpp",
+        kernels=kernels,
+        tables=tables,
+        checks=checks,
+        key=_key,
+        log_ratio=_log_ratio,
+    )

@@ -4,12 +4,14 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmery.bench.contests import Built
 from gemmery.errors import BuildError, InputError
+from gemmery.locations import is_shipped_family
 from gemmery.model.cases import Case
+from gemmery.model.limits import Limits
 from gemmery.model.operation import Operation
 from gemmery.results.files import Row
 from gemmery.results.measurement import FAILURES, Status
@@ -47,6 +49,8 @@ class Table:
     layout: str
     candidates: list[Shipped]
     timings: Timings
+    # For each kernel of a user's. They cover its timed problems, until its trials widen them.
+    limits: dict[str, Limits] = field(default_factory=dict)
 
     def winner(self, case: Case) -> Shipped:
         return fastest(self.timings[case])
@@ -186,7 +190,7 @@ def _table(
     needs_general = operation.needs_general_kernel(any_kernel.dtype)
     if not general and (not measured or needs_general):
         reasons = [
-            f"{n} is out ({why})" for n, why in unfit.items() if libraries[n].kernel.kind == kind
+            f"{n} is out.\n{why}" for n, why in unfit.items() if libraries[n].kernel.kind == kind
         ]
         cause = reasons[0] if reasons else "none that is selected has run a problem"
         raise BuildError(
@@ -211,4 +215,11 @@ def _table(
         case: {c: timing for c, timing in sorted(timings[case].items()) if c in candidates}
         for case in sorted(timings)
     }
-    return Table(operation, *kind[1:], sorted(candidates), kept)
+    limits = {
+        name: Limits.covering(
+            operation.signature, (case for case in kept if any(n == name for n, _ in kept[case]))
+        )
+        for name in sorted(names)
+        if not is_shipped_family(libraries[name].kernel.family.folder)
+    }
+    return Table(operation, *kind[1:], sorted(candidates), kept, limits)

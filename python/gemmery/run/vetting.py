@@ -8,9 +8,11 @@ from gemmery.bench.contests import Built
 from gemmery.bench.method import Candidate
 from gemmery.bench.supervisor import Supervisor, WorkerFailure
 from gemmery.bench.verdicts import Verdicts, passed
+from gemmery.bench.verification.trials import Scope
 from gemmery.errors import BuildError
+from gemmery.model.limits import Limits
 from gemmery.release.checking import check_release, required_trials
-from gemmery.release.selection import Table
+from gemmery.release.selection import Shipped, Table
 from gemmery.results.measurement import Measurement, Status
 from gemmery.run.steps import Steps
 
@@ -21,29 +23,44 @@ class Vetting:
 
     steps: Steps
     verdicts: Verdicts
-    supervisor: Supervisor
+    supervisor: Supervisor | None  # With no device, only the journal's verdicts count.
     libraries: Mapping[str, Built]
 
     def try_kernels(self, tables: Sequence[Table]) -> None:
+        """It also widens each table's limits to what the trials have covered."""
         for table in tables:
             for scope, shipped in required_trials(table).items():
-                built = {
-                    (self.libraries[name].sha256, o): self.libraries[name] for name, o in shipped
-                }
-                candidates = {key: Candidate(each.path, key[1]) for key, each in built.items()}
-                with self.steps.claim_device():
-                    found = self.verdicts.obtain(
-                        self.supervisor, table.operation, scope, candidates
-                    )
-                for key, verdict in found.items():
+                for (name, options), verdict in self._verdicts(table, scope, shipped).items():
                     if not passed(verdict):
-                        candidate = f"{built[key].kernel.name} {key[1]}".strip()
                         raise BuildError(
-                            f"a kernel failed its check, so nothing was released: {candidate}: "
-                            f"{verdict.status} {verdict.detail}"
+                            "a kernel failed its check, so nothing was released: "
+                            f"{f'{name} {options}'.strip()}: {verdict.status} {verdict.detail}"
                         )
+                    if scope.beyond:
+                        table.limits[name] |= Limits.from_json(verdict.detail)
+            for limits in dict.fromkeys(map(str, table.limits.values())):
+                self.steps.progress.note(f"{table.operation.name} is verified for {limits}.")
+
+    def _verdicts(
+        self, table: Table, scope: Scope, shipped: Sequence[Shipped]
+    ) -> dict[Shipped, Measurement]:
+        keys = {(name, o): (self.libraries[name].sha256, o) for name, o in shipped}
+        if self.supervisor:
+            candidates = {key: Candidate(self.libraries[n].path, o) for (n, o), key in keys.items()}
+            with self.steps.claim_device():
+                found = self.verdicts.obtain(self.supervisor, table.operation, scope, candidates)
+        else:
+            found = self.verdicts.known(table.operation, scope)
+        for name, _ in (each for each, key in keys.items() if key not in found):
+            raise BuildError(
+                f"no device here can try {name} on {scope}, and {self.steps.selection.journal} "
+                "has no verdict for it. Run `package` once on the device's machine, and copy its "
+                "journal here with results.csv"
+            )
+        return {each: found[key] for each, key in keys.items()}
 
     def check_library(self, library: Path, tables: Sequence[Table]) -> None:
+        assert self.supervisor
         try:
             with self.steps.claim_device():
                 timeout = self.steps.settings.timeout

@@ -108,12 +108,15 @@ def _shape(
 
 def _arguments(operation: str, signature: Signature, given: Mapping[str, float]) -> Any:
     dtypes = {scalar["name"]: scalar["dtype"] for scalar in signature["scalars"]}
+    limits = {scalar["name"]: scalar.get("limits") for scalar in signature["scalars"]}
     for name, value in given.items():
         if name not in dtypes:
             raise OperandError(f"scalar: {operation} has no {name}; it has {list(dtypes)}")
         dtype = DTYPES[dtypes[name]]
-        fits = isinstance(value, Integral) and abs(int(value)) < 2 ** (dtype.bits - 1)
+        least, most = limits[name] or (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
+        fits = isinstance(value, Integral) and least <= int(value) <= most
         if not (isinstance(value, Real) if dtype.is_float else fits):
-            raise OperandError(f"scalar: {name} is {value!r}, and must be {dtypes[name]}")
+            span = "" if dtype.is_float else f", from {least} to {most}"
+            raise OperandError(f"scalar: {name} is {value!r}, and must be {dtypes[name]}{span}")
     defaults = {scalar["name"]: scalar["default"] for scalar in signature["scalars"]}
     return declared_arguments(dtypes, {**defaults, **given})

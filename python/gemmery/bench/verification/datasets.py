@@ -1,5 +1,6 @@
 """One set of inputs on the device, with the outputs that they must give."""
 
+import functools
 import itertools
 import traceback
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,14 @@ import numpy as np
 from gemmery.bench.reads import OPERATION_READS
 from gemmery.bench.verification.buffers import Buffer, padded
 from gemmery.bench.verification.inputs import Recipe, write_inputs
-from gemmery.bench.verification.mismatches import WrongResult, describe_mismatches
+from gemmery.bench.verification.mismatches import (
+    NearMiss,
+    WrongResult,
+    describe_mismatches,
+    judge,
+    passing_tolerance,
+)
+from gemmery.bench.verification.review import Review
 from gemmery.model.cases import Case
 from gemmery.model.checker import OperationError
 from gemmery.model.device import Comparison, Device
@@ -20,6 +28,7 @@ from gemmery.model.operation import Operation
 from gemmery.model.tolerance import Tolerance
 from gemmery.runtime import DeviceError, GemmeryError
 from gemmery.runtime.abi import View
+from gemmery.runtime.dtypes import DTYPES
 
 _FLUSHED = 2.0**-126  # fp32's smallest normal number, below which hardware may give zero
 # An operation's absolute tolerance is for results of ordinary size. With scaled inputs it counts
@@ -54,20 +63,26 @@ class Dataset:
         self, device: Device, operation: Operation, case: Case, recipe: Recipe, judged: bool = True
     ) -> None:
         """Unless it is `judged`, it has no reference."""
-        self._device = device
+        self._device, self._operation, self._case, self._recipe = device, operation, case, recipe
         with blaming(operation, case):
-            operands = operation.signature.operands(case)
-            read = [each for each in operands if each.is_read]
-            self.written = [each for each in operands if each.is_written and judged]
-            self._memory, views = place(device, [*read, *(o.reference for o in self.written)])
-            self.inputs, self.expected = views[: len(read)], views[len(read) :]
-            write_inputs(device, case, read, self.inputs, recipe)
-            if judged:
-                operation.checker.write_reference(device, case, self.inputs, self.expected)
-            self._tolerances = [
-                self._tolerance(operation, case, recipe, *each)
-                for each in zip(self.written, self.expected, strict=True)
-            ]
+            self._operands = operands = operation.signature.operands(case)
+        read = [each for each in operands if each.is_read]
+        self.written = [each for each in operands if each.is_written and judged]
+        self._memory, views = place(device, [*read, *(o.reference for o in self.written)])
+        self.inputs, self.expected = views[: len(read)], views[len(read) :]
+        try:
+            with blaming(operation, case):
+                write_inputs(device, case, read, self.inputs, recipe)
+                if judged:
+                    operation.checker.write_reference(device, case, self.inputs, self.expected)
+                self._tolerances = [
+                    self._tolerance(*each) for each in zip(self.written, self.expected, strict=True)
+                ]
+        except (OperationError, MemoryError) as error:
+            self._memory.free()
+            if isinstance(error, OperationError) and (advice := self._advice_on_integers):
+                raise OperationError(f"{error}.{advice}") from None
+            raise
         self._checksum = self._memory.checksum()
 
     @staticmethod
@@ -80,22 +95,37 @@ class Dataset:
     def __exit__(self, *_: object) -> None:
         self._memory.free()
 
-    def _tolerance(
-        self, operation: Operation, case: Case, recipe: Recipe, output: Operand, expected: View
-    ) -> Tolerance | None:
-        exact = operation.checker.is_exact(case, recipe.init) and not recipe.hardened
-        own = operation.checker.tolerance(case, output)
-        if own is None or (exact and not recipe.scaled):
+    def _tolerance(self, output: Operand, expected: View) -> Tolerance | None:
+        checker, recipe = self._operation.checker, self._recipe
+        exact = checker.is_exact(self._case, recipe.init) and not recipe.hardened
+        own = checker.tolerance(self._case, output)
+        is_scaled = recipe.scaled or recipe.distribution
+        if own is None or (exact and not is_scaled):
             return None
-        if not (recipe.scaled or recipe.hardened):
+        if not (is_scaled or recipe.hardened):
             return own
         absolute = own.absolute
-        if recipe.scaled:
-            itself = self._device.compare([expected.address], expected.dtype, expected, None)
+        if is_scaled and DTYPES[output.dtype].is_float:
             share = _LEAST_SHARE if exact else min(max(absolute, _LEAST_SHARE), _MOST_SHARE)
-            underflow = Tolerance.one_rounding(output.dtype).absolute
-            absolute = share * itself.largest_reference + underflow
+            shrinks = not recipe.distribution or recipe.distribution.scale < 1
+            if not (recipe.distribution and checker.is_users):
+                absolute = share * self._largest(expected) + absolute * (not shrinks)
+            elif shrinks:  # The review allows whatever more these inputs call for.
+                absolute = min(absolute, _LEAST_SHARE * self._largest(expected))
+            absolute += Tolerance.one_rounding(output.dtype).absolute
         return Tolerance(own.relative, absolute + _FLUSHED)
+
+    def _largest(self, view: View) -> float:
+        return self._device.compare([view.address], view.dtype, view, None).largest_reference
+
+    def unchecked_outputs(self) -> dict[str, str]:
+        """The outputs whose tolerance zeros would pass, each with the reason."""
+        return {
+            output.name: f"with relative {own.relative:.2g} and absolute {own.absolute:.2g}, an "
+            f"output of zeros would pass, since no result is above {largest:.2g}"
+            for output, view, own in zip(self.written, self.expected, self._tolerances, strict=True)
+            if own and 0 < (largest := self._largest(view)) <= own.relative * largest + own.absolute
+        }
 
     def check(self, results: Sequence[Sequence[int]], tile: tuple[int, int]) -> Comparison:
         """Raises WrongResult. Each result has the address of a dense copy of each output."""
@@ -104,34 +134,67 @@ class Dataset:
             addresses, tolerance = [each[index] for each in results], self._tolerances[index]
             comparisons.append(self._device.compare(addresses, output.dtype, expected, tolerance))
             for address in addresses if comparisons[-1].mismatches else ():
-                self._explain(output, address, expected, tolerance, tile)
+                self._judge(index, address, tile)
         non_zero = sum(each.non_zero for each in comparisons)
         worst = max(comparisons, key=lambda each: each.max_rel)
         return Comparison(0, non_zero, worst.largest_error, worst.largest_reference)
 
-    def _explain(
-        self,
-        output: Operand,
-        address: int,
-        expected: View,
-        tolerance: Tolerance | None,
-        tile: tuple[int, int],
-    ) -> None:
-        device = self._device
-        if not (count := device.compare([address], output.dtype, expected, tolerance).mismatches):
+    def _judge(self, index: int, address: int, tile: tuple[int, int]) -> None:
+        device, is_users = self._device, self._operation.checker.is_users
+        output, expected, own = self.written[index], self.expected[index], self._tolerances[index]
+        if not device.compare([address], output.dtype, expected, own).mismatches:
             return
         self.require_intact()
         found, right = device.read(output.view(address)), device.read(expected)
+        wrong = ~judge(found, right, own)
+        if is_users:
+            with blaming(self._operation, self._case):
+                wrong = self._review.faults(index, found, wrong, own)
+        if not wrong.any():  # The device may also round an element on the bound the other way.
+            return
         which = f" of {output.name}" if len(self.written) > 1 else ""
-        raise WrongResult(
-            f"{count} of {output.elements} elements{which} "
-            f"{'are out of tolerance' if tolerance else 'differ in the exact check'}; "
-            + describe_mismatches(found, right, tolerance, tile)
+        text = (
+            f"{np.count_nonzero(wrong)} of {output.elements} elements{which} "
+            f"{'are out of tolerance' if own else 'differ in the exact check'}; "
+            + describe_mismatches(found, right, wrong, tile)
         )
+        bits = [DTYPES[each.dtype].bits for each in self._operands if DTYPES[each.dtype].is_float]
+        if is_users and bits and (wider := passing_tolerance(found, right, wrong, own, min(bits))):
+            stated = f"{{relative: {wider.relative:g}, absolute: {wider.absolute:g}}}"
+            stated = f"{{{output.name}: {stated}}}" if which else stated
+            raise NearMiss(
+                f"{text}. Every miss is as small as roundings make them, so if the kernel only "
+                f"rounds in another way, `tolerance: {stated}` would pass"
+            )
+        advice = self._advice_on_integers
+        raise WrongResult(f"{text}.{advice}" if advice else text)
+
+    @functools.cached_property
+    def _review(self) -> Review:
+        inputs = [self._device.read(view) for view in self.inputs]
+        checker = self._operation.checker
+        return Review(self._device, checker, self._case, self._recipe, self._operands, inputs)
+
+    @property
+    def _advice_on_integers(self) -> str:
+        names = [each.name for each in self._operands if each.spans_integers]
+        advice = "may hold any value of its type; a `fill` states a narrower domain, as for indices"
+        return f" The input {' or '.join(names)} {advice}" if names else ""
 
     def require_intact(self) -> None:
         if self._memory.checksum() != self._checksum:
             raise DeviceError("a stray write damaged the reference")
+
+
+def require_failing_zeros(operation: Operation, case: Case, datasets: Sequence[Dataset]) -> None:
+    """Raises OperationError for a user's tolerance that cannot fail on any of these datasets."""
+    unchecked = [each.unchecked_outputs() for each in datasets if operation.checker.is_users]
+    for name, reason in unchecked[-1].items() if unchecked else ():
+        if all(name in each for each in unchecked):
+            raise OperationError(
+                f"the operation {operation.name}, on {case}: the tolerance of {name} cannot fail: "
+                f"{reason}. Keep `relative` far below 1, and `absolute` far below the results"
+            )
 
 
 def place(device: Device, operands: Sequence[Operand]) -> tuple[Buffer, list[View]]:

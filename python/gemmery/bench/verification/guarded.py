@@ -22,19 +22,23 @@ class Placement:
     at_end: bool = False  # against the unmapped memory that follows, rather than what precedes
     gaps: tuple[int, ...] = (0,)  # after each line
     offsets: tuple[int, ...] = (0,)  # from the unmapped memory
+    in_bytes: bool = False  # both count bytes instead, rounded up to whole elements
 
     def __str__(self) -> str:
         side = "end just before" if self.at_end else "start just after"
         words = [f"operands that {side} unmapped memory"] * (not any(self.offsets))
-        words += [f"leading dimensions padded by {self.gaps}"] * any(self.gaps)
-        words += [f"offsets of {self.offsets}"] * any(self.offsets)
+        unit = " bytes" * self.in_bytes
+        words += [f"leading dimensions padded by {self.gaps}{unit}"] * any(self.gaps)
+        words += [f"offsets of {self.offsets}{unit}"] * any(self.offsets)
         return " and ".join(words)
 
     def view(self, index: int, operand: Operand) -> tuple[View, int]:
         """With the address 0, and the bytes that it takes with its offset."""
         gap = 0 if operand.dense else self.gaps[index % len(self.gaps)]
-        view = operand.view(0, gap * operand.alignment)
-        offset = self.offsets[index % len(self.offsets)] * operand.alignment
+        offset = self.offsets[index % len(self.offsets)]
+        unit = bytes_of(operand.dtype, operand.alignment) if self.in_bytes else 1
+        gap, offset = (-(-each // unit) * operand.alignment for each in (gap, offset))
+        view = operand.view(0, gap)
         return view, bytes_of(view.dtype, span_of(view) + offset)
 
 

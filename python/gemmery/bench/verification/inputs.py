@@ -9,6 +9,7 @@ import numpy as np
 from gemmery.model.cases import Case
 from gemmery.model.checker import HardInputs, OperationError
 from gemmery.model.device import Device
+from gemmery.model.distributions import ORDINARY, Distribution
 from gemmery.model.operands import Operand
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES, bytes_of, limits_of, numpy_type
@@ -27,6 +28,8 @@ class Recipe:
     scaled: tuple[int, str] | None = None  # one input, made "large" or "small"
     planted: tuple[tuple[int, float], ...] = ()  # single elements, each at a seeded place
     hardened: HardInputs | None = None
+    distribution: Distribution | None = None
+    distributed: tuple[int, ...] = ()  # the inputs that have that distribution
 
 
 def _scale(dtype: str, extreme: str) -> float:
@@ -44,10 +47,14 @@ def write_inputs(
     exact = recipe.init == "integers"
     for index, (operand, view) in enumerate(zip(operands, views, strict=True)):
         seed = recipe.seed << 20 | (index if operand.twin is None else operand.twin)
+        own = recipe.distribution if index in recipe.distributed else None
         if operand.fill is not None:
             _write(
                 device, operand, view, operand.fill(np.random.default_rng(seed), view.shape, exact)
             )
+        elif own or not DTYPES[operand.dtype].is_float:
+            random = np.random.default_rng(seed)
+            device.write(view, (own or ORDINARY).draw(random, view.shape, operand.dtype, exact))
         elif recipe.init == "identity" and index == 0 and len(view.shape) > 1:
             eye = np.eye(*view.shape[-2:], dtype=np.float32)
             device.write(view, np.broadcast_to(eye, view.shape))

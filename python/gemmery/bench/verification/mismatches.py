@@ -1,5 +1,7 @@
 """Says which elements of an output are wrong, and where they lie."""
 
+import math
+
 import numpy as np
 
 from gemmery.model.operands import Array
@@ -9,10 +11,17 @@ from gemmery.runtime.dtypes import has_infinity, limits_of
 _SHOWN_ELEMENTS = 3
 _SHOWN_TILES = 6
 UNKNOWN_TILE = (64, 64)  # for a family that states none
+# By the bits of the narrowest float: the share of a result that roundings could plausibly make.
+_MOST_ROUNDING = {8: 2.0**-2, 16: 2.0**-4, 32: 2.0**-6, 64: 2.0**-6}
+_MARGIN = 8  # of a suggested tolerance, since other inputs and sizes must pass it too
 
 
 class WrongResult(Exception):
     """A kernel has done something wrong. The text says what."""
+
+
+class NearMiss(WrongResult):
+    """Every wrong element is as close to the reference as roundings could have left it."""
 
 
 def judge(found: Array, expected: Array, tolerance: Tolerance | None) -> Array:
@@ -51,11 +60,41 @@ def _at_the_limits(found: Array, expected: Array, tolerance: Tolerance | None) -
     return np.asarray(beyond | (np.isnan(values) & np.isnan(expected)))
 
 
-def describe_mismatches(
-    found: Array, expected: Array, tolerance: Tolerance | None, tile: tuple[int, int]
-) -> str:
+def root_mean_square(values: Array) -> float:
+    """Of the finite ones."""
+    finite = values[np.isfinite(values)].astype(float)
+    largest = np.abs(finite).max(initial=0)
+    return float(largest * np.sqrt(np.mean((finite / largest) ** 2))) if largest else 0
+
+
+def passing_tolerance(
+    found: Array, expected: Array, wrong: Array, tolerance: Tolerance | None, float_bits: int
+) -> Tolerance | None:
+    """A tolerance that these results pass, if roundings of floats that narrow explain them."""
+    values, right = found[wrong].astype(float), expected[wrong].astype(float)
+    with np.errstate(all="ignore"):
+        errors, size = np.abs(values - right), root_mean_square(expected)
+        share = float((errors / (np.abs(right) + size)).max())
+    if found.dtype.kind in "iu":
+        return Tolerance(0, 1) if errors.max() <= 1 else None
+    # Small whole numbers are summed exactly, so a miss among them is a lost term.
+    is_exact = size < 256 * (1 + 2**14 * (float_bits > 16)) and (expected.round() == expected).all()
+    own = tolerance or Tolerance(0, 0)
+    if is_exact or not share <= max(_MOST_ROUNDING[float_bits], min(4 * own.relative, 0.25)):
+        return None
+    relative = max(min(_MARGIN * share, max(1.5 * share, 2.0**-4)), own.relative)
+    return Tolerance(_rounded_up(relative), _rounded_up(max(relative * size, own.absolute)))
+
+
+def _rounded_up(value: float) -> float:
+    """To one digit."""
+    step = 10.0 ** math.floor(math.log10(value)) if value else 1
+    return float(f"{math.ceil(value / step) * step:.0e}")
+
+
+def describe_mismatches(found: Array, expected: Array, wrong: Array, tile: tuple[int, int]) -> str:
     """The tiles lie across the last axis and down all the others."""
-    wrong = ~judge(found, expected, tolerance).reshape(-1, found.shape[-1])
+    wrong = wrong.reshape(-1, found.shape[-1])
     rows = np.flatnonzero(wrong.any(axis=1))[:_SHOWN_ELEMENTS]
     flat = [
         r * wrong.shape[1] + c for r in rows for c in np.flatnonzero(wrong[r])[:_SHOWN_ELEMENTS]

@@ -10,10 +10,11 @@ from gemmery.bench.verification.buffers import Workspace, require_memory
 from gemmery.bench.verification.datasets import Dataset, blaming
 from gemmery.bench.verification.guarded import GuardedOperands, Placement
 from gemmery.bench.verification.inputs import Recipe
-from gemmery.bench.verification.mismatches import WrongResult
+from gemmery.bench.verification.mismatches import NearMiss, WrongResult
 from gemmery.bench.verification.planning import PlannedCandidate
 from gemmery.bench.verification.trials import AT_START, Trial
 from gemmery.model.cases import Case
+from gemmery.model.checker import OperationError
 from gemmery.model.device import Device
 from gemmery.model.operation import Operation
 from gemmery.runtime import OperandError, UnsupportedError
@@ -43,8 +44,10 @@ class Record:
     options: str = ""
     kernel: str | None = None  # None leaves the choice to the library
     fault: str = ""
+    is_near_miss: bool = False
     culprit: tuple[str, str] = ("", "")  # the kernel and the options that made the fault
     taken: int = 0
+    seconds: float = 0  # of its longest launch
     declined: list[str] = field(default_factory=list)
 
 
@@ -81,6 +84,7 @@ class _Problem:
             seconds = memory.launch(
                 candidate, operands, views, addresses, dataset, over_last_results
             )
+            record.seconds = max(record.seconds, seconds)
             if dataset.expected:
                 memory.check(candidate, operands, dataset)
             return seconds
@@ -97,7 +101,7 @@ class _Problem:
             record.declined.append(f"{label}: {refusal}")
             self._memory.poison()
         except WrongResult as error:
-            record.fault = f"on {label}: {error}"
+            record.fault, record.is_near_miss = f"on {label}: {error}", isinstance(error, NearMiss)
             self._memory.poison()
         self._session.announce(None)
 
@@ -128,13 +132,23 @@ class Session:
         if not self._unfaulted():
             return
         with ExitStack() as held:
-            dataset = held.enter_context(self._dataset(trial.case, trial.recipe))
+            try:
+                dataset = held.enter_context(self._dataset(trial.case, trial.recipe))
+            except (OperationError, MemoryError):
+                if trial.is_optional:
+                    return
+                raise
+            if trial.must_fail_zeros and dataset.unchecked_outputs():
+                return
             earlier = trial.earlier and self._dataset(trial.case, trial.earlier, judged=False)
             if earlier:
                 held.enter_context(earlier)
+            taken = {record: record.taken for record in self.records}
             for placement in trial.placements:
                 label = f"{trial.case}, with {trial.recipe.description}, and {placement}"
                 for index, record in self._unfaulted():
+                    if trial.ends_once_taken and record.taken > taken[record]:
+                        continue
                     with problem.attempt(index, record, label):
                         launch = problem.launcher(record, trial.case, placement)
                         if earlier:

@@ -10,18 +10,28 @@ from gemmery.bench.verification.datasets import blaming
 from gemmery.bench.verification.guarded import Placement
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.model.cases import Case
+from gemmery.model.distributions import FAR_FROM_ZERO, Distribution
 from gemmery.model.operands import Operand
 from gemmery.model.operation import Operation
 from gemmery.model.signature import Scalar
-from gemmery.runtime.dtypes import has_infinity, numpy_type
+from gemmery.runtime.dtypes import DTYPES, has_infinity, numpy_type
 
 AT_START, AT_END = Placement(), Placement(at_end=True)
 # The operands' numbers differ, so that a kernel cannot take one leading dimension for another.
 _ALIGNED = Placement(gaps=(64, 128, 192, 320), offsets=(128, 256, 384))
 _UNALIGNED = Placement(at_end=True, gaps=(1, 3, 5, 7))
+# Each starts its operands at odd multiples of one alignment, from the least up to a cache line.
+_BARELY_ALIGNED = tuple(
+    Placement(offsets=(size, 3 * size), in_bytes=True) for size in (1, 2, 4, 8, 16, 32, 64, 128)
+)
+_PARTLY_ALIGNED = (
+    *(Placement(gaps=(size,), in_bytes=True) for size in (4, 8, 16, 32)),
+    *(Placement(offsets=pair, in_bytes=True) for pair in ((0, 16), (16, 0))),
+)
 INTEGERS, RANDOM = Recipe("whole numbers"), Recipe("random values", "random")
 _NEW_VALUE = 3  # none of the whole numbers is above 2
 _MOST_INPUTS = 4  # that are varied one at a time
+_CHEAP_ELEMENTS = 1 << 19  # a tuned problem of a user's that is this small gets every distribution
 Scalars = tuple[tuple[str, float], ...]
 
 
@@ -32,21 +42,27 @@ class Trial:
     placements: tuple[Placement, ...]
     # A launch on these inputs comes first, at the same addresses, and its outputs stay in place.
     earlier: Recipe | None = None
+    is_optional: bool = False  # it is left out if the reference does not take it
+    must_fail_zeros: bool = False  # it is left out if an output of zeros would pass
+    ends_once_taken: bool = False  # a kernel gets only the first placement that it takes
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What a verdict covers: one tuned problem, or else the operation's edge cases."""
+    """What a verdict covers: one tuned problem, what lies beyond some, or else the edge cases."""
 
     dtype: str
     layout: str
     case: Case | None = None
+    beyond: tuple[Case, ...] = ()  # Its trials depend on each other, so LargeSizes holds them.
 
     @classmethod
     def of(cls, case: Case) -> "Scope":
         return cls(case.dtype, case.layout, case)
 
     def __str__(self) -> str:
+        if self.beyond:
+            return f"{self.dtype} {self.layout} beyond {','.join(c.sizes for c in self.beyond)}"
         return str(self.case or f"{self.dtype} {self.layout} edge cases")
 
     def trials(self, operation: Operation) -> list[Trial]:
@@ -60,13 +76,19 @@ def _on_a_tuned_problem(operation: Operation, case: Case) -> Iterator[Trial]:
     """A large problem's reference is costly, so each trial here varies many things at once."""
     inputs = _varied_inputs(operation, case)
     yield Trial(case, INTEGERS, (AT_START, AT_END, _ALIGNED, _UNALIGNED))
-    for scalars in _scalar_settings(operation.signature.scalars, every_value=False):
-        yield Trial(replace(case, scalars=scalars), INTEGERS, (AT_START, _ALIGNED, _UNALIGNED))
+    yield Trial(case, INTEGERS, _BARELY_ALIGNED, ends_once_taken=True)
+    is_users = operation.checker.is_users
+    for scalars in _scalar_settings(operation.signature.scalars, every_value=is_users):
+        yield from _with_scalars(operation, case, scalars, (AT_START, _ALIGNED, _UNALIGNED))
     yield from _changes(case, inputs)
     yield from _scaled(case, inputs[:1], "large")
     yield from _scaled(case, inputs[1:2] or inputs[:1], "small")
     yield from _specials(case, inputs, ("inf", "nan"))
     yield from _hardened(operation, case)
+    if is_users:  # Its kernels may take no edge case at all.
+        is_cheap = all(each.elements <= _CHEAP_ELEMENTS for _, each in inputs)
+        distributions = operation.checker.distributions if is_cheap else FAR_FROM_ZERO
+        yield from _distributed(operation, case, distributions, sparingly=not is_cheap)
 
 
 def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Trial]:
@@ -82,18 +104,55 @@ def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Tr
 
     for index, case in enumerate(operation.checker.edge_cases(dtype, layout)):
         is_typical = index < 2
-        spaced = (_ALIGNED, _UNALIGNED, *_one_unaligned(operation, case) * (index == 0))
+        spaced: tuple[Placement, ...] = (_ALIGNED, _UNALIGNED)
+        if index == 0:
+            spaced += (*_one_unaligned(operation, case), *_BARELY_ALIGNED[1:], *_PARTLY_ALIGNED)
         yield Trial(case, INTEGERS, (AT_START, AT_END, *spaced * is_typical))
-        yield Trial(case, RANDOM, (any_placement(),))
+        # A kernel that takes no strides declines most placements.
+        yield Trial(case, RANDOM, (any_placement(), AT_START), ends_once_taken=True)
         for scalars in settings if is_typical else itertools.islice(next_setting, 1):
             placement = AT_START if index == 0 else any_placement()
-            yield Trial(replace(case, scalars=scalars), INTEGERS, (placement,))
+            placements = (placement, *[AT_START] * operation.checker.is_users)
+            yield from _with_scalars(operation, case, scalars, tuple(dict.fromkeys(placements)))
         if is_typical:
             for one in _varied_inputs(operation, case)[:_MOST_INPUTS]:
                 yield from _changes(case, [one])
                 yield from (*_scaled(case, [one], "large"), *_scaled(case, [one], "small"))
                 yield from (*_specials(case, [one], ("inf",)), *_specials(case, [one], ("nan",)))
         yield from _hardened(operation, case)
+        if index < 1 + operation.checker.is_users:
+            yield from _distributed(operation, case, operation.checker.distributions)
+
+
+def _with_scalars(
+    operation: Operation, case: Case, scalars: Scalars, placements: tuple[Placement, ...]
+) -> Iterator[Trial]:
+    guessed = {each.name for each in operation.signature.scalars if each.is_guessed}
+    is_guess = not guessed.isdisjoint(dict(scalars))
+    recipe = Recipe("whole numbers (`others` lists the values that a scalar may have)")
+    case = replace(case, scalars=scalars)
+    yield Trial(case, recipe if is_guess else INTEGERS, placements, is_optional=is_guess)
+
+
+def _distributed(
+    operation: Operation, case: Case, distributions: Sequence[Distribution], sparingly: bool = False
+) -> Iterator[Trial]:
+    """With `sparingly`, each distribution gets only one trial."""
+    is_users, varied = operation.checker.is_users, _varied_inputs(operation, case)
+    advice = " (a `fill` states a narrower domain)" * is_users
+    for distribution in distributions:
+        suited = [pair for pair in varied if distribution.suits(pair[1])]
+        groups = [suited] * (distribution.together and bool(suited))
+        groups += [[one] for one in suited[:_MOST_INPUTS] if distribution.alone]
+        distinct = {tuple(index for index, _ in group): group for group in groups}
+        for indices, group in itertools.islice(distinct.items(), 1 if sparingly else None):
+            recipe = Recipe(
+                f"{distribution.description} in {_names(group)}{advice}",
+                "random" if is_users else "integers",
+                distribution=distribution,
+                distributed=indices,
+            )
+            yield Trial(case, recipe, (AT_START,), is_optional=is_users)
 
 
 def _one_unaligned(operation: Operation, case: Case) -> tuple[Placement, ...]:
@@ -134,7 +193,7 @@ def _changes(case: Case, inputs: _Inputs) -> Iterator[Trial]:
 
 def _scaled(case: Case, inputs: _Inputs, extreme: str) -> Iterator[Trial]:
     for index, operand in inputs:
-        if extreme in operand.extremes:
+        if extreme in operand.extremes and DTYPES[operand.dtype].is_float:
             recipe = Recipe(f"very {extreme} values in {operand.name}", scaled=(index, extreme))
             yield Trial(case, recipe, (AT_START,))
 
@@ -145,7 +204,8 @@ def _specials(case: Case, inputs: _Inputs, kinds: Sequence[str]) -> Iterator[Tri
         (index, value)
         for index, operand in inputs
         for kind in kinds
-        if kind in operand.extremes and (kind == "nan" or has_infinity(numpy_type(operand.dtype)))
+        if kind in operand.extremes and DTYPES[operand.dtype].is_float
+        if (kind == "nan" or has_infinity(numpy_type(operand.dtype)))
         for value in values[kind]
     ]
     if planted:

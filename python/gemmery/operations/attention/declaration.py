@@ -5,6 +5,7 @@ import functools
 import numpy as np
 
 from gemmery.model.cases import Shape
+from gemmery.model.checker import Checker
 from gemmery.model.operands import Array
 from gemmery.model.operation import Operation
 from gemmery.model.parameters import Parameter
@@ -78,7 +79,7 @@ def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
     is_cached = cache != "none"
     sizes = _SIZES if cache == "paged" else _SIZES[:-1]
     with_mask = functools.partial(functools.partial, causal=causal)  # A scalar overrides this.
-    return declare_operation(
+    operation = declare_operation(
         name=operation_name(head_dim, causal, cache),
         dtypes=("bf16", "fp16"),
         sizes=sizes,
@@ -95,6 +96,9 @@ def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
         flops=with_mask(_flops),
         baseline=tuple(PyTorch(with_mask(through_backend, name)) for name in BACKENDS),
     )
+    # Its tolerance is a proven bound, and its hard inputs are those that lie far from zero.
+    operation.checker.is_users, operation.checker.distributions = False, Checker.distributions
+    return operation
 
 
 ATTENTION = declare_variants(

@@ -12,9 +12,11 @@ import numpy as np
 from gemmery.model.cases import Case
 from gemmery.model.checker import Checker, HardInputs, OperationError
 from gemmery.model.device import Device
+from gemmery.model.distributions import FOR_ANY_OPERATION, Distribution
 from gemmery.model.operands import Array, Operand
 from gemmery.model.tolerance import Tolerance
 from gemmery.operations.declared.functions import PyTorch, bound
+from gemmery.operations.declared.gauging import GaugedReference
 from gemmery.operations.declared.signature import DeclaredSignature
 from gemmery.operations.pytorch import (
     pytorch_reaches,
@@ -45,6 +47,13 @@ class DeclaredChecker(Checker):
     tolerances: Tolerances | Callable[..., Tolerances]
     hardeners: tuple[Callable[..., Mapping[str, Array]], ...]
     own_edge_cases: tuple[Mapping[str, int], ...]
+    distributions: tuple[Distribution, ...] = FOR_ANY_OPERATION
+    is_users: bool = True
+
+    @property
+    def states_tolerance(self) -> bool:  # type: ignore[override]
+        is_gauged = isinstance(getattr(self.tolerances, "__self__", None), GaugedReference)
+        return bool(self.tolerances) and not is_gauged
 
     def arguments(self, case: Case, inputs: Sequence[object]) -> dict[str, object]:
         """All that a reference or a baseline may ask for."""
@@ -55,36 +64,44 @@ class DeclaredChecker(Checker):
     def write_reference(
         self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]
     ) -> None:
-        def results(function: Callable[..., Any], arrays: Sequence[object]) -> Sequence[Any]:
-            return self._outputs(bound(function, self.arguments(case, arrays))(), expected)
-
-        if not isinstance(self.reference, PyTorch):
-            found = results(self.reference, [_widened(device, view) for view in inputs])
-        elif not pytorch_reaches(device):
-            import torch
-
-            on_host = [torch.from_numpy(_widened(device, view)) for view in inputs]
-            found = results(self.reference.function, on_host)
-        else:
+        if isinstance(self.reference, PyTorch) and pytorch_reaches(device):
             with pytorch_stream(device):
                 tensors = (pytorch_tensor(device, view) for view in inputs)
                 # Copies, since a reference may work in place.
                 copies = [(t.double() if t.is_floating_point() else t).clone() for t in tensors]
-                found = results(self.reference.function, copies)
-                for view, result in zip(expected, found, strict=True):
+                for view, result in zip(expected, self._results(case, copies), strict=True):
                     pytorch_tensor(device, view).copy_(result)
             return
+        found = self.evaluate(device, case, [_widened(device, view) for view in inputs])
         for view, result in zip(expected, found, strict=True):
-            device.write(view, np.asarray(result))
+            device.write(view, result)
 
-    def _outputs(self, returned: Any, expected: Sequence[View]) -> Sequence[Any]:
-        names = [tensor.name for tensor in self.signature.tensors if tensor.role != "in"]
+    def evaluate(self, device: Device, case: Case, inputs: Sequence[Array]) -> Sequence[Array]:
+        if not isinstance(self.reference, PyTorch):
+            return [np.asarray(each) for each in self._results(case, inputs)]
+        import torch
+
+        place = "cuda" if device.kind != "cpu" and pytorch_reaches(device) else "cpu"
+        found = self._results(case, [torch.from_numpy(each).to(place) for each in inputs])
+        tensors = (torch.as_tensor(each).detach().cpu() for each in found)
+        is_narrow = (torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2).__contains__
+        return [(each.double() if is_narrow(each.dtype) else each).numpy() for each in tensors]
+
+    def _results(self, case: Case, inputs: Sequence[object]) -> Sequence[Any]:
+        function = (
+            self.reference.function if isinstance(self.reference, PyTorch) else self.reference
+        )
+        returned = bound(function, self.arguments(case, inputs))()
         found = returned if isinstance(returned, tuple) else (returned,)
-        if len(found) != len(names):
+        outputs = [each for each in self.signature.operands(case) if each.is_written]
+        if len(found) != len(outputs):
+            names = [each.name for each in outputs]
             raise OperationError(f"its reference returns {len(found)} values, for {names}")
-        for name, view, result in zip(names, expected, found, strict=True):
-            if (shape := tuple(np.shape(result))) != view.shape:
-                raise OperationError(f"its reference gives {name} as {shape}, not {view.shape}")
+        for output, result in zip(outputs, found, strict=True):
+            if (shape := tuple(np.shape(result))) != output.shape:
+                raise OperationError(
+                    f"its reference gives {output.name} as {shape}, not {output.shape}"
+                )
         return found
 
     def tolerance(self, case: Case, output: Operand) -> Tolerance | None:

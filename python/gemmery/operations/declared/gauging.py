@@ -30,10 +30,11 @@ class GaugedReference:
     reference: Callable[..., Any]
     tensors: Sequence[Tensor]
     derived: Mapping[str, str]  # further arguments, as expressions of the sizes
+    stated: Mapping[str, Tolerance] = field(default_factory=dict)  # for some of the outputs
     _last: dict[str, Tolerance] = field(default_factory=dict)
 
     def tolerances(self) -> Mapping[str, Tolerance]:
-        return self._last
+        return {**self._last, **self.stated}
 
     def __call__(self, **arguments: Any) -> tuple[Any, ...]:
         arguments = {name: evaluate(x, arguments) for name, x in self.derived.items()} | arguments

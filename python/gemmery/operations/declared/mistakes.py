@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from gemmery.errors import unknown
-from gemmery.model.operands import EXTREMES, ROLES
+from gemmery.model.operands import KNOWN_EXTREMES, ROLES
 from gemmery.model.signature import MOST_SIZES, Scalar
 from gemmery.model.tolerance import Tolerance
 from gemmery.operations.declared.functions import PyTorch, unknown_arguments
@@ -45,7 +45,7 @@ def mistakes_in(given: Mapping[str, Any]) -> Iterator[str]:
         )
     yield from _in_names(given)
     yield from (mistake for dtype in given["dtypes"] for mistake in _in_dtype(dtype))
-    yield from (unknown("extreme", x, EXTREMES) for x in given["extremes"] if x not in EXTREMES)
+    yield from _in_extremes(given["extremes"])
     sizes, tensors = given["sizes"], given["tensors"]
     if not given["dtypes"] or not 1 <= len(sizes) <= MOST_SIZES or len(tensors) > MOST_TENSORS:
         yield f"it needs a dtype, 1 to {MOST_SIZES} sizes, and at most {MOST_TENSORS} tensors"
@@ -97,6 +97,10 @@ def _in_sizes(given: Mapping[str, Any]) -> Iterator[str]:
             yield f"no tensor has an extent that is {size!r} alone, so a call could not give it"
 
 
+def _in_extremes(extremes: Collection[str]) -> Iterator[str]:
+    return (unknown("extreme", x, KNOWN_EXTREMES) for x in extremes if x not in KNOWN_EXTREMES)
+
+
 def _in_dtype(dtype: str) -> Iterator[str]:
     if dtype not in DTYPES:
         yield unknown("dtype", dtype, (name for name in DTYPES if DTYPES[name].bits >= 8))
@@ -124,13 +128,11 @@ def _in_tensor(tensor: Tensor, given: Mapping[str, Any]) -> Iterator[str]:
         yield from _in_expression(expression, given["sizes"])
     for dtype in [tensor.dtype] if tensor.dtype else given["dtypes"]:
         yield from _in_dtype(dtype)
-        if not DTYPES[dtype].is_float and tensor.role != "out" and tensor.fill is None:
-            yield f"an input of {dtype} needs a fill, such as Indices('rows') or Uniform(-8, 8)"
     if tensor.optional and tensor.role != "out":
         yield "only a tensor with the role 'out' can be optional"
     if not isinstance(tensor.extremes, tuple | list | None):
         yield "extremes must be a tuple; one of a single item needs a comma"
-    yield from (unknown("extreme", x, EXTREMES) for x in tensor.extremes or () if x not in EXTREMES)
+    yield from _in_extremes(tensor.extremes or ())
     if tensor.fill is not None:
         if tensor.role == "out":
             yield "an output has no fill; to read it too, give it the role 'inout'"
@@ -146,6 +148,8 @@ def _in_scalar(scalar: Scalar) -> Iterator[str]:
     for value in (scalar.default, *(scalar.others or ())):
         if not isinstance(value, kind) or not math.isfinite(value):
             yield f"{value!r} is no finite {scalar.dtype}"
+        elif not scalar.is_float and not scalar.bounds[0] <= value <= scalar.bounds[1]:
+            yield f"{value} is not from {scalar.bounds[0]} to {scalar.bounds[1]}"
 
 
 def _in_function(what: str, function: Any, available: Collection[str]) -> Iterator[str]:

@@ -84,7 +84,11 @@ class DeclaredSignature(Signature):
             {"name": t.name, "dtype": t.dtype or dtype, "shape": t.shape, "role": t.role}
             for t in self.tensors
         ]
-        scalars = [{"name": s.name, "dtype": s.dtype, "default": s.default} for s in self.scalars]
+        scalars = [
+            {"name": s.name, "dtype": s.dtype, "default": s.default}
+            | ({"limits": s.limits} if s.limits else {})
+            for s in self.scalars
+        ]
         return {"signature": {"tensors": tensors, "scalars": scalars}}
 
     def headers(self) -> list[str]:
@@ -169,7 +173,11 @@ class DeclaredSignature(Signature):
 
 
 def _literal(value: float) -> str:
-    return repr(int(value) if isinstance(value, bool) else value)
+    """An unsigned 64-bit number is carried as the int64 with its bits."""
+    if isinstance(value, float):
+        return repr(value)
+    signed = int(value) - 2**64 * (value >= 2**63)
+    return "INT64_MIN" if signed == -(2**63) else str(signed)
 
 
 def _fill_for(tensor: Tensor, case: Case) -> Fill | None:

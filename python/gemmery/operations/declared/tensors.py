@@ -21,7 +21,7 @@ class Tensor:
     shape: tuple[str | int, ...]
     role: str = "in"
     dtype: str | None = None  # by default, the sweep's
-    fill: Callable[..., Array] | None = None  # by default, standard normal values
+    fill: Callable[..., Array] | None = None  # by default, any values of its type
     extremes: tuple[str, ...] | None = None  # by default, the operation's
     optional: bool = False  # for outputs at the end of the list, which a call may then leave out
 

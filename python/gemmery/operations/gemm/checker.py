@@ -8,6 +8,7 @@ from dataclasses import replace
 from gemmery.model.cases import Case
 from gemmery.model.checker import Checker
 from gemmery.model.device import Device
+from gemmery.model.distributions import NEGATIVE, POSITIVE, SMALLEST, Distribution
 from gemmery.model.operands import Operand
 from gemmery.model.ops import Op
 from gemmery.model.tolerance import Tolerance
@@ -26,11 +27,19 @@ _EDGE_SHAPES = (
 )  # fmt: skip
 _PACKED_GROUPS = tuple((m, 288, 384) for m in (0, 136, 0, 7, 300, 0))
 _LISTED_GROUPS = ((136, 64, 128), (0, 32, 128), (8, 288, 384), (256, 256, 256))
+# Only a bare product is sure to hold these, since an op may square its input.
+_OF_A_BARE_PRODUCT = (
+    Distribution("values near 128", offset=128, together=False),
+    Distribution("values near the most that the type holds", 2.0**110, together=False),
+)
 
 
 class GemmChecker(Checker):
     def __init__(self, signature: GemmSignature) -> None:
         self._signature, self._variant = signature, signature.variant
+        self.distributions = (POSITIVE, NEGATIVE, replace(SMALLEST, together=False))
+        if not self._variant.features("bf16") and not self._variant.scales:
+            self.distributions += _OF_A_BARE_PRODUCT
 
     def _reference(self, device: Device, case: Case) -> Reference:
         scalars = self._signature.scalars_of(case)

@@ -14,7 +14,7 @@ from gemmery.model.operation import Operation
 from gemmery.model.signature import Scalar
 from gemmery.model.tolerance import Tolerance
 from gemmery.operations.declared.blas import LIBRARIES, with_blas_baseline
-from gemmery.operations.declared.functions import PyTorch, unknown_arguments
+from gemmery.operations.declared.functions import PyTorch, bound, unknown_arguments
 from gemmery.operations.declared.gauging import GaugedReference
 from gemmery.operations.declared.mistakes import is_free_name
 from gemmery.operations.declared.operation import declare_operation
@@ -28,6 +28,7 @@ from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.restrictions import listed
 
 DECLARING_KEYS = ("sizes", "reference", "tolerance", "extremes", "baseline", "flops")
+_TOLERANCE_KEYS = ("relative", "absolute")
 _ONLY_SIZE = "extent"  # of a kernel whose shapes are all numbers
 _LONGEST_LOG, _MOST_ELEMENTS, _MOST_POINTS = 14, 1 << 18, 1 << 24  # of the round edge cases
 
@@ -92,16 +93,17 @@ def declare(
         )
         for each, shape in zip(operands, shapes, strict=True)
     ]
-    scalars = [Scalar(a.name, a.number, a.dtype) for a in arguments if a.role == "scalar"]
+    numbers = [each for each in arguments if each.role == "scalar"]
     derived = {
         each.name: each.expression.text
         for each in arguments
         if each.expression and each.expression.names <= set(sizes)
     }
     inputs = [tensor.name for tensor in tensors if tensor.role != "out"]
-    available = list(dict.fromkeys([*inputs, *(s.name for s in scalars), *derived, *sizes]))
+    available = list(dict.fromkeys([*inputs, *(n.name for n in numbers), *derived, *sizes]))
     given = functions.named(fields["reference"], "reference", available)
     gauged = GaugedReference(getattr(given, "function", given), tensors, derived)
+    scalars = [_scalar(each, gauged.reference, shapes) for each in numbers]
     baseline = fields.get("baseline")
     is_blas = baseline is not None and baseline.text().lower() in LIBRARIES
     own = None
@@ -110,8 +112,10 @@ def declare(
             baseline, "baseline", [n for n in available if n not in derived or n in sizes]
         )
     flops = Vocabulary(sizes).read(fields["flops"]).text if "flops" in fields else 0
-    tolerance = _tolerance(fields["tolerance"]) if "tolerance" in fields else gauged.tolerances
-    extremes = [_extreme(item) for item in listed(fields.get("extremes"))]
+    outputs = [tensor.name for tensor in tensors if tensor.role != "in"]
+    gauged.stated = _tolerances(fields["tolerance"], outputs) if "tolerance" in fields else {}
+    is_stated = len(gauged.stated) == len(outputs)
+    extremes = ["large", "tiny", *map(_extreme, listed(fields.get("extremes")))]
     try:
         operation = declare_operation(
             name=name,
@@ -121,7 +125,7 @@ def declare(
             scalars=scalars,
             restrictions=texts,
             reference=PyTorch(gauged) if isinstance(given, PyTorch) else gauged,
-            tolerance=tolerance,
+            tolerance=gauged.stated if is_stated else gauged.tolerances,
             extremes=extremes,
             edge_cases=_round_cases(sizes, shapes, texts),
             flops=lambda **sizes: evaluate(flops, sizes),
@@ -186,8 +190,32 @@ def _real(entry: Entry) -> float:
     raise entry.error(f"expected a number, not {entry.text()!r:.60}")
 
 
+def _scalar(
+    number: Argument, reference: Callable[..., Any], shapes: Sequence[Sequence[str]]
+) -> Scalar:
+    """An integer that the reference ignores, or that is an extent, gets no value by guess."""
+    is_float, others = DTYPES[number.dtype].is_float, None
+    if number.others:
+        others = tuple(_real(x) if is_float else x.whole_number() for x in listed(number.others))
+    elif not is_float:
+        is_named = number.name in bound(reference, {number.name: 0}).keywords  # type: ignore[attr-defined]
+        is_extent = number.number > 1 and any(str(number.number) in shape for shape in shapes)
+        others = () if is_extent or not is_named else None
+    return Scalar(number.name, number.number, number.dtype, others, number.limits)
+
+
+def _tolerances(entry: Entry, outputs: Sequence[str]) -> dict[str, Tolerance]:
+    """One for all the outputs, or a mapping from some of them."""
+    if isinstance(entry.value, dict) and not entry.fields().keys() <= set(_TOLERANCE_KEYS):
+        by_output = {name.lower(): name for name in outputs}
+        fields = entry.fields((*_TOLERANCE_KEYS, *by_output))
+        if fields.keys() <= by_output.keys():
+            return {by_output[key]: _tolerance(field) for key, field in fields.items()}
+    return dict.fromkeys(outputs, _tolerance(entry))
+
+
 def _tolerance(entry: Entry) -> Tolerance:
-    keys = ("relative", "absolute")
+    keys = _TOLERANCE_KEYS
     fields = entry.fields(keys) if isinstance(entry.value, dict) else dict.fromkeys(keys, entry)
     relative, absolute = (_real(fields[key]) if key in fields else 0 for key in keys)
     if min(relative, absolute) < 0:
@@ -205,9 +233,7 @@ def _fill(
     argument: Argument, sizes: Sequence[str], functions: _Functions
 ) -> Callable[..., Any] | None:
     if (entry := argument.fill) is None:
-        if DTYPES[argument.dtype].is_float or argument.role == "out":
-            return None
-        return Uniform(0, 8)
+        return None
     if isinstance(entry.value, str):
         function: Callable[..., Any] = functions.named(
             entry, "fill", ["random", "shape", "dtype", *sizes]

@@ -1,0 +1,169 @@
+"""Tries a user's kernels on ever larger problems, to find the limits of their release.
+
+Each size grows alone, while the others stay small. Then the sizes of each tensor grow together, and
+then all of them. A climb ends far above the tuned problems, or earlier where a kernel declines,
+where roundings outgrow the tolerance, or where the next step would cost too much.
+"""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from gemmery.bench.verification.datasets import blaming
+from gemmery.bench.verification.probes import (
+    Cost,
+    Outcome,
+    axes_of,
+    operands_of,
+    probe,
+    resized,
+    smaller_cases,
+)
+from gemmery.bench.verification.session import Record, Session
+from gemmery.bench.verification.trials import AT_END, AT_START, INTEGERS, RANDOM, Trial
+from gemmery.machine import available_memory
+from gemmery.model.cases import Case
+from gemmery.model.limits import Limits
+
+_STEP = 4
+_FAR = 16  # times the tuned problems, unless these goals are higher:
+_SIZE, _ELEMENTS, _ELEMENTS_ON_A_GPU = 1 << 18, 1 << 22, 1 << 24
+_RAGGED_ELEMENTS = 1 << 20  # up to here, each step is also tried with odd sizes
+# What one step may cost. The first step past the tuned problems may cost more.
+_BUDGET, _BUDGET_FOR_ALL_SIZES, _FIRST_SECONDS = Cost(4, 2 << 30), Cost(0.4, 1 << 29), 30
+
+
+@dataclass(frozen=True)
+class _Climb:
+    axes: frozenset[int]  # those that may still grow
+    size_goal: int | None = None  # if one size grows alone; otherwise the goal is in elements
+    budget: Cost = _BUDGET
+    costs: tuple[Cost, Cost] = (Cost(), Cost())  # of the last two steps
+
+
+class LargeSizes:
+    def __init__(self, session: Session, tuned: Sequence[Case]) -> None:
+        self._session, self._tuned = session, tuned
+        self._tuned_sizes = [max(each) for each in zip(*map(axes_of, tuned), strict=True)]
+        self._tuned_elements = max(map(self._elements, tuned))
+        least = _ELEMENTS if session.device.kind == "cpu" else _ELEMENTS_ON_A_GPU
+        self._element_goal = max(least, _FAR * self._tuned_elements)
+        self._passed: dict[Record, list[Case]] = {record: [] for record in session.records}
+
+    def limits(self) -> list[Limits]:
+        """One for each of the session's records. One that is wrong on the way gets its fault."""
+        session, left = self._session, list(self._session.records)
+        for base in dict.fromkeys(smaller_cases(session, self._tuned, (4, 16, 64, 256))):
+            if left and (takers := self._try(left, base).passed):
+                for climb in self._climbs(base):
+                    self._climb(takers, base, climb)
+                left = [each for each in left if each not in takers]
+        operation, first = session.operation, self._tuned[0]
+        with blaming(operation, first):
+            known = [*self._tuned, *operation.checker.edge_cases(first.dtype, first.layout)]
+            return [Limits.covering(operation.signature, known + x) for x in self._passed.values()]
+
+    def _elements(self, case: Case) -> int:
+        return max((each.elements for each in operands_of(self._session, case)), default=0)
+
+    def _climbs(self, base: Case) -> Iterator[_Climb]:
+        before, sizes = operands_of(self._session, base), axes_of(base)
+        of_tensors: list[set[int]] = [set() for _ in before]
+        for axis in range(len(sizes)):
+            for case in [*self._larger(base, axis)][:1]:
+                after = operands_of(self._session, case)
+                for axes, old, new in zip(of_tensors, before, after, strict=False):
+                    axes.update([axis] * (old.shape != new.shape))
+        widest = {frozenset(a) for a in of_tensors if a and not any(a < b for b in of_tensors)}
+        every = frozenset().union(*widest)
+        for axis in sorted(every):
+            if {axis} not in widest:
+                yield _Climb(frozenset([axis]), max(_SIZE, _FAR * self._tuned_sizes[axis]))
+        yield from map(_Climb, sorted(widest, key=sorted))
+        if every not in widest:  # An index may be a product of sizes that share no tensor.
+            yield _Climb(every, budget=_BUDGET_FOR_ALL_SIZES)
+
+    def _larger(self, case: Case, axis: int) -> Iterator[Case]:
+        """A whole step if the restrictions allow it, and then ever shorter ones."""
+        sizes, size = axes_of(case), axes_of(case)[axis]
+
+        def exists(value: int) -> bool:
+            return bool(operands_of(self._session, resized(case, {axis: value})))
+
+        values = [_STEP * size, 3 * size, 2 * size, size + size // 2]
+        if not exists(values[0]):
+            for partner in (each for each in range(len(sizes)) if each != axis):
+                both = resized(case, {axis: values[0], partner: _STEP * sizes[partner]})
+                if operands_of(self._session, both):
+                    yield both
+                    return
+            for unit in (1, 8, 64):  # The size has a cap, which need not be round.
+                span = range(size, values[0], unit)
+                values.append(
+                    span[max(bisect.bisect(span, False, key=lambda x: not exists(x)), 1) - 1]
+                )
+        shorter = sorted({x for x in values if x > size and exists(x)}, reverse=True)
+        yield from (resized(case, {axis: value}) for value in shorter)
+
+    def _climb(self, records: Sequence[Record], case: Case, climb: _Climb) -> None:
+        while records and climb.axes and self._goes_on(case, climb):
+            axis = min(sorted(climb.axes), key=axes_of(case).__getitem__)
+            capped = replace(climb, axes=climb.axes - {axis})
+            for larger in self._larger(case, axis):
+                outcome = self._try(records, larger)
+                is_whole_step = axes_of(larger)[axis] == _STEP * axes_of(case)[axis]
+                costs = climb.costs[1], outcome.cost
+                onward = replace(climb if is_whole_step else capped, costs=costs)
+                self._climb(outcome.passed, larger, onward)
+                stopped = [r for r in records if r not in (*outcome.passed, *outcome.declined)]
+                self._climb(stopped, case, capped)
+                if not (records := outcome.declined):
+                    return
+            climb = capped
+
+    def _goes_on(self, case: Case, climb: _Climb) -> bool:
+        elements, axis = self._elements(case), min(climb.axes)
+        is_past_tuned = elements > self._tuned_elements
+        if climb.size_goal:
+            size = axes_of(case)[axis]
+            is_past_tuned = size > self._tuned_sizes[axis]
+            if size >= climb.size_goal:
+                return False
+        if is_past_tuned and elements >= self._element_goal:
+            return False
+        budget = climb.budget
+        if budget == _BUDGET and not is_past_tuned:
+            budget = Cost(_FIRST_SECONDS, available_memory())
+        elif budget != _BUDGET and self._session.operation.flops(case) > 1 << 24:
+            return False
+        before, last = climb.costs
+
+        def predicted(old: float, new: float) -> float:
+            """A reference may be quadratic or cubic in the size."""
+            return new * min(max(new / (old or new or 1), _STEP), _STEP**3)
+
+        memory = min(budget.bytes, available_memory() / 2)
+        is_quick = predicted(before.seconds, last.seconds) <= budget.seconds
+        return is_quick and predicted(before.bytes, last.bytes) <= memory
+
+    def _try(self, records: Sequence[Record], case: Case) -> Outcome:
+        session, operands = self._session, operands_of(self._session, case)
+        records = [each for each in records if not each.fault]
+        is_users = session.operation.checker.is_users
+        recipes = [INTEGERS if session.operation.checker.is_exact(case, "integers") else RANDOM]
+        if is_users and any(each.spans_integers for each in operands):
+            recipes = [INTEGERS, RANDOM]  # A long sum of the second may not fit its type.
+        trials = [Trial(case, each, (AT_START,), must_fail_zeros=is_users) for each in recipes]
+        outcome = probe(session, records, trials)
+        faults, ragged = dict(outcome.faults), case
+        if outcome.passed and self._elements(case) <= _RAGGED_ELEMENTS:
+            for axis, size in enumerate(case.extents):
+                odd = resized(ragged, {axis: size - 1})
+                ragged = odd if size > 1 and operands_of(session, odd) else ragged
+        if ragged.extents != case.extents:
+            faults |= probe(session, outcome.passed, [Trial(ragged, recipes[0], (AT_END,))]).faults
+        for record, fault in faults.items():
+            record.fault = f"{fault}. If it is not meant for such sizes, restrict them"
+        for record in outcome.passed:
+            self._passed[record].append(case)
+        return outcome

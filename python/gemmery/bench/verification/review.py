@@ -1,0 +1,223 @@
+"""A second look at the elements that missed their tolerance, for an operation of a user's.
+
+Nothing is known of such an operation but its reference, so that is run again on nearby inputs, to
+learn which misses no sound kernel could have avoided. A kernel that passes never gets here.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gemmery.bench.verification.inputs import Recipe
+from gemmery.bench.verification.mismatches import judge, root_mean_square
+from gemmery.model.cases import Case
+from gemmery.model.checker import Checker
+from gemmery.model.device import Device
+from gemmery.model.distributions import ORDINARY
+from gemmery.model.operands import Array, Operand
+from gemmery.model.tolerance import Tolerance
+from gemmery.runtime.dtypes import DTYPES, limits_of, numpy_type
+
+_NUDGE = 2.0**-20  # the share by which an input is moved: a few roundings of fp32
+_NUDGES = 3
+_JUMP = 2.0**-10  # a nudge that moves a result by this share has crossed a step of the function
+_EXACT_BELOW = 2**22  # sums of whole numbers that end below this are exact in fp32
+_MOST_DRIFT, _MOST_SHARE = 2.0**-6, 2.0**-4
+
+Results = Sequence[Array]
+
+
+class Review:
+    def __init__(
+        self,
+        device: Device,
+        checker: Checker,
+        case: Case,
+        recipe: Recipe,
+        operands: Sequence[Operand],
+        inputs: Sequence[Array],
+    ) -> None:
+        self._device, self._checker, self._case, self._recipe = device, checker, case, recipe
+        self._read = [each for each in operands if each.is_read]
+        self._written = [each for each in operands if each.is_written]
+        self._floats = [i for i, each in enumerate(self._read) if DTYPES[each.dtype].is_float]
+        self._inputs = [x.astype(float) if i in self._floats else x for i, x in enumerate(inputs)]
+        self._float_types = {each.dtype for each in operands if DTYPES[each.dtype].is_float}
+        self._is_stressed = bool(recipe.distribution or "large" in (recipe.scaled or ()))
+        self._results = self._evaluate(self._inputs)
+
+    def faults(self, index: int, found: Array, wrong: Array, tolerance: Tolerance | None) -> Array:
+        """Which of the `wrong` elements of an output count against the kernel."""
+        with np.errstate(all="ignore"):
+            for excused in self._excuses(index, found, tolerance) if self._results else ():
+                if not (wrong := wrong & ~np.asarray(excused)).any():
+                    break
+        return wrong
+
+    def _excuses(
+        self, index: int, found: Array, tolerance: Tolerance | None
+    ) -> Iterator[Array | bool]:
+        """The cheapest come first."""
+        dtype, exact = self._written[index].dtype, self._results[index].astype(float)
+        is_float = DTYPES[dtype].is_float
+        yield ~_fits(exact, dtype) & (np.isfinite(exact) | self._is_stressed | (not is_float))
+        if self._on_wide_integers:
+            wide = self._on_wide_integers[index]
+            yield judge(found, wide, tolerance) | (np.isfinite(wide) & ~_fits(wide, dtype))
+        if self._is_stressed:
+            yield self._is_undefined if not is_float else False
+            distribution = self._recipe.distribution or ORDINARY
+            yield distribution.only_if_proportional and not self._is_proportional(index)
+        if is_float and tolerance is None:
+            return
+        excess = np.abs(found.astype(float) - exact)
+        if tolerance:
+            excess -= tolerance.relative * np.abs(exact) + tolerance.absolute
+        size = np.abs(exact) + root_mean_square(exact[_fits(exact, dtype)])
+        if is_float and self._is_stressed:
+            yield excess <= self._slack_under_stress(index)
+        elif is_float and not self._checker.states_tolerance and not _are_whole(exact):
+            yield excess <= self._drift(self._length(index)) * size
+        if self._recipe.init == "random" and self._floats:
+            moves = self._moves[index]
+            yield (excess <= moves) & (moves > _JUMP * size * is_float)
+
+    def _evaluate(self, inputs: Sequence[Array], case: Case | None = None) -> Results:
+        """Empty where the reference does not take these inputs."""
+        try:
+            copies = [each.copy() for each in inputs]  # A reference may work in place.
+            results = self._checker.evaluate(self._device, case or self._case, copies)
+        except Exception:
+            return ()
+        return results if [x.shape for x in results] == [o.shape for o in self._written] else ()
+
+    def _with_floats(self, change: Callable[[Array], Array]) -> list[Array]:
+        return [change(x) if i in self._floats else x for i, x in enumerate(self._inputs)]
+
+    @functools.cached_property
+    def _on_wide_integers(self) -> Results:
+        """NumPy's own arithmetic on a narrow integer wraps, where C's does not."""
+        widened = [x.astype(np.int64) if x.dtype.kind in "iu" else x for x in self._inputs]
+        is_same = all(a.dtype == b.dtype for a, b in zip(widened, self._inputs, strict=True))
+        return () if is_same else self._evaluate(widened)
+
+    @functools.cached_property
+    def _is_undefined(self) -> bool:
+        """Whether the reference meets a NaN, which its cast to an integer would hide."""
+        with np.errstate(invalid="raise"):
+            return not self._evaluate(self._inputs)
+
+    @functools.cached_property
+    def _moves(self) -> list[Array]:
+        """How far each result moves at most when the inputs are nudged, one way and the other."""
+        moves = [np.zeros(each.shape) for each in self._written]
+        for seed in range(_NUDGES):
+            for step in (_NUDGE, -_NUDGE):
+                draw = np.random.default_rng(seed).standard_normal
+                nudged = self._with_floats(lambda x: x * (1 + step * draw(x.shape)))  # noqa: B023
+                for move, old, new in zip(
+                    moves, self._results, self._evaluate(nudged), strict=False
+                ):
+                    np.fmax(move, np.abs(new.astype(float) - old), out=move)
+        return moves
+
+    @functools.cached_property
+    def _ordinary(self) -> tuple[list[Array], Results, list[Tolerance | None]]:
+        """Inputs like these but of ordinary size, with their results and their tolerances."""
+        recipe, inputs, random = self._recipe, list(self._inputs), np.random.default_rng(0)
+        distribution = recipe.distribution or ORDINARY
+        for i in set(self._floats) & {*recipe.distributed, *(recipe.scaled or ())[:1]}:
+            is_scaled = distribution.scale not in (0, 1)
+            scale = distribution.scale_for(self._read[i].dtype)
+            inputs[i] = inputs[i] / scale if is_scaled else random.standard_normal(inputs[i].shape)
+        case = replace(self._case, scalars=())
+        if not (results := self._evaluate(inputs, case)):
+            inputs, case, results = self._inputs, self._case, self._evaluate(self._inputs)
+        return inputs, results, [self._checker.tolerance(case, each) for each in self._written]
+
+    def _factor(self, index: int) -> float | None:
+        """The number by which every result is the ordinary one's multiple, if there is one."""
+        exact, ordinary = self._results[index].astype(float), self._ordinary[1][index].astype(float)
+        factor = _largest(exact) / (_largest(ordinary) or 1)
+        return factor if _largest(exact - factor * ordinary) <= 1e-9 * _largest(exact) else None
+
+    def _is_proportional(self, index: int) -> bool:
+        """Whether the results scale as the inputs do, and the reference finds them in fp32 too."""
+        scale = (self._recipe.distribution or ORDINARY).scale
+        if not math.isclose(self._factor(index) or 0, scale, rel_tol=1e-6):
+            return False
+        narrow = self._evaluate(self._with_floats(lambda x: x.astype(np.float32)))
+        if not narrow or narrow[index].dtype != np.float32:
+            return False
+        exact = self._results[index]
+        return bool((np.abs(narrow[index] - exact) <= _JUMP * _largest(exact)).all())
+
+    @functools.cached_property
+    def _dependents(self) -> list[int]:
+        """For each output, how many of its elements depend on one element of the largest input."""
+        inputs, before = self._ordinary[:2] if self._is_stressed else (self._inputs, self._results)
+        inputs, after = list(inputs), before
+        if self._floats and inputs[i := max(self._floats, key=lambda i: inputs[i].size)].size:
+            inputs[i] = inputs[i].copy()
+            inputs[i][(0,) * inputs[i].ndim] += 0.5
+            after = self._evaluate(inputs) or before
+        pairs = zip(before, after, strict=True)
+        return [np.count_nonzero((old != new) & (old == old)) for old, new in pairs]
+
+    def _length(self, index: int) -> float:
+        """Of the longest sum. One that normalises a line has as many terms as results use it."""
+        most = max((each.elements for each in self._read), default=1)
+        return max(most / self._written[index].elements, self._dependents[index])
+
+    def _drift(self, length: float) -> float:
+        """The share by which a sum in sequence may be off.
+
+        Its roundings cancel only while the terms are random, and far above the sum's last place.
+        """
+        unit = 2.0**-53 if self._float_types == {"fp64"} else 2.0**-24
+        drift = length * unit / 2
+        if self._recipe.init == "random" and not (self._is_stressed or self._recipe.hardened):
+            drift = min(drift, 4 * unit * math.sqrt(length) + (4 * unit * length) ** 2)
+        return min(drift, _MOST_DRIFT)
+
+    def _slack_under_stress(self, index: int) -> float:
+        """A kernel that may be off by some share may act as if each input were off by as much."""
+        _, ordinary, tolerances = self._ordinary
+        own, exact = tolerances[index] or Tolerance(0, 0), self._results[index].astype(float)
+        held = _fits(exact, self._written[index].dtype)
+        lines = [max(each.shape) for each in self._read if len(each.shape) > 1]
+        length = max([self._length(index), *lines])
+        share = own.relative + own.absolute / (root_mean_square(ordinary[index]) or math.inf)
+        share = min(share, _MOST_SHARE) + self._drift(length)
+        largest = _largest(exact[held])
+        slack = share * max(largest, _largest(self._moves[index][held]) / _NUDGE)
+        underflow = 2.0**-24 if "fp16" in self._float_types else 2.0**-126
+        # Tiny results are held to their own size only where they are ordinary ones, scaled. An
+        # operation such as exp(x) - 1 may lose them to a term that cancels.
+        is_shrunk = 0 < (self._factor(index) or 1) < 1
+        slack += underflow * (4 + math.sqrt(length)) + own.absolute * (not is_shrunk)
+        return slack + 8 * min(self._move_with_scalars(index), largest * 2.0**-8)
+
+    def _move_with_scalars(self, index: int) -> float:
+        """A large scalar, such as a position, is rounded too. A small one may be a flag."""
+        nudged = tuple((name, x * (1 + 2.0**-24)) for name, x in self._case.scalars if abs(x) >= 64)
+        moved = nudged and self._evaluate(self._inputs, replace(self._case, scalars=nudged))
+        return _largest(moved[index] - self._results[index]) if moved else 0
+
+
+def _fits(values: Array, dtype: str) -> Array:
+    kind = numpy_type(dtype)
+    limits = limits_of(kind) if DTYPES[dtype].is_float else np.iinfo(kind)
+    return np.asarray((values >= float(limits.min)) & (values <= float(limits.max)))
+
+
+def _largest(values: Array) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+
+def _are_whole(values: Array) -> bool:
+    finite = values[np.isfinite(values)]
+    return bool(((finite.round() == finite) & (np.abs(finite) < _EXACT_BELOW)).all())
