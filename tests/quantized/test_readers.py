@@ -32,6 +32,7 @@ CT = "compressed-tensors"
         (GPTQ, "gptq", {"group_size": 96}, "K = 128 is no multiple of 96"),
         (GPTQ, "gptq", {"group_size": 64}, "group_size: it is 64, and K = 128 has 4 scales"),
         (gptq(*random_layer(8, 64, 16)[:3]), "gptq", {}, "must be a multiple of 32"),
+        (GPTQ, "gptq", {"bits": "4"}, "bits: it is '4', and must be a whole number"),
         (GPTQ, "gptq", {"bits": 3}, "bits: it is 3"),
         (GPTQ, "gptq", {"bits": 8}, "bits: it is 8, and the tensors' shapes say 4"),
         (GPTQ, "gptq", {"checkpoint_format": "marlin"}, "checkpoint_format: it is marlin"),
@@ -70,7 +71,7 @@ def test_one_layer_packs_alike_from_each_layout():
     packed = [
         pack_weight(GPTQ, None, {"quant_method": "gptq", "bits": 4, "desc_act": True}),
         pack_weight(gptq(*PARTS, v2=True), "gptq", {"checkpoint_format": "gptq_v2"}),
-        pack_weight(AWQ, "awq", {"w_bit": 4, "q_group_size": 32, "zero_point": True}),
+        pack_weight(AWQ, "awq", {"w_bit": 4, "q_group_size": 32.0, "zero_point": True}),
         pack_weight(SIGNED, CT, {"num_bits": 4, "symmetric": False}),
     ]
     assert {each[1:] for each in packed} == {("int4_g32", (16, 128))}

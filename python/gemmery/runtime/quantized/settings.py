@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
-from ..errors import UnsupportedError
+from ..errors import OperandError, UnsupportedError
 
 # Each of these changes what the tensors mean, in a way that no reader here follows.
 _UNSUPPORTED = ("transform_config", "rotation", "is_marlin_format")
@@ -48,14 +49,20 @@ def _read(scheme: Mapping[str, Any]) -> Settings:
     def first(*keys: str) -> Any:
         return next((scheme[key] for key in keys if scheme.get(key) is not None), None)
 
+    def whole(*keys: str) -> int | None:
+        value = first(*keys)
+        if value is not None and not (isinstance(value, Real) and float(value).is_integer()):
+            raise OperandError(f"{keys[0]}: it is {value!r:.40}, and must be a whole number")
+        return None if value is None else int(float(value))
+
     strategy, zero_point = _word(first("strategy")), first("zero_point")
     if strategy not in ("", "tensor", "channel", "group", "tensor_group"):
         raise UnsupportedError(
             f"strategy: it is {strategy}; scales are by group, channel or tensor"
         )
     return Settings(
-        first("bits", "num_bits", "w_bit"),
-        -1 if strategy in ("tensor", "channel") else first("group_size", "q_group_size"),
+        whole("bits", "num_bits", "w_bit"),
+        -1 if strategy in ("tensor", "channel") else whole("group_size", "q_group_size"),
         first("sym", "symmetric") if zero_point is None else not zero_point,
         _word(first("type")) == "float" if first("type") else None,
         _word(first("checkpoint_format", "version", "format")),
