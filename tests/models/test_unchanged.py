@@ -151,6 +151,8 @@ def test_copies_of_every_kind_use_their_own_layers(blocks, lookalikes, library):
     vars(model.a)["owner"] = model
     twin = copy.deepcopy(model.a).owner  # The block is filled in before its layer is.
     blocks.assert_close(twin(blocks.tokens(8)), original(blocks.tokens(8)))
+    torch.nn.utils.parametrizations.weight_norm((normed := copy.deepcopy(model)).c)
+    blocks.assert_close(copy.deepcopy(normed)(blocks.tokens(8)), original(blocks.tokens(8)))
     replica = model._replicate_for_data_parallel()
     replica.c = copy.deepcopy(model.c)
     replica.c.weight.neg_(), original.c.weight.neg_()

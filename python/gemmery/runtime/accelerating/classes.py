@@ -13,7 +13,10 @@ from .. import pickles
 from ..errors import UnsupportedError
 
 # A class that has its own version of one of these could notice a subclass, or be broken by it.
-_SPECIAL = ("__getattr__", "__getattribute__", "__init_subclass__", "__reduce__", "__reduce_ex__")
+_SPECIAL = (
+    *("__getattr__", "__getattribute__", "__setattr__"),
+    *("__init_subclass__", "__reduce__", "__reduce_ex__"),
+)
 
 
 def _original_of(cls: Any) -> Any:

@@ -118,6 +118,8 @@ def trained_by_pytorch(router: Router, linear: Any, tensors: tuple[Any, ...]) ->
 
 
 class LinearRunner(PickledByName):
+    forward: Any = None  # The library function that this stands for. A copy has none until renewed.
+
     def __init__(self, router: Router, linear: Any) -> None:
         forward = original_class(linear).forward
         self.router, self.forward = router, forward if name_of(forward) in _FORWARDS else None

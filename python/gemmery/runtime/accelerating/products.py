@@ -121,7 +121,7 @@ def is_intercepted() -> bool:
     if not _is_dynamo_compiling():
         modes += _get_current_dispatch_mode_stack()
     for mode in modes:
-        if not type(mode).__module__.startswith("torch."):
+        if not type(mode).__module__.startswith(("torch.", "gemmery.")):
             return True
     return is_transformed()
 

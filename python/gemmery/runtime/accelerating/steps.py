@@ -169,6 +169,8 @@ class Chain:
 
 
 class BlockRunner(PickledByName):
+    chain: Chain | None = None  # A copy has none until it is renewed.
+
     def __init__(self, router: Router, chain: Chain | None) -> None:
         self.router, self.chain = router, chain
 
