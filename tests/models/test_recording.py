@@ -81,6 +81,18 @@ def test_a_recording_that_fails_keeps_the_last_one(torch, tmp_path):
             pytest.fail("the model ran")
 
 
+def test_a_nested_tensor_runs_as_it_did(torch, tmp_path):
+    import blocks
+
+    model = blocks.ready(blocks.mlp())
+    x = torch.nested.nested_tensor([blocks.tokens(3), blocks.tokens(4)], layout=torch.jagged)
+    with torch.no_grad():
+        expected = model(x).values()
+        with gemmery.record(tmp_path / "model.yaml"):
+            assert torch.equal(model(x).values(), expected)
+            model(blocks.tokens(8))
+
+
 def test_a_file_that_holds_someones_work_is_kept(torch, tmp_path):
     import blocks
 

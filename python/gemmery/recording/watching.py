@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_all_only
 
 from gemmery.recording.tally import Seen, Tally
 from gemmery.runtime.accelerating.chains import chain_of
@@ -107,7 +108,8 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
         self, function: Any, types: Any, arguments: Any = (), named: Any = None
     ) -> Any:
         named, packet = named or {}, getattr(function, "overloadpacket", None)
-        if packet in _COMPOSITES:
+        # A nested tensor, or one of a subclass, has its own way to run the whole operator.
+        if packet in _COMPOSITES and tree_all_only(torch.Tensor, is_served, arguments):
             with self:
                 result = function.decompose(*arguments, **named)
             if result is not NotImplemented:

@@ -194,6 +194,23 @@ def _with_packed_weights(of_dense: Callable[..., list[Any]]) -> Callable[..., li
     return gradients
 
 
+def kept_for_backward(
+    name: str, settings: Any, tensors: Sequence[Any], needed: Sequence[bool]
+) -> Sequence[Any]:
+    """The call's tensors, with only the shape of each one whose values no gradient reads.
+
+    As with PyTorch's own products, the program may then overwrite or free those tensors.
+    """
+    is_layer = name in ("linear", "quantized_linear") and activation_named(settings[0]) == "none"
+    if not is_layer and name != "gemm":
+        return tensors
+    read = (needed[1], needed[0] or name == "quantized_linear", *[False] * (len(tensors) - 2))
+    return [
+        tensor if tensor is None or is_read else torch.empty_like(tensor, device="meta")
+        for tensor, is_read in zip(tensors, read, strict=True)
+    ]
+
+
 # Each takes the library, the result's gradient, the call's tensors, which of those need a
 # gradient, and the settings. It gives a gradient or None for each input. The output comes last.
 GRADIENTS: dict[str, Callable[..., list[Any]]] = {
