@@ -1,7 +1,7 @@
 // One product of a GEMM variant: its matrices, read from a list of operands and checked.
 #pragma once
 
-#include "common/operands.hpp"
+#include "common/overlaps.hpp"
 #include "common/variant.hpp"
 
 namespace gemmery {
@@ -89,6 +89,8 @@ struct Problem {
                               : V::kScalingB == kByLine ? n
                                                         : 1,
                               scales_b));
+    for (int i = kScalesA; i < kOperands - 1; ++i)
+      GEMMERY_TRY(check_apart(c.bytes(), bytes_of(operands[i]), "the scales"));
     if constexpr (V::kShuffledN > 0)
       if (n % V::kShuffledN || k % V::kShuffledK || (k && b[0].pitch != k))
         return fail(GEMMERY_INVALID,

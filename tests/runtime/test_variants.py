@@ -203,6 +203,8 @@ def test_fp8_scales(built):
     rows, across = scales(70), scales(1, 136)
     found = built.load("scales_rowcol_to_fp32").scaled_gemm(a, b, rows, across)
     assert_rounded(found, wide(a) @ wide(b) * rows[:, None] * across)
+    with pytest.raises(gemmery.OperandError, match="overlaps the scales"):
+        built.load("scales_rowcol_to_fp32").scaled_gemm(a, b, rows, found[:1], out=found)
 
     of_a, of_b, library = columns(scales(70, 3)), scales(3, 2), built.load("scales_block")
     expected = (wide(a) * spread(of_a, 1, 128)[:, :272]) @ (
