@@ -9,7 +9,7 @@ from typing import Any
 
 _MODULES = {
     "AttentionRunner": ".accelerating.attending",
-    "BlockRunner": ".accelerating.steps",
+    "BlockRunner": ".accelerating.blocks",
     "DividedActivation": ".accelerating.packed",
     "LinearRunner": ".accelerating.linears",
     "PackedLinear": ".accelerating.packed",
@@ -25,9 +25,8 @@ def blank(name: str) -> Any:
 
 def blank_module(original: type) -> Any:
     """An empty accelerated module of the class `original`, for pickle or deepcopy to fill."""
-    from .accelerating.classes import accelerated_class
-
-    return object.__new__(accelerated_class(original))
+    classes = importlib.import_module(".accelerating.classes", __package__)
+    return object.__new__(classes.accelerated_class(original))
 
 
 class PickledByName:

@@ -146,7 +146,7 @@ def compares_types(code: CodeType) -> bool:
         return True
     if {"type", "__class__"}.isdisjoint(code.co_names):
         return False
-    lines = defaultdict(set)
+    lines: dict[Any, set[str]] = defaultdict(set)
     for each in dis.get_instructions(code):
         words = lines[each.positions and each.positions.lineno]
         if each.opname == "IS_OP":

@@ -33,7 +33,8 @@ def _activation_of(call: Value) -> str:
     """The activation that a call of a function is, or "none"."""
     function, keywords = call.function, call.keywords
     if type(function) is functools.partial and not function.args:
-        function, keywords = function.func, function.keywords | keywords
+        keywords = function.keywords | keywords
+        function = function.func
     name = _ACTIVATIONS.get(name_of(function), "none")
     if len(call.arguments) != 1 or any(type(x) not in (bool, str) for x in keywords.values()):
         return "none"
@@ -73,6 +74,7 @@ class _Reader:
 
     def chain(self) -> Chain:
         steps: list[Step | FusedStep] = []
+        step: Step | FusedStep
         value = self.program.result
         while value is not self.program.arguments[0]:
             if type(value) is Value and name_of(value.function) in (*_SUMS, *_PRODUCTS):

@@ -10,6 +10,7 @@ from ..errors import DeviceError
 from ..pickles import blank_module
 from ..torch_gradients import DTYPE_NAMES
 from .attending import AttentionRunner, has_attention, head_dim_of, is_attention
+from .blocks import BlockRunner
 from .bytecode import compares_types, forward_code
 from .chains import chain_of
 from .classes import accelerated_class, original_class
@@ -23,7 +24,6 @@ from .linears import (
 from .packed import PackedLinear
 from .packing import activation_like, pack_layers
 from .products import Product, Route, Router, part_on, route_in
-from .steps import BlockRunner
 from .summary import EVERY_COUNT, LayerUse, Summary
 
 _blank = blank_module  # Models that earlier versions saved refer to this name.

@@ -1,7 +1,7 @@
 """The steps of a block, such as an MLP. Each takes the value that the last one gave.
 
 A fused step stands for several of the block's children. It calls them one by one wherever fusing
-would not pay. The block's own forward runs wherever fusing could be noticed. Dynamo traces this.
+would not pay. Dynamo traces this.
 """
 
 from collections.abc import Callable
@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.modules import module as all_modules
 
-from ..pickles import PickledByName
+from ..pickles import blank
 from ..quantized.formats import TILE_ROWS
 from ..torch_repeats import repeat
 from .assumptions import Assumptions
@@ -168,33 +167,8 @@ class Chain:
         return len(arguments) == self.arguments and self.assumptions.hold(block)
 
 
-class BlockRunner(PickledByName):
-    chain: Chain | None = None  # A copy has none until it is renewed.
+class BlockRunner:
+    """Models that earlier versions saved refer to this name, and to those of the classes above."""
 
-    def __init__(self, router: Router, chain: Chain | None) -> None:
-        self.router, self.chain = router, chain
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"router": self.router}
-
-    def renewed(self, block: Any) -> "BlockRunner":
-        """The runner for a copy. Its forward is read again, since the code may have changed."""
-        from .chains import chain_of
-
-        return BlockRunner(self.router, chain_of(block))
-
-    def run(self, block: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
-        chain = self.chain
-        if (
-            chain is None
-            or all_modules._global_forward_hooks
-            or all_modules._global_forward_pre_hooks
-            or all_modules._global_backward_hooks
-            or all_modules._global_backward_pre_hooks
-            or not chain.applies(block, arguments)
-        ):
-            return forward(block, *arguments)
-        x, router = arguments[0], self.router
-        for step in chain.steps:
-            x = step.run(block, router, x, arguments)
-        return x
+    def __new__(cls) -> Any:
+        return blank("BlockRunner")

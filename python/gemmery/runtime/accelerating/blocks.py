@@ -1,0 +1,40 @@
+"""Runs a block as its chain of steps while that is safe, and else by its own forward."""
+
+from typing import Any
+
+from torch.nn.modules import module as all_modules
+
+from ..pickles import PickledByName
+from .chains import chain_of
+from .products import Router
+from .steps import Chain
+
+
+class BlockRunner(PickledByName):
+    chain: Chain | None = None  # A copy has none until it is renewed.
+
+    def __init__(self, router: Router, chain: Chain | None) -> None:
+        self.router, self.chain = router, chain
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"router": self.router}
+
+    def renewed(self, block: Any) -> "BlockRunner":
+        """The runner for a copy. Its forward is read again, since the code may have changed."""
+        return BlockRunner(self.router, chain_of(block))
+
+    def run(self, block: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
+        chain = self.chain
+        if (
+            chain is None
+            or all_modules._global_forward_hooks
+            or all_modules._global_forward_pre_hooks
+            or all_modules._global_backward_hooks
+            or all_modules._global_backward_pre_hooks
+            or not chain.applies(block, arguments)
+        ):
+            return forward(block, *arguments)
+        x, router = arguments[0], self.router
+        for step in chain.steps:
+            x = step.run(block, router, x, arguments)
+        return x
