@@ -8,9 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from gemmery.files import write_atomically
+from gemmery.run.vetting import Vetting
 from gemmery.toolchains import compiling
 
 _compile = compiling.compile_in_scratch
+_try_kernels = Vetting.try_kernels
 
 
 def _compile_once(request, stop):
@@ -23,8 +25,19 @@ def _compile_once(request, stop):
     return pickle.loads(path.read_bytes())
 
 
+def _take_made_up_results_on_trust(vetting, tables):
+    """Tests of linking and dispatch make up their results, so no journal has verdicts on those."""
+    if vetting.supervisor:
+        _try_kernels(vetting, tables)
+    else:
+        for table in tables:
+            table.limits.clear()
+
+
 def take():
     """No plots are drawn, and unless CXX is set, g++ gets no request a second time."""
+    if "TRUE_VERDICTS" not in os.environ:
+        Vetting.try_kernels = _take_made_up_results_on_trust
     compiling.compile_in_scratch = _compile_once
     sys.modules["gemmery.report.plots"] = SimpleNamespace(
         **dict.fromkeys(("speedup_plot", "roofline_plot", "search_plot"), lambda *arguments: "")

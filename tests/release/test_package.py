@@ -156,6 +156,19 @@ def test_a_failed_check_leaves_the_last_release_whole(project):
     assert project.rows()[0]["detail"].startswith("in a release, gemm_bf16_rcr_faulty_wrong_when")
 
 
+def test_without_the_device_a_release_needs_the_stored_verdicts(project):
+    project.write_sweep(faulty())
+    project.environment["TRUE_VERDICTS"] = "1"
+    project.scons("package")
+    checked = manifest_of(project)
+    project.lose_device()
+    project.scons("package")
+    assert manifest_of(project) == checked | {"linked_library_checked": False}
+
+    project.path("journal.sqlite").unlink()
+    assert "has no verdict for it" in project.scons("package", succeeds=False).stderr
+
+
 def test_without_the_device_stale_kernels_are_left_out(project):
     project.write_sweep({"family": "cpu"}, faulty())
     project.scons("bench")

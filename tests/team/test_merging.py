@@ -70,7 +70,7 @@ def test_archives_wheels_and_merged_releases_give_the_same_bytes(built, tmp_path
     assert merge(packed, tmp_path / "b") == first
     assert merge([tmp_path / "a"], tmp_path / "a") == first
     renamed = merge(built, tmp_path / "a", "other", "2")
-    assert [name[:7] for name in renamed] == ["other-2"] * 2
+    assert sorted(name[:7] for name in renamed) == ["demo-1."] * 2 + ["other-2"] * 2
 
 
 @needs_two_isas

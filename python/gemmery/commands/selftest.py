@@ -15,6 +15,7 @@ from gemmery.commands.building import build_kernels, steps_for
 from gemmery.commands.workspace import init_workspace
 from gemmery.errors import NoKernels
 from gemmery.files import folder_lock
+from gemmery.locations import is_shipped_family
 from gemmery.progress import Progress
 from gemmery.results.journal import open_journal
 from gemmery.results.measurement import Measurement, Status
@@ -65,10 +66,11 @@ def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
     ):
         verdicts = Verdicts(journal, device, again=True)
         for kind, built in by_kind.items():
-            cases = (
-                t.case for t in tasks if (t.operation.name, t.case.dtype, t.case.layout) == kind
-            )
-            scopes = [Scope(*kind[1:]), *map(Scope.of, dict.fromkeys(cases))]
+            its = (t for t in tasks if (t.operation.name, t.case.dtype, t.case.layout) == kind)
+            cases = tuple(dict.fromkeys(task.case for task in its))
+            scopes = [Scope(*kind[1:]), *map(Scope.of, cases)]
+            if cases and not all(is_shipped_family(each.kernel.family.folder) for each in built):
+                scopes.append(Scope(*kind[1:], beyond=tuple(sorted(cases))))
             for name, fault in _faults(verdicts, supervisor, built, scopes).items():
                 print(f"FAILED {name}: {fault}" if fault else f"ok {name}", flush=True)
                 failures += bool(fault)

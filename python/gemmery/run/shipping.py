@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from gemmery.bench.contests import Built
@@ -68,7 +68,7 @@ def require_own_folder(steps: Steps) -> None:
 
 
 def package(steps: Steps, check: bool) -> None:
-    """Without `check` there is no device, and the stored results are taken on trust."""
+    """Without `check` there is no device, so the journal must hold every verdict."""
     selection = steps.selection
     steps.progress.finish()
     steps.progress.note("Packaging...")
@@ -80,11 +80,12 @@ def package(steps: Steps, check: bool) -> None:
     rows = read_rows(selection.result_files.results, RESULT_COLUMNS)
     settings, note = steps.settings, steps.progress.note
     tables = select_tables(rows, libraries, wrong, settings.atomics, note, settings.batch_invariant)
-    if not check:
-        _release(steps, tables, libraries, rows, None)
-        return
-    with open_journal(selection.journal) as journal, steps.supervisor() as supervisor:
-        vetting = Vetting(steps, Verdicts(journal, steps.device()), supervisor, libraries)
+    device = steps.device() if check else f"{rows[0]['device']} ({rows[0]['driver']})"
+    with (
+        open_journal(selection.journal) as journal,
+        steps.supervisor() if check else nullcontext() as supervisor,
+    ):
+        vetting = Vetting(steps, Verdicts(journal, device), supervisor, libraries)
         vetting.try_kernels(tables)
         _release(steps, tables, libraries, rows, vetting)
 
@@ -94,7 +95,7 @@ def _release(
     tables: Sequence[Table],
     libraries: Mapping[str, Built],
     rows: Sequence[Row],
-    vetting: Vetting | None,
+    vetting: Vetting,
 ) -> None:
     selection, toolchain, release = steps.selection, steps.toolchain, release_identity(steps)
     names = sorted({name for table in tables for name, _ in table.candidates})
@@ -119,7 +120,7 @@ def _release(
         "source_sha256": digest([_sources_of(steps, kernel) for kernel in kernels]),
         "objects": {n: hashlib.sha256(kernel.content).hexdigest() for n, kernel in objects.items()},
         "measured_on": sorted({f"{row['device']} ({row['driver']})" for row in rows}),
-        "linked_library_checked": vetting is not None,
+        "linked_library_checked": vetting.supervisor is not None,
         "atomics": steps.settings.atomics,
         "batch_invariant": steps.settings.batch_invariant,
         "kernels": {kernel.name: json.loads(traits(kernel, selection.arch)) for kernel in kernels},
@@ -135,7 +136,7 @@ def _release(
     }
 
     def check(staged: Path) -> None:
-        if vetting:
+        if vetting.supervisor:
             vetting.check_library(staged / release.library, tables)
 
     write_release(selection.folder, release, files, archives, check)

@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 from gemmery.errors import BuildError, Interrupted
@@ -136,6 +137,9 @@ class _Job:
         listed = os.fsdecode(self._content(_HEADER_LIST)).splitlines()
         read = [re.sub(r"\\(.)", r"\1", name) for name in listed]
         read += names_in_rule(os.fsdecode(self._required(rule)))
+        # A precompiled header takes a forced one's place, and then neither is listed.
+        forced = (name for option, name in pairwise(arguments) if option == "-include")
+        read += self._existing([name + end for name in forced for end in ("", ".gch", ".pch")])
         if assembled := self._content(ASSEMBLER_RULE):
             return [*read, *self._existing(list(names_in_rule(os.fsdecode(assembled))))]
         paths = (str(self._scratch / name) for name in self._existing(read))

@@ -218,7 +218,7 @@ class Graph:
                     f"there is no {self.selection.result_files.results} to package, and {error}"
                 ) from None
             self.steps.progress.note(
-                "No device here runs this arch, so the stored results are packaged unchecked."
+                "No device here runs this arch, so the release rests on the stored verdicts."
             )
             return False
         return True
@@ -271,7 +271,8 @@ class Graph:
         paths = identity.files_in(self.selection.folder)
         run = self._in_turn(lambda: shipping.package(self.steps, measured))
         nodes = self.make_whole(paths, sources, "package", run)
-        if not own_wheels(identity, self.selection.folder / "dist"):
+        # With no device, no node stands for the verdicts, so they are looked up each time.
+        if not measured or not own_wheels(identity, self.selection.folder / "dist"):
             self.env.AlwaysBuild(nodes[0])
         nodes[0].attributes.changes = lambda: shipping.dispatch_changes(self.steps)
         self.env.Requires(nodes, after)
