@@ -130,6 +130,55 @@ def test_each_thread_gets_its_own_constants(tmp_path):
         assert list(pool.map(results, (2, 3))) == [{2}, {3}]
 
 
+@slow
+def test_each_thread_gets_its_own_turn_with_a_static_variable(tmp_path):
+    source = RACING.replace("usleep", "weight[0] = x[0]; usleep")
+    lib = Scaling(tmp_path, "c", source).library()
+
+    def results(value):
+        return {lib.run("scale", value * ones())[0] for _ in range(10)}
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(results, (2, 3))) == [{4}, {9}]
+
+
+FILLING = """\
+__constant__ float weight[1];
+__global__ void first(float* y) { *y = weight[0]; }
+void fill(const float* x, cudaStream_t stream) {
+  cudaMemcpyToSymbolAsync(weight, x, 4, 0, cudaMemcpyDeviceToDevice, stream);
+}
+void scale(const float* x, float* y, int n, cudaStream_t stream) {
+  if (FILLS) fill(x, stream);
+  first<<<1, 1, 0, stream>>>(y);
+}
+"""
+COUNTING = """\
+#include <vector>
+static int calls;
+void scale(const float* x, float* y, int n) {
+  static const char* const words[] = {"no", "yes"};
+  static thread_local float last;
+  const std::vector<float> copy(x, x + n);
+  y[0] = last + *words[n % 2], last = copy[n / 2];
+  if (FILLS) y[1] = ++calls;
+}
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("language", "source", "more"),
+    [("cpp", COUNTING, []), pytest.param("cu", FILLING, ["stream"], marks=nvcc)],
+    ids=["cpp", "cu"],
+)
+def test_only_calls_that_share_memory_take_turns(tmp_path, language, source, more):
+    bench = Scaling(tmp_path, language, source, [X, Y, "n", *more], parameters={"FILLS": [0, 1]})
+    assert bench.build() == "compiled"
+    locks = ["pthread_mutex_lock" in output_of("nm", "-D", path) for path in bench.paths]
+    assert locks == [False, True]
+
+
 @pytest.mark.parametrize(
     "language",
     ["c", pytest.param("cu", marks=[slow, nvcc]), pytest.param("hip", marks=[slow, hip])],

@@ -1,19 +1,24 @@
-// A kernel has one copy of each constant array, so the calls that fill them take turns.
+// A kernel has one copy of each constant array and static variable, so the calls that write them
+// take turns.
 #pragma once
 
-#include <mutex>
+#include <pthread.h>
 
 #include "common/existing/calling.hpp"
 #ifdef GEMMERY_GPU
-#include <map>
-
 #include "common/gpu/launch.hpp"
 #endif
 
 namespace gemmery::existing {
 
 // The build gives each kernel its own copy of this, as it does of the arrays.
-inline std::mutex constants_mutex;
+inline pthread_mutex_t constants_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+// It spares each kernel the time that <mutex> takes to compile.
+struct Lock {
+  Lock() { pthread_mutex_lock(&constants_mutex); }
+  ~Lock() { pthread_mutex_unlock(&constants_mutex); }
+};
 
 #ifndef GEMMERY_GPU
 
@@ -24,7 +29,7 @@ inline Status copy_to_symbol(Symbol symbol, const void* data, int64_t bytes, voi
 
 template <class Work>
 Status in_turn(void*, Work work) {
-  const std::lock_guard<std::mutex> lock(constants_mutex);
+  const Lock lock;
   return work();
 }
 
@@ -50,6 +55,14 @@ __global__ void hold_constants(bool is_taking) {
 // The end of a context's last call.
 class LastCall {
  public:
+  static LastCall& in(uint64_t context) {
+    static LastCall* first = nullptr;
+    LastCall** link = &first;
+    while (*link && (*link)->context_ != context) link = &(*link)->next_;
+    if (!*link) *link = new LastCall, (*link)->context_ = context;
+    return **link;
+  }
+
   Status wait(gpu::Stream stream) {
     const unsigned kPlain = GEMMERY_RUNTIME(EventDisableTiming);
     if (!ended_) GEMMERY_TRY_GPU(EventCreateWithFlags(&ended_, kPlain));
@@ -82,6 +95,8 @@ class LastCall {
   }
 
  private:
+  uint64_t context_ = 0;
+  LastCall* next_ = nullptr;
   // They are never destroyed, since a graph may outlive anything else.
   GEMMERY_RUNTIME(Event_t) ended_ = nullptr, captured_ = nullptr;
   unsigned long long capture_ = 0;  // the id of the capture that `captured_` belongs to
@@ -90,11 +105,10 @@ class LastCall {
 
 template <class Work>
 Status in_turn(void* stream, Work work) {
-  static auto& last_calls = *new std::map<uint64_t, LastCall>;
   gpu::Context context;
   GEMMERY_TRY(gpu::find_context(stream, context));
-  const std::lock_guard<std::mutex> lock(constants_mutex);
-  LastCall& last = last_calls[context.id];
+  const Lock lock;
+  LastCall& last = LastCall::in(context.id);
   GEMMERY_TRY(last.wait(static_cast<gpu::Stream>(stream)));
   GEMMERY_TRY(gpu::launch(hold_constants, {1, 1, stream}, true));
   const Status status = work();  // The turn must end after a refusal too.

@@ -20,6 +20,7 @@ from gemmery.toolchains.cache import Cache, CacheEntry
 from gemmery.toolchains.dependencies import Dependencies, FileView
 from gemmery.toolchains.diagnostics import missing_headers
 from gemmery.toolchains.flags import anchored
+from gemmery.toolchains.machine_code import shares_memory
 from gemmery.toolchains.placing import PlacedFlags, place_flags
 from gemmery.toolchains.scratch import SENT, Compiled
 from gemmery.toolchains.sealing import seal
@@ -27,6 +28,7 @@ from gemmery.toolchains.symbols import public_symbols
 from gemmery.toolchains.toolchain import KERNELS, CompileRequest, Toolchain, has_c_part
 
 _MOST_TRIES = 3
+_IN_TURN = "GEMMERY_IN_TURN"  # makes the calls to an existing kernel take turns
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def")
 
 
@@ -122,15 +124,16 @@ class Compilation:
         """
         flags = self.placed(unit.flags)
         view = self.view(flags)
-        read = sorted(Dependencies.parse(entry.dependencies).files, key=lambda name: name[0] == "/")
+        read = Dependencies.parse(entry.dependencies).files
         users = [name for name in read if name[0] != "/"]
-        for find in (
-            lambda: users,
-            lambda: sorted(SourceTree(view, list(flags.searched)).reached_from(unit.text)),
-            lambda: read[len(users) :],
-        ):
-            names = (n for n in find() if n != unit.path.name and not n.startswith(f"{KERNELS}/"))
-            yield from filter(None, map(view.locate, names))
+
+        def paths(names: Iterable[str]) -> Iterator[str]:
+            others = (n for n in names if n != unit.path.name and not n.startswith(f"{KERNELS}/"))
+            return filter(None, map(view.locate, others))
+
+        yield from paths(users)
+        yield from paths(sorted(SourceTree(view, list(flags.searched)).reached_from(unit.text)))
+        yield from paths(name for name in read if name[0] == "/")
 
     def cached(self, unit: Unit) -> CacheEntry | None:
         key = self.key(unit)
@@ -158,6 +161,12 @@ class Compilation:
         if compiled.dependencies is None and (declining := as_declining(unit.text, compiled.log)):
             text, more = declining
             compiled = self._compile_settled(replace(unit, text=text, flags=(*unit.flags, *more)))
+        elif (
+            compiled.dependencies
+            and f"The build defines {_IN_TURN}" in unit.text
+            and shares_memory(compiled.object_file, unit.kernel)
+        ):
+            compiled = self._compile_settled(replace(typed, flags=(*unit.flags, f"-D{_IN_TURN}")))
         flags = self.placed(unit.flags)
         log = compiled.log
         for name, path in flags.mounts.items():

@@ -1,56 +1,84 @@
-"""A digest of the code and the data that a call to a kernel can reach, whatever its name is."""
+"""The code and the data that a call to a kernel can reach, by the relocations in its object.
+
+Each function and variable needs a section of its own, or it seems to reach all the others.
+"""
 
 import hashlib
 import re
 import struct
+from collections.abc import Iterator, Sequence
 
-from gemmery.toolchains.symbols import Section, public_symbols, sections_in, symbols_in
+from gemmery.toolchains.symbols import Section, Symbol, public_symbols, sections_in, symbols_in
 
 _RELOCATIONS, _NO_BITS, _INITIALISERS = 4, 8, 14  # types of section
-_LOADED, _CODE, _STRINGS = 0x2, 0x4, 0x20  # flags of a section
+_WRITTEN, _LOADED, _CODE, _STRINGS, _PER_THREAD = 0x1, 0x2, 0x4, 0x20, 0x400  # its flags
 _SECTION_SYMBOL = 3
 _CUBIN = re.compile(rb"\x7fELF\x02\x01.{12}\xbe\0", re.DOTALL)
 
 
-def code_digest(object_file: bytes, kernel: str) -> bytes:
-    """Follows relocations from the kernel's functions, so each function needs its own section."""
-    sections, symbols = sections_in(object_file), list(symbols_in(object_file))
-    relocations = {each.info: each for each in sections if each.kind == _RELOCATIONS}
+class _Object:
+    def __init__(self, content: bytes, kernel: str) -> None:
+        self.sections, self._symbols = sections_in(content), list(symbols_in(content))
+        self._relocations = {s.info: s for s in self.sections if s.kind == _RELOCATIONS}
+        name = public_symbols(kernel)[0].encode()
+        descriptor = next(symbol for symbol in self._symbols if symbol.name == name)
+        targets = (symbol.section for _, _, symbol, _ in self.references(descriptor.section))
+        self.called = self.reached_from([i for i in targets if self.sections[i].flags & _CODE])
 
-    def references(index: int) -> list[tuple[int, int, int, int]]:
+    def references(self, index: int) -> Iterator[tuple[int, int, Symbol, int]]:
         """Each has an offset, a type, a symbol and an addend."""
-        table = relocations[index].content if index in relocations else b""
-        return list(struct.iter_unpack("<QIIq", table))
+        table = self._relocations[index].content if index in self._relocations else b""
+        for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", table):
+            yield offset, kind, self._symbols[symbol], addend
 
-    descriptor = next(s for s in symbols if s.name == public_symbols(kernel)[0].encode())
-    targets = [symbols[symbol].section for _, _, symbol, _ in references(descriptor.section)]
-    roots = [index for index in targets if sections[index].flags & _CODE]
-    # Initialisers come second, since they register every GPU kernel of the source, called or not.
-    initialisers = [i for i, each in enumerate(sections) if each.kind == _INITIALISERS]
-    digest, order = hashlib.sha256(), dict[int, int]()
-    called: list[bytes] = []
-    for pending in roots, initialisers:
-        called = [sections[index].name for index in order]
-        for index in pending:
-            order.setdefault(index, len(order))
-        for index in pending:  # The list grows as sections are reached.
-            section = sections[index]
-            is_gpu_code = section.name == b".nv_fatbin"
-            digest.update(_gpu_code(section.content, called) if is_gpu_code else _body(section))
-            for offset, kind, number, addend in references(index):
-                symbol = symbols[number]
-                target: object = symbol.name, addend
-                if 0 < symbol.section < len(sections):
-                    home = sections[symbol.section]
-                    if home.flags & _STRINGS:  # The kernel's name may lie beside this string.
-                        start = symbol.value + addend * (symbol.kind == _SECTION_SYMBOL)
-                        target = home.content[start:].partition(b"\0")[0]
-                    else:
-                        if symbol.section not in order:
-                            order[symbol.section] = len(order)
-                            pending.append(symbol.section)
-                        target = order[symbol.section], symbol.value + addend
-                digest.update(repr((offset, kind, target)).encode())
+    def home_of(self, symbol: Symbol) -> Section | None:
+        return self.sections[symbol.section] if 0 < symbol.section < len(self.sections) else None
+
+    def reached_from(self, roots: Sequence[int]) -> list[int]:
+        """In an order that depends only on the code. Sections of strings are left out."""
+        reached, seen = list(roots), set(roots)
+        for index in reached:
+            for _, _, symbol, _ in self.references(index):
+                home = self.home_of(symbol)
+                if home and not home.flags & _STRINGS and symbol.section not in seen:
+                    seen.add(symbol.section)
+                    reached.append(symbol.section)
+        return reached
+
+
+def shares_memory(object_file: bytes, kernel: str) -> bool:
+    """Whether two calls at once would use one static variable, or fill one array of the GPU's."""
+    code = _Object(object_file, kernel)
+    if any(section.name.endswith(b"_fatbin") for section in code.sections):
+        names = (symbol.name for i in code.called for _, _, symbol, _ in code.references(i))
+        return any(b"MemcpyToSymbol" in name for name in names)
+    return any(
+        section.flags & (_WRITTEN | _PER_THREAD) == _WRITTEN
+        and not section.name.startswith(b".data.rel.ro")
+        for section in map(code.sections.__getitem__, code.called)
+    )
+
+
+def code_digest(object_file: bytes, kernel: str) -> bytes:
+    """Two kernels that run the same code have the same digest, whatever their names are."""
+    code = _Object(object_file, kernel)
+    # On a GPU, the initialisers lead to the device's code.
+    initialisers = [i for i, each in enumerate(code.sections) if each.kind == _INITIALISERS]
+    order = {index: at for at, index in enumerate(code.reached_from([*code.called, *initialisers]))}
+    called = [code.sections[index].name for index in code.called]
+    digest = hashlib.sha256()
+    for index in order:
+        section = code.sections[index]
+        is_cuda = section.name == b".nv_fatbin"
+        digest.update(_gpu_code(section.content, called) if is_cuda else _body(section))
+        for offset, kind, symbol, addend in code.references(index):
+            target: object = symbol.name, addend
+            if symbol.section in order:
+                target = order[symbol.section], symbol.value + addend
+            elif strings := code.home_of(symbol):  # The kernel's name may be among the others.
+                start = symbol.value + addend * (symbol.kind == _SECTION_SYMBOL)
+                target = strings.content[start:].partition(b"\0")[0]
+            digest.update(repr((offset, kind, target)).encode())
     return digest.digest()
 
 
