@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import gemmery
@@ -177,6 +178,44 @@ def test_only_calls_that_share_memory_take_turns(tmp_path, language, source, mor
     assert bench.build() == "compiled"
     locks = ["pthread_mutex_lock" in output_of("nm", "-D", path) for path in bench.paths]
     assert locks == [False, True]
+
+
+INTEGERS = {
+    "bool": "bool", "size_t": "size_t",
+    **{f"{u}int{bits}": f"{u}int{bits}_t" for u in ("", "u") for bits in (8, 16, 32, 64)},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("language", ["c", pytest.param("cpp", marks=slow)])
+def test_every_integer_type_is_taken_to_its_limits_and_no_further(tmp_path, language):
+    infos = {word: np.iinfo(word) for word in INTEGERS if "int" in word}
+    limits = {"bool": (0, 1), "size_t": (0, 2**64 - 1)}
+    limits |= {word: (info.min, info.max) for word, info in infos.items()}
+    source = "#include <stdbool.h>\n#include <stddef.h>\n#include <stdint.h>\n"
+    source += "void scale(const float* x, int64_t* y, "
+    source += "".join(f"{INTEGERS[word]} a_{word}, " for word in limits) + "unsigned narrow) {"
+    source += "".join(f"*y++ = a_{word};" for word in limits) + "}"
+    defaults = [least or most for least, most in limits.values()]
+    numbers = [
+        {"name": f"a_{word}", "dtype": word, "value": value}
+        for word, value in zip(limits, defaults, strict=True)
+    ]
+    arguments = [X, Y | {"dtype": "int64"}, *numbers, {"name": "narrow", "value": 1}]
+    lib = Scaling(tmp_path, language, source, arguments).library()
+
+    def seen(**numbers):
+        return lib.run("scale", ones(len(limits)), **numbers).view(np.uint64).tolist()
+
+    assert seen() == [value % 2**64 for value in defaults]
+    for index, (word, (least, most)) in enumerate(limits.items()):
+        for value in (least, most):
+            assert seen(**{f"a_{word}": value})[index] == value % 2**64
+        for value in (least - 1, most + 1):
+            with pytest.raises(gemmery.GemmeryError, match=f"a_{word}"):
+                seen(**{f"a_{word}": value})
+    for value in (-1, 2**32):
+        with pytest.raises(gemmery.UnsupportedError, match="extent: narrow does not fit"):
+            seen(narrow=value)
 
 
 @pytest.mark.parametrize(

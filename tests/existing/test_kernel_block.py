@@ -90,6 +90,8 @@ def test_the_readme_shows_the_shipped_example():
         ({"arguments": [Y, {"name": "x"}]}, "kernel.arguments[1]: x needs a 'shape'"),
         ({"arguments": [Y | {"shape": ["BLOCK"]}]}, "kernel.arguments[0].shape[0]: a parameter"),
         ({"arguments": [Y, X, A | {"dtype": "int32"}]}, "kernel.arguments[2].value: expected a"),
+        ({"arguments": [Y, X, A | {"dtype": "int8", "value": 128}]}, "128 is no int8, which has"),
+        ({"success": "one"}, "kernel.success: unknown value 'one'"),
         ({"arguments": [Y, X, A, X]}, "kernel.arguments[3]: the name 'x' is taken"),
         ({"arguments": [Y | {"role": "in"}, X, A]}, "kernel.arguments: none is a tensor with"),
         ({"tolerance": "tight"}, "kernel.tolerance: expected a number"),
