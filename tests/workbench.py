@@ -93,14 +93,14 @@ class Workbench:
             for u in self.units
         }
         identity = Identity.of("linked", "1", self.steps.selection.arch)
-        library = link_release(
+        linked = link_release(
             identity,
             dispatch.entry.object_file,
             objects,
             self.steps.toolchain,
             self.steps.site.compile,
         )
-        (path := self.folder / "linked.so").write_bytes(library)
+        (path := self.folder / "linked.so").write_bytes(linked.library)
         return path
 
     def released_values(self):
