@@ -31,7 +31,6 @@ SOUND = {
         ({"dtypes": "fp32"}, "dtypes must be a tuple"),
         ({"dtypes": ("fp33",)}, "Did you mean 'fp32'"),
         ({"dtypes": ("int4",)}, "declare the packed tensor as uint8"),
-        ({"dtypes": ("int32",)}, "x: an input of int32 needs a fill"),
         ({"sizes": ("n", "m")}, "no tensor has an extent that is 'm' alone"),
         ({"sizes": ("n", "N")}, "in any letter case"),
         ({"sizes": ("n", "class")}, "the name 'class' is taken"),

@@ -31,6 +31,7 @@ class Operand:
     role: str = "in"
     fill: Fill | None = field(default=None, compare=False)  # by default, any values of its type
     extremes: tuple[str, ...] = EXTREMES  # those that it is tried with, unless it has a fill
+    may_repeat: bool = False  # its fill's domain allows one value in all of it
     dense: bool = False  # no kernel takes it with gaps between its lines
     alignment: int = 1  # the elements of which its gaps and its offset are multiples
     twin: int | None = None  # the input whose random numbers its fill draws, if not its own

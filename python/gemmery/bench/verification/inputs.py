@@ -30,6 +30,7 @@ class Recipe:
     hardened: HardInputs | None = None
     distribution: Distribution | None = None
     distributed: tuple[int, ...] = ()  # the inputs that have that distribution
+    constant: tuple[int, ...] = ()  # the inputs whose first value is repeated throughout
 
 
 def _scale(dtype: str, extreme: str) -> float:
@@ -62,6 +63,9 @@ def write_inputs(
             scaled = recipe.scaled if recipe.scaled and recipe.scaled[0] == index else None
             scale = _scale(operand.dtype, scaled[1]) if scaled else 1
             device.randomize(view.address, operand.elements, operand.dtype, exact, seed, scale)
+
+    for view in (views[index] for index in recipe.constant):
+        device.write(view, np.broadcast_to(device.read(view).flat[0], view.shape))
 
     random = np.random.default_rng(recipe.seed)
     for index, value in recipe.planted:

@@ -20,7 +20,14 @@ from gemmery.bench.verification.probes import (
     smaller_cases,
 )
 from gemmery.bench.verification.session import Record, Session
-from gemmery.bench.verification.trials import AT_END, AT_START, INTEGERS, RANDOM, Trial
+from gemmery.bench.verification.trials import (
+    AT_END,
+    AT_START,
+    INTEGERS,
+    RANDOM,
+    Trial,
+    with_equal_integers,
+)
 from gemmery.machine import available_memory
 from gemmery.model.cases import Case
 from gemmery.model.limits import Limits
@@ -28,7 +35,7 @@ from gemmery.model.limits import Limits
 _STEP = 4
 _FAR = 16  # times the tuned problems, unless these goals are higher:
 _SIZE, _ELEMENTS, _ELEMENTS_ON_A_GPU = 1 << 18, 1 << 22, 1 << 24
-_RAGGED_ELEMENTS = 1 << 20  # up to here, each step is also tried with odd sizes
+_VARIED_ELEMENTS = 1 << 20  # up to here, each step also gets odd sizes and equal integers
 # What one step may cost. The first step past the tuned problems may cost more.
 _BUDGET, _BUDGET_FOR_ALL_SIZES, _FIRST_SECONDS = Cost(4, 2 << 30), Cost(0.4, 1 << 29), 30
 
@@ -155,13 +162,16 @@ class LargeSizes:
             recipes = [INTEGERS, RANDOM]  # A long sum of the second may not fit its type.
         trials = [Trial(case, each, (AT_START,), must_fail_zeros=is_users) for each in recipes]
         outcome = probe(session, records, trials)
-        faults, ragged = dict(outcome.faults), case
-        if outcome.passed and self._elements(case) <= _RAGGED_ELEMENTS:
+        faults = dict(outcome.faults)
+        if outcome.passed and self._elements(case) <= _VARIED_ELEMENTS:
+            ragged = case
             for axis, size in enumerate(case.extents):
                 odd = resized(ragged, {axis: size - 1})
                 ragged = odd if size > 1 and operands_of(session, odd) else ragged
-        if ragged.extents != case.extents:
-            faults |= probe(session, outcome.passed, [Trial(ragged, recipes[0], (AT_END,))]).faults
+            varied = [*with_equal_integers(session.operation, case)]
+            varied += [Trial(ragged, recipes[0], (AT_END,))] * (ragged.extents != case.extents)
+            for trial in varied:
+                faults |= probe(session, outcome.passed, [trial]).faults
         for record, fault in faults.items():
             record.fault = f"{fault}. If it is not meant for such sizes, restrict them"
         for record in outcome.passed:

@@ -5,6 +5,7 @@ learn which misses no sound kernel could have avoided. A kernel that passes neve
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -48,6 +49,7 @@ class Review:
         self._float_types = {each.dtype for each in operands if DTYPES[each.dtype].is_float}
         self._is_stressed = bool(recipe.distribution or "large" in (recipe.scaled or ()))
         self._results = self._evaluate(self._inputs)
+        self._moves = functools.cache(self._nudge)
 
     def faults(self, index: int, found: Array, wrong: Array, tolerance: Tolerance | None) -> Array:
         """Which of the `wrong` elements of an output count against the kernel."""
@@ -82,7 +84,7 @@ class Review:
         elif is_float and not self._checker.states_tolerance and not _are_whole(exact):
             yield excess <= self._drift(self._length(index)) * size
         if self._recipe.init == "random" and self._floats:
-            moves = self._moves[index]
+            moves = self._moves(_NUDGE)[index]
             yield (excess <= moves) & (moves > _JUMP * size * is_float)
 
     def _evaluate(self, inputs: Sequence[Array], case: Case | None = None) -> Results:
@@ -110,18 +112,14 @@ class Review:
         with np.errstate(invalid="raise"):
             return not self._evaluate(self._inputs)
 
-    @functools.cached_property
-    def _moves(self) -> list[Array]:
+    def _nudge(self, share: float) -> list[Array]:
         """How far each result moves at most when the inputs are nudged, one way and the other."""
         moves = [np.zeros(each.shape) for each in self._written]
-        for seed in range(_NUDGES):
-            for step in (_NUDGE, -_NUDGE):
-                draw = np.random.default_rng(seed).standard_normal
-                nudged = self._with_floats(lambda x: x * (1 + step * draw(x.shape)))  # noqa: B023
-                for move, old, new in zip(
-                    moves, self._results, self._evaluate(nudged), strict=False
-                ):
-                    np.fmax(move, np.abs(new.astype(float) - old), out=move)
+        for seed, step in itertools.product(range(_NUDGES), (share, -share)):
+            draw = np.random.default_rng(seed).standard_normal
+            nudged = self._with_floats(lambda x: x * (1 + step * draw(x.shape)))  # noqa: B023
+            for move, old, new in zip(moves, self._results, self._evaluate(nudged), strict=False):
+                np.fmax(move, np.abs(new.astype(float) - old), out=move)
         return moves
 
     @functools.cached_property
@@ -193,7 +191,7 @@ class Review:
         share = own.relative + own.absolute / (root_mean_square(ordinary[index]) or math.inf)
         share = min(share, _MOST_SHARE) + self._drift(length)
         largest = _largest(exact[held])
-        slack = share * max(largest, _largest(self._moves[index][held]) / _NUDGE)
+        slack = max(share * largest, _largest(self._moves(share)[index][held]))
         underflow = 2.0**-24 if "fp16" in self._float_types else 2.0**-126
         # Tiny results are held to their own size only where they are ordinary ones, scaled. An
         # operation such as exp(x) - 1 may lose them to a term that cancels.

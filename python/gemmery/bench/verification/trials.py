@@ -32,6 +32,7 @@ INTEGERS, RANDOM = Recipe("whole numbers"), Recipe("random values", "random")
 _NEW_VALUE = 3  # none of the whole numbers is above 2
 _MOST_INPUTS = 4  # that are varied one at a time
 _CHEAP_ELEMENTS = 1 << 19  # a tuned problem of a user's that is this small gets every distribution
+_ON_FILLS = " (a `fill` states a narrower domain)"
 Scalars = tuple[tuple[str, float], ...]
 
 
@@ -81,8 +82,8 @@ def _on_a_tuned_problem(operation: Operation, case: Case) -> Iterator[Trial]:
     for scalars in _scalar_settings(operation.signature.scalars, every_value=is_users):
         yield from _with_scalars(operation, case, scalars, (AT_START, _ALIGNED, _UNALIGNED))
     yield from _changes(case, inputs)
-    yield from _scaled(case, inputs[:1], "large")
-    yield from _scaled(case, inputs[1:2] or inputs[:1], "small")
+    yield from _scaled(operation, case, inputs[:1], "large")
+    yield from _scaled(operation, case, inputs[1:2] or inputs[:1], "small")
     yield from _specials(case, inputs, ("inf", "nan"))
     yield from _hardened(operation, case)
     if is_users:  # Its kernels may take no edge case at all.
@@ -117,7 +118,10 @@ def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Tr
         if is_typical:
             for one in _varied_inputs(operation, case)[:_MOST_INPUTS]:
                 yield from _changes(case, [one])
-                yield from (*_scaled(case, [one], "large"), *_scaled(case, [one], "small"))
+                yield from (
+                    *_scaled(operation, case, [one], "large"),
+                    *_scaled(operation, case, [one], "small"),
+                )
                 yield from (*_specials(case, [one], ("inf",)), *_specials(case, [one], ("nan",)))
         yield from _hardened(operation, case)
         if index < 1 + operation.checker.is_users:
@@ -132,6 +136,22 @@ def _with_scalars(
     recipe = Recipe("whole numbers (`others` lists the values that a scalar may have)")
     case = replace(case, scalars=scalars)
     yield Trial(case, recipe if is_guess else INTEGERS, placements, is_optional=is_guess)
+    if any(each.spans_integers for each in operation.signature.operands(case)):
+        yield Trial(case, RANDOM, (AT_START,), is_optional=is_guess)
+
+
+def with_equal_integers(operation: Operation, case: Case) -> Iterator[Trial]:
+    """On a large problem, they overflow a narrow counter."""
+    read = (each for each in operation.signature.operands(case) if each.is_read)
+    inputs = [
+        (index, each)
+        for index, each in enumerate(read)
+        if each.spans_integers or (each.may_repeat and not DTYPES[each.dtype].is_float)
+    ]
+    if inputs:
+        constant = tuple(index for index, each in inputs if each.elements)
+        recipe = Recipe(f"one value throughout {_names(inputs)}", constant=constant)
+        yield Trial(case, recipe, (AT_START,), is_optional=True)
 
 
 def _distributed(
@@ -139,7 +159,6 @@ def _distributed(
 ) -> Iterator[Trial]:
     """With `sparingly`, each distribution gets only one trial."""
     is_users, varied = operation.checker.is_users, _varied_inputs(operation, case)
-    advice = " (a `fill` states a narrower domain)" * is_users
     for distribution in distributions:
         suited = [pair for pair in varied if distribution.suits(pair[1])]
         groups = [suited] * (distribution.together and bool(suited))
@@ -147,7 +166,7 @@ def _distributed(
         distinct = {tuple(index for index, _ in group): group for group in groups}
         for indices, group in itertools.islice(distinct.items(), 1 if sparingly else None):
             recipe = Recipe(
-                f"{distribution.description} in {_names(group)}{advice}",
+                f"{distribution.description} in {_names(group)}{_ON_FILLS * is_users}",
                 "random" if is_users else "integers",
                 distribution=distribution,
                 distributed=indices,
@@ -191,11 +210,13 @@ def _changes(case: Case, inputs: _Inputs) -> Iterator[Trial]:
         yield Trial(case, Recipe(description, planted=planted), (AT_START,), earlier=INTEGERS)
 
 
-def _scaled(case: Case, inputs: _Inputs, extreme: str) -> Iterator[Trial]:
+def _scaled(operation: Operation, case: Case, inputs: _Inputs, extreme: str) -> Iterator[Trial]:
     for index, operand in inputs:
         if extreme in operand.extremes and DTYPES[operand.dtype].is_float:
-            recipe = Recipe(f"very {extreme} values in {operand.name}", scaled=(index, extreme))
-            yield Trial(case, recipe, (AT_START,))
+            is_users = operation.checker.is_users
+            description = f"very {extreme} values in {operand.name}{_ON_FILLS * is_users}"
+            recipe = Recipe(description, scaled=(index, extreme))
+            yield Trial(case, recipe, (AT_START,), is_optional=is_users)
 
 
 def _specials(case: Case, inputs: _Inputs, kinds: Sequence[str]) -> Iterator[Trial]:

@@ -86,8 +86,10 @@ class GaugedReference:
         length = max(most / max(math.prod(result.shape), 1), *lines, min(size * size, most))
         floats = {tensor.dtype for tensor in self.tensors if _is_float(tensor)}
         unit = 2.0**-49 if floats == {"fp64"} else 2.0**-20
-        # A kernel for 16-bit tensors may round what it holds on the way to that type too.
-        coarse = [4 * Tolerance.one_rounding(x).relative for x in ("fp16", "bf16") if x in floats]
+        # A kernel for 16-bit inputs may round what it holds on the way to that type too.
+        read = {tensor.dtype for tensor in self.tensors if tensor.role != "out"}
+        narrow = floats if "fp32" not in read else read
+        coarse = [4 * Tolerance.one_rounding(x).relative for x in ("fp16", "bf16") if x in narrow]
         absolute = size * (unit * (16 + math.sqrt(length)) + max(coarse, default=0))
         dtype = str(output.dtype)
         if bool(((finite.round() == finite) & (abs(finite) < _EXACT_BELOW)).all()):

@@ -12,7 +12,7 @@ from gemmery.model.operands import EXTREMES, Array, Fill, Operand
 from gemmery.model.problem_formats import ProblemFormats
 from gemmery.model.signature import Call, Scalar, Signature, SizeSource
 from gemmery.operations.declared.functions import bound
-from gemmery.operations.declared.tensors import Free, Tensor
+from gemmery.operations.declared.tensors import Free, Indices, Tensor, Uniform
 from gemmery.runtime.abi import View, declared_arguments
 from gemmery.runtime.dtypes import DTYPES
 from gemmery.runtime.expressions import as_cpp, evaluate, names_in
@@ -62,6 +62,8 @@ class DeclaredSignature(Signature):
                 role=tensor.role,
                 fill=_fill_for(tensor, case),
                 extremes=self.extremes if tensor.extremes is None else tensor.extremes,
+                may_repeat=isinstance(tensor.fill, Uniform | Indices)
+                and not getattr(tensor.fill, "distinct", False),
             )
             for tensor in self.tensors
         )
