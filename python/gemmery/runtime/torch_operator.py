@@ -22,7 +22,7 @@ from torch.utils.flop_counter import register_flop_formula
 from .calls import Arrays, describe
 from .errors import OperandError
 from .origins import library_from
-from .torch_gradients import GRADIENTS
+from .torch_gradients import GRADIENTS, kept_for_backward
 from .torch_repeats import is_watched, repeat
 from .torch_rules import autocast, count_flops
 from .torch_tensors import (
@@ -273,7 +273,8 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     def forward(context: Any, compute: Callable[[], Any], what: Any, *tensors: Any) -> Any:
         """`what` is the library, the call's name and its settings."""
         context.what = what
-        context.save_for_backward(*tensors)
+        needed = context.needs_input_grad[2:]
+        context.save_for_backward(*kept_for_backward(*what[1:], tensors, needed))
         return compute()[0]
 
     @staticmethod
