@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.needs("torch", "transformers"), pytest.mark.xdist_grou
     ("kind", "fused"),
     [
         ("llama", "gated rcr Mx48x32:silu"),
+        ("qwen2", "gated rcr Mx48x32:silu"),
         ("gemma", "gated rcr Mx48x32:gelu_tanh"),
         ("phi3", "gated rcr Mx48x32:silu"),
         ("gpt2", "linear rrr Mx128x32:bias:gelu_tanh"),
@@ -35,7 +36,39 @@ def test_the_usual_mlps_are_fused(torch, library, launches, kind, fused):
         assert_close(model(ids).last_hidden_state, expected)
     assert fused in str(summary)
     assert not summary.left_to_pytorch
-    assert len(launches) == len(summary.accelerated) - (kind in ("llama", "gemma"))
+    assert len(launches) == len(summary.accelerated) - (kind in ("llama", "qwen2", "gemma"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "path", "activation"),
+    [
+        ("llama", "layers.0.mlp", "silu"),
+        ("gemma", "layers.0.mlp", "gelu_tanh"),
+        ("phi3", "layers.0.mlp", "silu"),
+        ("gpt2", "h.0.mlp", "gelu_tanh"),
+        ("bert", "encoder.layer.0.intermediate", "gelu"),
+    ],
+)
+def test_they_stay_fused_in_a_compiled_or_exported_copy(torch, library, kind, path, activation):
+    from transformers import AutoModel
+
+    from blocks import assert_close
+
+    model = AutoModel.from_config(tiny_config(kind, 32, 48)).bfloat16().eval()
+    gemmery.accelerate(model, library, everywhere=True)
+    block, x = copy.deepcopy(model.get_submodule(path)), torch.randn(5, 32).bfloat16()
+    graphs = []
+
+    def backend(module, inputs):
+        graphs.append(module)
+        return module
+
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_close(torch.compile(block, fullgraph=True, backend=backend)(x), block(x))
+        graphs.append(torch.export.export(block, (x,)))
+    assert [f'"{activation}"' in str(each.graph) for each in graphs] == [True, True]
 
 
 @pytest.mark.slow
