@@ -18,7 +18,7 @@ WEIGHT = {"name": "weight", "shape": [1], "role": "constant"}
     "command",
     [
         ("g++", "-fsyntax-only"),
-        pytest.param(("clang++-22", "-fsyntax-only"), marks=[slow, hip]),
+        pytest.param(("clang++-22", "-fsyntax-only"), marks=[pytest.mark.exhaustive, hip]),
         pytest.param(("nvcc", "-x", "cu", "-c", "-o", "rules.o"), marks=[slow, nvcc]),
     ],
     ids=lambda command: command[0],
@@ -29,7 +29,7 @@ def test_the_rules_for_types(tmp_path, command):
 
 
 def wrong(language, x="float", dtype="fp32", more="", argument=None, message="x is a tensor of"):
-    marks = {"cu": [slow, nvcc], "hip": [slow, hip]}.get(language, [slow])
+    marks = {"cu": [slow, nvcc], "hip": [pytest.mark.exhaustive, hip]}.get(language, [slow])
     source = (
         "typedef float real; typedef struct { int count; float scale; } Pair; double weight[1];"
     )
@@ -220,7 +220,11 @@ def test_every_integer_type_is_taken_to_its_limits_and_no_further(tmp_path, lang
 
 @pytest.mark.parametrize(
     "language",
-    ["c", pytest.param("cu", marks=[slow, nvcc]), pytest.param("hip", marks=[slow, hip])],
+    [
+        "c",
+        pytest.param("cu", marks=[slow, nvcc]),
+        pytest.param("hip", marks=[pytest.mark.exhaustive, hip]),
+    ],
 )
 def test_a_library_loads_or_its_link_names_what_is_missing(tmp_path, language):
     source = '#ifdef __cplusplus\nextern "C"\n#endif\nint elsewhere(void);\n'

@@ -18,7 +18,7 @@ GEOMETRY = {"block": 128, "grid": "ceil_div(n, 128)"}
 
 def each(*cases):
     """The first is quick enough for every run."""
-    marks = {"cu": [slow, nvcc], "hip": [slow, hip]}
+    marks = {"cu": [slow, nvcc], "hip": [pytest.mark.exhaustive, hip]}
     return [cases[0], *(pytest.param(*c, marks=marks.get(c[0], slow)) for c in cases[1:])]
 
 
@@ -87,12 +87,13 @@ def test_a_parameter_of_code_that_never_runs_is_refused(tmp_path, language, sour
             bench.build()
 
 
-@slow
 @pytest.mark.parametrize(
     ("language", "source"),
     [
-        pytest.param("cu", f"__global__ {HEAD} {{ {TILED} }}", marks=nvcc),
-        pytest.param("hip", f"__global__ {HEAD} {{ {TILED} }}", marks=hip),
+        pytest.param("cu", f"__global__ {HEAD} {{ {TILED} }}", marks=[slow, nvcc]),
+        pytest.param(
+            "hip", f"__global__ {HEAD} {{ {TILED} }}", marks=[pytest.mark.exhaustive, hip]
+        ),
     ],
 )
 def test_a_parameter_of_the_gpus_code_is_taken(tmp_path, language, source):
@@ -100,7 +101,7 @@ def test_a_parameter_of_the_gpus_code_is_taken(tmp_path, language, source):
     assert bench.build() == "compiled"
 
 
-@slow
+@pytest.mark.exhaustive
 def test_a_parameter_may_matter_at_only_some_points(tmp_path):
     source = f"{HEAD} {{\n#if TILED\n{TILED}\n#else\n{LOOP}\n#endif\n}}"
     bench = Scaling(tmp_path, "c", source, parameters={"TILED": [0, 1]} | BLOCKS)
