@@ -8,11 +8,14 @@ namespace gemmery {
 struct SizeLimit {
   const char* name;
   SizeSource source;
-  int64_t most;
+  int64_t least, most;
 };
 
 inline Status check_size(const Call& call, SizeLimit limit) {
   const int64_t size = limit.source.read(call);
+  if (size < limit.least)
+    return fail(GEMMERY_UNSUPPORTED, "unverified: %s is 0, and this kernel did not pass with that",
+                limit.name);
   if (size <= limit.most) return GEMMERY_OK;
   return fail(GEMMERY_UNSUPPORTED,
               "unverified: %s is %ld, and this kernel was verified up to %ld; add a problem that "

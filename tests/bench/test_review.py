@@ -15,6 +15,7 @@ from gemmery.bench.devices.cpu import CpuDevice, describe_cpu
 from gemmery.bench.verification.datasets import Dataset, place, require_failing_zeros
 from gemmery.bench.verification.mismatches import NearMiss, WrongResult
 from gemmery.bench.verification.trials import RANDOM, Scope, Trial
+from gemmery.bench.verification.truncation import Roundings
 from gemmery.model.checker import OperationError
 from gemmery.operations.declared.gauging import GaugedReference
 
@@ -214,6 +215,15 @@ def test_the_tolerance_that_a_near_miss_names_passes(reference, kernel, more):
     named = re.search(r"`tolerance: {relative: (\S+), absolute: (\S+)}` would pass", str(miss))
     tolerance = Tolerance(*map(float, named.groups()))
     assert failure(declared(reference, **more, tolerance=tolerance), kernel) is None
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_truncation_is_told_from_coarse_rounding(dtype):
+    exact = np.random.default_rng(0).standard_normal(64, F)
+    Roundings().add((exact.astype(dtype) / dtype(3)) * dtype(3), exact)
+    kept = np.uint32(0xFFFFFFFF << 23 - ml_dtypes.finfo(dtype).nmant & 0xFFFFFFFF)
+    with pytest.raises(NearMiss, match="it truncates"):
+        Roundings().add((exact.view(np.uint32) & kept).view(F).astype(dtype), exact)
 
 
 def test_a_lost_term_is_no_near_miss():

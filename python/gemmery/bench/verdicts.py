@@ -20,7 +20,7 @@ def passed(verdict: Measurement) -> bool:
     return verdict.is_final and verdict.status != Status.WRONG
 
 
-def _with_scalar_ranges(
+def _with_scalar_limits(
     supervisor: Supervisor,
     operation: Operation,
     scope: Scope,
@@ -29,19 +29,16 @@ def _with_scalar_ranges(
 ) -> Measurement:
     """A value on which the kernel crashes or hangs only ends a range, in a second search."""
     fatal: set[str] = set()
-    while (
-        verdict.status == Status.OK and operation.checker.is_users and operation.signature.scalars
-    ):
+    while verdict.status == Status.OK and operation.checker.is_users:
         try:
             arguments = operation, scope, candidate, fatal
-            ranges = supervisor.call("scalar_ranges", *arguments, timeout=supervisor.timeout)
+            found = supervisor.call("scalar_limits", *arguments, timeout=supervisor.timeout)
         except WorkerFailure as failure:
             if failure.running is None or failure.running.trial in fatal:
                 raise SetupFailure(f"could not try the scalars of {scope}: {failure}") from None
             fatal.add(failure.running.trial)
             continue
-        limits = replace(Limits.from_json(verdict.detail), scalars=ranges)
-        return replace(verdict, detail=limits.as_json())
+        return replace(verdict, detail=(Limits.from_json(verdict.detail) | found).as_json())
     return verdict
 
 
@@ -73,7 +70,7 @@ class Verdicts:
                 before_blaming()
             for key, verdict in zip(missing, found, strict=True):
                 if scope.beyond:
-                    verdict = _with_scalar_ranges(
+                    verdict = _with_scalar_limits(
                         supervisor, operation, scope, candidates[key], verdict
                     )
                 self.record(operation, scope, key, known.setdefault(key, verdict))

@@ -18,14 +18,14 @@ from gemmery.bench.reads import OPERATION_READS
 from gemmery.bench.verification.large_sizes import LargeSizes
 from gemmery.bench.verification.mismatches import WrongResult
 from gemmery.bench.verification.planning import PlannedCandidate
-from gemmery.bench.verification.scalar_ranges import scalar_ranges
+from gemmery.bench.verification.scalar_ranges import scalar_limits
 from gemmery.bench.verification.session import Announce, Record, Running, Session
 from gemmery.bench.verification.trials import Scope
 from gemmery.bench.workload import Workload
 from gemmery.model.cases import Case
 from gemmery.model.checker import OperationError
 from gemmery.model.device import DeviceInfo
-from gemmery.model.limits import Range
+from gemmery.model.limits import Limits
 from gemmery.model.operation import Operation
 from gemmery.plugins import imports
 from gemmery.results.measurement import Measurement, Status
@@ -125,10 +125,10 @@ class Bench:
         records = [Record(self.binary(c.library), c.options, c.kernel) for c in candidates]
         return Session(self.device, operation, records, self.announce)
 
-    def scalar_ranges(
+    def scalar_limits(
         self, operation: Operation, scope: Scope, candidate: Candidate, fatal: Collection[str]
-    ) -> dict[str, Range]:
-        return scalar_ranges(self._session(operation, [candidate]), scope.beyond, fatal)
+    ) -> Limits:
+        return scalar_limits(self._session(operation, [candidate]), scope.beyond, fatal)
 
     def hold_trials(
         self, operation: Operation, scope: Scope, candidates: Sequence[Candidate]

@@ -40,6 +40,7 @@ class Limits:
     sizes: Mapping[str, int]  # the most of each, as dispatch reads it from a call
     elements: int  # the most in one tensor
     scalars: Mapping[str, Range] = field(default_factory=dict)  # those that are limited
+    positive: tuple[str, ...] = ()  # the sizes that may not be 0
 
     @classmethod
     def covering(cls, signature: Signature, cases: Iterable[Case]) -> "Limits":
@@ -63,10 +64,18 @@ class Limits:
                 min((x for x in (a.most, b.most) if x is not None), default=None),
                 tuple(x for x in sorted({*a.others, *b.others}) if x in a and x in b),
             )
-        return Limits(sizes, max(self.elements, other.elements), scalars)
+        return Limits(
+            sizes,
+            max(self.elements, other.elements),
+            scalars,
+            tuple(sorted({*self.positive, *other.positive})),
+        )
 
     def __str__(self) -> str:
-        sizes = (f"{name} up to {most}" for name, most in self.sizes.items())
+        sizes = (
+            f"{name} {'from 1' if name in self.positive else 'up'} to {most}"
+            for name, most in self.sizes.items()
+        )
         scalars = (f"{name} {allowed}" for name, allowed in self.scalars.items())
         return ", ".join([*sizes, f"tensors of up to {self.elements} elements", *scalars])
 
@@ -80,4 +89,4 @@ class Limits:
             name: Range(each["least"], each["most"], tuple(each["others"]))
             for name, each in stored["scalars"].items()
         }
-        return cls(stored["sizes"], stored["elements"], scalars)
+        return cls(stored["sizes"], stored["elements"], scalars, tuple(stored["positive"]))

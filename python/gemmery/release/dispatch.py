@@ -40,7 +40,8 @@ def _checks(table: Table, limits: Limits) -> Iterator[str]:
     """The calls of limits.hpp that hold a kernel to its limits."""
     signature, case = table.operation.signature, next(iter(table.timings))
     for (name, most), at in zip(limits.sizes.items(), signature.size_sources, strict=False):
-        yield f'check_size(call, {{"{name}", {{{at.operand}, {at.axis}}}, {most}}})'
+        least = int(name in limits.positive)
+        yield f'check_size(call, {{"{name}", {{{at.operand}, {at.axis}}}, {least}, {most}}})'
     yield f"check_elements(call, {limits.elements})"
     _, arguments = signature.call(case, [each.view(0) for each in signature.operands(case)])
     for scalar in (each for each in signature.scalars if each.name in limits.scalars):

@@ -20,6 +20,7 @@ from gemmery.bench.verification.mismatches import (
     passing_tolerance,
 )
 from gemmery.bench.verification.review import Review
+from gemmery.bench.verification.truncation import SAMPLED_ELEMENTS, Roundings
 from gemmery.model.cases import Case
 from gemmery.model.checker import OperationError
 from gemmery.model.device import Comparison, Device
@@ -180,6 +181,15 @@ class Dataset:
         names = [each.name for each in self._operands if each.spans_integers]
         advice = "may hold any value of its type; a `fill` states a narrower domain, as for indices"
         return f" The input {' or '.join(names)} {advice}" if names else ""
+
+    def add_roundings(self, addresses: Sequence[int], roundings: Roundings) -> None:
+        """Of dense copies of the outputs. A stated tolerance decides the rounding itself."""
+        device = self._device
+        for output, address, expected in zip(self.written, addresses, self.expected, strict=True):
+            if output.dtype in ("fp16", "bf16") and not self._operation.checker.states_tolerance:
+                count = min(output.elements, SAMPLED_ELEMENTS)
+                found = device.download(address, count, output.dtype)
+                roundings.add(found, device.download(expected.address, count, expected.dtype))
 
     def require_intact(self) -> None:
         if self._memory.checksum() != self._checksum:

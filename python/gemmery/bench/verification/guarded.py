@@ -109,7 +109,7 @@ class GuardedOperands:
         device.wait_for_all_streams()
         candidate.check_workspace()
         copies = list(zip(operands, self._copies, strict=True))
-        dataset.check([[copy.address for each, copy in copies if each.is_written]], candidate.tile)
+        dataset.check([self.results(operands)], candidate.tile)
         for operand, region, poisoned in zip(operands, self._regions, self._poisoned, strict=True):
             if device.checksum(*_whole(region)) != poisoned:
                 raise WrongResult(f"it wrote around {operand.name}, or after its launch had ended")
@@ -120,6 +120,11 @@ class GuardedOperands:
                 device.checksum(copy.address, size) != device.checksum(original.address, size)
             ):
                 raise WrongResult(f"it wrote to its input {operand.name}")
+
+    def results(self, operands: Sequence[Operand]) -> list[int]:
+        """The address of a dense copy of each output, as the last launch left it."""
+        copies = zip(operands, self._copies, strict=True)
+        return [copy.address for each, copy in copies if each.is_written]
 
     def _move(self, to: View, source: View) -> None:
         if to.strides == source.strides:  # one of them is always dense

@@ -27,6 +27,7 @@ from gemmery.bench.verification.trials import (
     RANDOM,
     Trial,
     with_equal_integers,
+    without_edge_cases,
 )
 from gemmery.machine import available_memory
 from gemmery.model.cases import Case
@@ -35,7 +36,7 @@ from gemmery.model.limits import Limits
 _STEP = 4
 _FAR = 16  # times the tuned problems, unless these goals are higher:
 _SIZE, _ELEMENTS, _ELEMENTS_ON_A_GPU = 1 << 18, 1 << 22, 1 << 24
-_VARIED_ELEMENTS = 1 << 20  # up to here, each step also gets odd sizes and equal integers
+_VARIED_ELEMENTS = 1 << 20  # up to here, a step gets round sizes, odd ones and equal integers
 # What one step may cost. The first step past the tuned problems may cost more.
 _BUDGET, _BUDGET_FOR_ALL_SIZES, _FIRST_SECONDS = Cost(4, 2 << 30), Cost(0.4, 1 << 29), 30
 
@@ -65,10 +66,21 @@ class LargeSizes:
                 for climb in self._climbs(base):
                     self._climb(takers, base, climb)
                 left = [each for each in left if each not in takers]
+        self._vary_inputs()
         operation, first = session.operation, self._tuned[0]
         with blaming(operation, first):
             known = [*self._tuned, *operation.checker.edge_cases(first.dtype, first.layout)]
             return [Limits.covering(operation.signature, known + x) for x in self._passed.values()]
+
+    def _vary_inputs(self) -> None:
+        """A kernel that takes only whole tiles has had few trials on the edge cases."""
+        session, left = self._session, [each for each in self._session.records if not each.fault]
+        for case in dict.fromkeys(smaller_cases(session, self._tuned, (64, 256))):
+            takers = probe(session, left, self._trials(case)).passed
+            trials = without_edge_cases(session.operation, case)
+            for record, fault in probe(session, takers, trials).faults.items():
+                record.fault = fault
+            left = [each for each in left if each not in takers]
 
     def _elements(self, case: Case) -> int:
         return max((each.elements for each in operands_of(self._session, case)), default=0)
@@ -154,26 +166,45 @@ class LargeSizes:
         return is_quick and predicted(before.bytes, last.bytes) <= memory
 
     def _try(self, records: Sequence[Record], case: Case) -> Outcome:
-        session, operands = self._session, operands_of(self._session, case)
+        """A path for large problems may drop a remainder, or be taken only by round sizes."""
         records = [each for each in records if not each.fault]
-        is_users = session.operation.checker.is_users
-        recipes = [INTEGERS if session.operation.checker.is_exact(case, "integers") else RANDOM]
-        if is_users and any(each.spans_integers for each in operands):
+        if self._elements(case) > _VARIED_ELEMENTS:
+            odd = self._probe(records, self._trials(self._odd(case, 1)))
+            if not odd.declined:
+                return odd
+            whole = self._probe(odd.declined, self._trials(case))
+            return replace(whole, passed=odd.passed + whole.passed)
+        outcome = self._probe(records, self._trials(case))
+        varied = [*with_equal_integers(self._session.operation, case)]
+        if (odd_case := self._odd(case, -1)).extents != case.extents:
+            varied += [Trial(odd_case, recipe, (AT_END,)) for recipe in (INTEGERS, RANDOM)]
+        failed = self._probe(outcome.passed, varied, counts=False).failed if varied else []
+        for record in failed:
+            self._passed[record].pop()
+        return replace(outcome, passed=[each for each in outcome.passed if each not in failed])
+
+    def _odd(self, case: Case, change: int) -> Case:
+        for axis, size in enumerate(case.extents):
+            odd = resized(case, {axis: size + change})
+            case = odd if size > 1 and operands_of(self._session, odd) else case
+        return case
+
+    def _trials(self, case: Case) -> list[Trial]:
+        checker = self._session.operation.checker
+        recipes = [INTEGERS if checker.is_exact(case, INTEGERS.init) else RANDOM]
+        if any(each.spans_integers for each in operands_of(self._session, case)):
             recipes = [INTEGERS, RANDOM]  # A long sum of the second may not fit its type.
-        trials = [Trial(case, each, (AT_START,), must_fail_zeros=is_users) for each in recipes]
-        outcome = probe(session, records, trials)
-        faults = dict(outcome.faults)
-        if outcome.passed and self._elements(case) <= _VARIED_ELEMENTS:
-            ragged = case
-            for axis, size in enumerate(case.extents):
-                odd = resized(ragged, {axis: size - 1})
-                ragged = odd if size > 1 and operands_of(session, odd) else ragged
-            varied = [*with_equal_integers(session.operation, case)]
-            varied += [Trial(ragged, recipes[0], (AT_END,))] * (ragged.extents != case.extents)
-            for trial in varied:
-                faults |= probe(session, outcome.passed, [trial]).faults
-        for record, fault in faults.items():
+        return [
+            Trial(case, each, (AT_START,), must_fail_zeros=checker.is_users) for each in recipes
+        ]
+
+    def _probe(
+        self, records: Sequence[Record], trials: Sequence[Trial], counts: bool = True
+    ) -> Outcome:
+        """Where it `counts`, the problem widens the limits of those that pass."""
+        outcome = probe(self._session, records, trials)
+        for record, fault in outcome.faults.items():
             record.fault = f"{fault}. If it is not meant for such sizes, restrict them"
-        for record in outcome.passed:
-            self._passed[record].append(case)
+        for record in outcome.passed if counts else ():
+            self._passed[record].append(trials[0].case)
         return outcome

@@ -23,10 +23,11 @@ class Cost:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A kernel that is in neither list was wrong, or nothing could be learnt of it."""
+    """Of a kernel that is in no list, nothing could be learnt."""
 
     passed: list[Record]
     declined: list[Record]
+    failed: list[Record]
     faults: dict[Record, str]  # without those that roundings explain
     cost: Cost
 
@@ -47,6 +48,7 @@ def probe(session: Session, records: Sequence[Record], trials: Sequence[Trial]) 
     return Outcome(
         [r for r, own in fresh.items() if own.taken >= len(trials) and not own.fault],
         [r for r, own in fresh.items() if own.declined and not own.fault],
+        [r for r, own in fresh.items() if own.fault],
         {r: own.fault for r, own in fresh.items() if own.fault and not own.is_near_miss},
         Cost(seconds, peak),
     )

@@ -163,7 +163,7 @@ class Review:
             inputs[i][(0,) * inputs[i].ndim] += 0.5
             after = self._evaluate(inputs) or before
         pairs = zip(before, after, strict=True)
-        return [np.count_nonzero((old != new) & (old == old)) for old, new in pairs]
+        return [int(np.sum((old != new) & (old == old))) for old, new in pairs]
 
     def _length(self, index: int) -> float:
         """Of the longest sum. One that normalises a line has as many terms as results use it."""

@@ -1,4 +1,4 @@
-"""Finds the range of each scalar over which a user's kernel is right.
+"""Finds the range of each scalar over which a user's kernel is right, and the sizes that may be 0.
 
 The values go outward from the default. The range ends at the first that fails, which is no fault of
 the kernel's: nobody said that it takes a stride of 0, or a shift by 100.
@@ -9,12 +9,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from gemmery.bench.verification.inputs import Recipe
-from gemmery.bench.verification.probes import Cost, probe, smaller_cases
+from gemmery.bench.verification.probes import Cost, operands_of, probe, resized, smaller_cases
 from gemmery.bench.verification.session import Session
 from gemmery.bench.verification.trials import AT_START, Trial
 from gemmery.model.cases import Case
 from gemmery.model.distributions import ORDINARY
-from gemmery.model.limits import Range
+from gemmery.model.limits import Limits, Range
 from gemmery.model.signature import Scalar
 
 _FLOATS = (0.0, *(2.0**n for n in (-40, -20, -10, -3, -1, 0, 1, 3, 5, 8, 12, 20, 40)), math.inf)
@@ -24,17 +24,29 @@ _RECIPE = Recipe("random values", "random", distribution=ORDINARY)
 _GROWTH, _ALLOWANCE = 4, Cost(0.25, 1 << 26)  # A scalar may count iterations, or padding.
 
 
-def scalar_ranges(
-    session: Session, tuned: Sequence[Case], fatal: Collection[str]
-) -> dict[str, Range]:
+def scalar_limits(session: Session, tuned: Sequence[Case], fatal: Collection[str]) -> Limits:
     """For the session's one record. `fatal` has the trials on which it has crashed or hung."""
-    scalars = session.operation.signature.scalars
+    signature = session.operation.signature
     for case in smaller_cases(session, tuned, (256,)):
-        outcome = probe(session, session.records, [Trial(case, _RECIPE, (AT_START,))])
-        if outcome.passed:
-            ranges = {x.name: _range_of(session, case, x, outcome.cost, fatal) for x in scalars}
-            return {name: each for name, each in ranges.items() if each != Range(None, None)}
-    return {each.name: Range(each.default, each.default) for each in scalars}
+        if not (usual := _cost_of_passing(session, case, fatal)):
+            continue
+        emptied = {name: resized(case, {axis: 0}) for axis, name in enumerate(signature.sizes)}
+        positive = tuple(
+            name
+            for name, each in emptied.items()
+            if operands_of(session, each) and not _cost_of_passing(session, each, fatal)
+        )
+        ranges = {x.name: _range_of(session, case, x, usual, fatal) for x in signature.scalars}
+        limited = {name: each for name, each in ranges.items() if each != Range(None, None)}
+        return Limits({}, 0, limited, positive)
+    return Limits({}, 0, {x.name: Range(x.default, x.default) for x in signature.scalars})
+
+
+def _cost_of_passing(session: Session, case: Case, fatal: Collection[str]) -> Cost | None:
+    if any(trial.startswith(f"{case},") for trial in fatal):
+        return None
+    outcome = probe(session, session.records, [Trial(case, _RECIPE, (AT_START,))])
+    return outcome.cost if outcome.passed else None
 
 
 def _range_of(
@@ -43,12 +55,10 @@ def _range_of(
     def attempt(value: float) -> tuple[bool, bool]:
         """Whether the kernel passes, and whether that was cheap."""
         changed = replace(case, scalars=((scalar.name, value),))
-        if any(trial.startswith(f"{changed},") for trial in fatal):
+        if not (cost := _cost_of_passing(session, changed, fatal)):
             return False, False
-        outcome = probe(session, session.records, [Trial(changed, _RECIPE, (AT_START,))])
-        is_quick = outcome.cost.seconds <= _GROWTH * usual.seconds + _ALLOWANCE.seconds
-        is_small = outcome.cost.bytes <= _GROWTH * usual.bytes + _ALLOWANCE.bytes
-        return bool(outcome.passed), is_quick and is_small
+        is_quick = cost.seconds <= _GROWTH * usual.seconds + _ALLOWANCE.seconds
+        return True, is_quick and cost.bytes <= _GROWTH * usual.bytes + _ALLOWANCE.bytes
 
     convert = float if scalar.is_float else int
     default, tried = convert(scalar.default), {*map(convert, scalar.tried)}

@@ -13,6 +13,7 @@ from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import NearMiss, WrongResult
 from gemmery.bench.verification.planning import PlannedCandidate
 from gemmery.bench.verification.trials import AT_START, Trial
+from gemmery.bench.verification.truncation import Roundings
 from gemmery.model.cases import Case
 from gemmery.model.checker import OperationError
 from gemmery.model.device import Device
@@ -48,6 +49,7 @@ class Record:
     culprit: tuple[str, str] = ("", "")  # the kernel and the options that made the fault
     taken: int = 0
     seconds: float = 0  # of its longest launch
+    roundings: Roundings = field(default_factory=Roundings)
     declined: list[str] = field(default_factory=list)
 
 
@@ -87,6 +89,7 @@ class _Problem:
             record.seconds = max(record.seconds, seconds)
             if dataset.expected:
                 memory.check(candidate, operands, dataset)
+                dataset.add_roundings(memory.results(operands), record.roundings)
             return seconds
 
         return launch

@@ -154,6 +154,13 @@ def with_equal_integers(operation: Operation, case: Case) -> Iterator[Trial]:
         yield Trial(case, recipe, (AT_START,), is_optional=True)
 
 
+def without_edge_cases(operation: Operation, case: Case) -> list[Trial]:
+    """What a kernel would miss by declining the edge cases, on a problem that it takes."""
+    placements = (*_BARELY_ALIGNED, *_PARTLY_ALIGNED)
+    distributed = _distributed(operation, case, operation.checker.distributions)
+    return [Trial(case, INTEGERS, placements), *distributed]
+
+
 def _distributed(
     operation: Operation, case: Case, distributions: Sequence[Distribution], sparingly: bool = False
 ) -> Iterator[Trial]:
