@@ -93,6 +93,24 @@ def test_a_forward_needs_no_source(torch, blocks, lookalikes, library, launches)
     assert launches == ["gemm_gated", "gemm_linear"]
 
 
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_what_no_gradient_reads_may_be_overwritten(torch, blocks, lookalikes, library, is_frozen):
+    class Adding(blocks.Block):
+        def forward(self, x, residual):
+            return self.c(x) + residual
+
+    gradients = []
+    for model in lookalikes.pair_of(Adding, library)[:2]:
+        with torch.enable_grad():
+            leaf = blocks.tokens(8).requires_grad_()
+            model.requires_grad_(not is_frozen)
+            stream = leaf.clone()
+            hidden = model.a(stream if is_frozen else leaf)
+            stream += model(hidden, stream)
+            gradients += torch.autograd.grad(stream.sum(), leaf)
+    blocks.assert_close(*gradients)
+
+
 def test_a_sum_keeps_its_layout(torch, blocks, lookalikes, library):
     children = {"act": torch.nn.GELU(), "drop": torch.nn.Dropout()}
     model, original, _ = lookalikes.pair_of(lambda: blocks.Skipping(**children), library)
@@ -146,7 +164,7 @@ def test_a_saved_model_holds_stable_names_and_reads_its_forward_again(
     lookalikes.assert_same_effects(pickle.loads(saved), original)
 
 
-def test_copies_of_every_kind_use_their_own_layers(blocks, lookalikes, library):
+def test_copies_of_every_kind_use_their_own_layers(torch, blocks, lookalikes, library):
     model, original, _ = lookalikes.pair_of(lookalikes.Plain, library)
     vars(model.a)["owner"] = model
     twin = copy.deepcopy(model.a).owner  # The block is filled in before its layer is.
