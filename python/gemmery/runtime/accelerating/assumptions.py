@@ -72,6 +72,7 @@ class Assumptions:
                 return False
         if self.order and tuple(modules) != self.order:
             return False
+        call = _Module.__call__
         for name, cls in self.children:
             child = modules.get(name)
             if type(child) is not cls and not _is_proxy(child, cls):
@@ -83,7 +84,7 @@ class Assumptions:
                 or state["_backward_hooks"]
                 or state["_backward_pre_hooks"]
                 or "forward" in state
-                or cls.__call__ is not _Module.__call__
+                or cls.__call__ is not call
             ):
                 return False
         for path, name, value in self.entries:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -86,10 +87,15 @@ class _Reader:
                 value = self._source(source)
             else:
                 step, value = self._step(value), source
-            steps.insert(0, step)
+            steps.insert(0, self._with_kind(step) if isinstance(step, FusedStep) else step)
         if self.unread:
             raise NotUnderstood
         return Chain(tuple(steps), len(self.program.arguments), self.assumptions)
+
+    def _with_kind(self, step: FusedStep) -> FusedStep:
+        is_conv1d = not isinstance(self.block._modules[step.linears[0]], torch.nn.Linear)
+        traits = (is_conv1d, step.is_gated, step.activation, step.is_residual_first)
+        return replace(step, kind=str(traits))
 
     def _child(self, value: Any) -> Any:
         is_call = type(value) is Value and type(value.function) is Child

@@ -18,7 +18,7 @@ from .linears import has_usual_shapes, layout_with, parameters_of, trained_by_py
 from .packed import PackedLinear
 from .products import SERVED_TYPES, Product, Router, is_served
 
-_is_grad_enabled, _Linear = torch.is_grad_enabled, torch.nn.Linear
+_is_grad_enabled = torch.is_grad_enabled
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class FusedStep:
     is_gated: bool = False  # With one linear, its two halves are the gate and the up.
     residual: int | None = None  # its position among the block's arguments
     is_residual_first: bool = False  # A sum has the memory layout of its first term.
+    kind: str = ""  # Steps of one kind make the same launch for tensors that look the same.
 
     def product(self, block: Any) -> tuple[Any, ...]:
         """The fields of a Product, which is slower to make."""
@@ -95,7 +96,7 @@ class FusedStep:
     def run(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
         modules, residual = block._modules, self.residual
         first = modules[self.linears[0]]
-        tensors = (x, *parameters_of(first))
+        tensors = (x,) + parameters_of(first)  # noqa: RUF005 (Unpacking builds a list first.)
         dropout = None if residual is None else modules.get(self.after.child)
         drops = dropout is not None and dropout.training and dropout.p > 0
         if _is_grad_enabled() and (y := trained_by_pytorch(router, first, tensors)) is not None:
@@ -107,8 +108,7 @@ class FusedStep:
         elif len(self.linears) == 2:
             tensors += parameters_of(modules[self.linears[1]])
         packing = first.packed[1:] if type(first) is PackedLinear else None
-        kind = (self.is_gated, self.activation, self.is_residual_first)
-        site = (router, isinstance(first, _Linear), packing, kind)
+        site = (router, self.kind, packing)
         y = None if drops else repeat(site, tensors, self._route, block, router, x, arguments)
         return self._finish_apart(block, router, x, first(x), arguments) if y is None else y
 
