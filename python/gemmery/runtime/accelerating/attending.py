@@ -66,6 +66,8 @@ def _routed(
         for choice in part._choices
         if (choice.get("operation"), choice["dtype"]) == (operation, name) and choice.get("speedup")
     ]
+    if not logs and not everywhere:
+        return "", f"no baseline ran for {operation}"
     if sum(logs) < 0 and not everywhere:
         return "", f"{operation} was slower ({math.exp(sum(logs) / len(logs)):.2f}x)"
     return operation, ""
