@@ -151,6 +151,7 @@ def test_a_sweep_outlives_a_worker_and_matches_a_local_run(laptop, cluster):
         "build_failed", "ok", "ok", "build_failed", "ok", "wrong",
     ]  # fmt: skip
     # The identities agree too, so what the cluster made is up to date here.
+    laptop.environment["CXX"] = str(cluster.folder / "logging-g++")
     assert laptop.scons("bench", succeeds=False).did == {"failed": 2}
 
 

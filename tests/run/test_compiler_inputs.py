@@ -31,9 +31,9 @@ def compiled(tmp_path, monkeypatch):
     for name in ("a", "b", "kernels"):
         (tmp_path / name).mkdir()
 
-    def compiled(text, flags, arch="cpu"):
+    def compiled(text, flags, arch="cpu", debug="0"):
         settings, progress = (
-            read_settings({"flags": flags.replace("$P", str(tmp_path))}),
+            read_settings({"flags": flags.replace("$P", str(tmp_path)), "debug": debug}),
             Progress(),
         )
         site = LocalSite(settings, SimpleNamespace(arch=arch_named(arch)), progress)

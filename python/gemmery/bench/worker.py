@@ -184,7 +184,7 @@ def main() -> None:
 
     benches: list[Bench] = []
     info, verifier, imports.search_path[:] = connection.recv()
-    OPERATION_READS.tell = lambda reads: connection.send(("reads", reads))
+    OPERATION_READS.start(info.bench, lambda reads: connection.send(("reads", reads)))
     reply(lambda: benches.append(pkgutil.resolve_name(info.bench)(info, verifier, announce)))
     while True:
         function, arguments = connection.recv()

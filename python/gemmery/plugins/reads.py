@@ -25,6 +25,7 @@ ABSENT = "absent"
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 # What these read is their own caches of compiled code.
 _COMPILERS = {"_inductor", "_dynamo", "triton", "numba", "cupy"}
+pipeline_modules: set[str] = set()  # those outside Gemmery, such as a device's own bench
 
 
 class Origin(Enum):
@@ -55,9 +56,10 @@ def file_of(frame: FrameType) -> str:
 
 
 def origin_of_frame(frame: FrameType) -> Origin:
-    if str(frame.f_globals.get("__name__")).startswith("gemmery_plugin_"):
-        return Origin.USER
-    return origin_of(file_of(frame))
+    module = str(frame.f_globals.get("__name__"))
+    if module in pipeline_modules:
+        return Origin.MACHINERY
+    return Origin.USER if module.startswith("gemmery_plugin_") else origin_of(file_of(frame))
 
 
 def state_of(name: str) -> str:

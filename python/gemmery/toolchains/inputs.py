@@ -6,7 +6,7 @@ import posixpath
 import re
 import shlex
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -91,15 +91,12 @@ def first_bytes(path: Path) -> bytes:
     return b""
 
 
-def thin_members(names: Iterable[str], scratch: Path) -> Iterator[str]:
-    """A thin archive holds only the paths of its members, in its table of long names."""
-    for name in names:
-        if first_bytes(scratch / name) == b"!<thin>\n":
-            archive = (scratch / name).read_bytes()
-            if header := re.search(rb"// {46}(\d+) *`\n", archive):
-                table = os.fsdecode(archive[header.end() : header.end() + int(header[1])])
-                members = table.split("/\n")[:-1]
-                yield from (posixpath.join(posixpath.dirname(name), each) for each in members)
+def thin_members(name: str, path: Path) -> list[str]:
+    """A thin archive holds only its members' paths. They are given relative to where `name` is."""
+    archive = path.read_bytes() if first_bytes(path) == b"!<thin>\n" else b""
+    header = re.search(rb"// {46}(\d+) *`\n", archive)  # that of the table of long names
+    table = os.fsdecode(archive[header.end() : header.end() + int(header[1])]) if header else ""
+    return [posixpath.join(posixpath.dirname(name), each) for each in table.split("/\n")[:-1]]
 
 
 def loaded_libraries(library: Path) -> list[str]:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 
 from gemmery.errors import BuildError, Interrupted
@@ -155,7 +155,8 @@ class _Job:
         trace = self._execute(*command, logs_output=False)
         rule = os.fsdecode(self._content(inputs.LINKER_LIST))
         opened = self._existing(list(inputs.linker_files(trace, rule)))
-        return [*opened, *inputs.thin_members(opened, self._scratch)]
+        members = (inputs.thin_members(name, self._scratch / name) for name in opened)
+        return [*opened, *chain(*members)]
 
     def _existing(self, names: Sequence[str]) -> list[str]:
         """Leaves out the tools' own temporary files."""
