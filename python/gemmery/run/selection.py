@@ -1,5 +1,6 @@
 """What a command line selects: an arch, kernels, problems, and where their files go."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -108,7 +109,8 @@ def select(
     settings: Settings, workspace: Path, progress: Progress, packaging: bool = False
 ) -> Selection:
     configs = search_path(workspace, "configs")
-    names = [settings.sweep] if Path(settings.sweep).is_file() else settings.sweep.split(",")
+    is_one_file = os.path.isfile(settings.sweep)  # noqa: PTH113 (a list may be too long for a name)
+    names = [settings.sweep] if is_one_file else settings.sweep.split(",")
     paths = list(dict.fromkeys(find_sweep(name.strip(), configs) for name in names))
     arch = chosen_arch(settings, progress)
     families = Families(search_path(workspace, "kernels"))

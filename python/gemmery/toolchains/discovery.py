@@ -32,12 +32,17 @@ def toolchain_for(arch: Arch, debug: bool = False) -> Toolchain:
 
 def _programs(toolchain: Toolchain) -> Iterator[str]:
     """The assembler's and the linker's versions, and the text of any program that is a script."""
-    programs = [toolchain.compiler, toolchain.linker]
+    programs, driver = [toolchain.compiler, toolchain.linker], toolchain.linker
     for name in ("as", "ld"):
         with suppress(BuildError, OSError):
-            if found := find_program(ask(toolchain.linker, f"-print-prog-name={name}").strip()):
+            # A wrapper may understand nothing but compiles, so it is not asked.
+            own = name if _is_script(driver) else ask(driver, f"-print-prog-name={name}").strip()
+            if found := find_program(own):
                 programs.append(found)
                 yield ask(found, "--version").partition("\n")[0]
-    for path in map(Path, dict.fromkeys(programs)):
-        if first_bytes(path).startswith(b"#!"):  # a wrapper may add flags, and keep the version
-            yield f"script {hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
+    for script in filter(_is_script, dict.fromkeys(programs)):  # it may add flags
+        yield f"script {hashlib.sha256(Path(script).read_bytes()).hexdigest()[:16]}"
+
+
+def _is_script(program: str) -> bool:
+    return first_bytes(Path(program)).startswith(b"#!")
