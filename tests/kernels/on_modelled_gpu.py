@@ -15,8 +15,9 @@ from gemmery.authoring import Case
 from gemmery.bench.devices.discovery import device_for, open_device
 from gemmery.bench.method import Inputs
 from gemmery.bench.workload import Workload
+from gemmery.calls.gemm_abi import variant_arguments
 from gemmery.operations.gemm import GEMM
-from gemmery.runtime.abi import Binary, PlannedCall, variant_arguments
+from gemmery.runtime.abi import Binary, PlannedCall
 from gemmery.runtime.numpy_arrays import view
 from support import integers, product
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import gemmery
-from gemmery.runtime import loading
+from gemmery.runtime import loader
 from gemmery.runtime.elf import read_library
 from support import ROOT, output_of
 
@@ -29,7 +29,7 @@ const char* gemmery_kernel_traits(int i) { return %s; }
 
 @pytest.fixture
 def release(cpu_release, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "_by_checksum", {})
+    monkeypatch.setattr(loader, "_by_checksum", {})
     return shutil.copytree(cpu_release.path("s+t/release"), tmp_path / "release")
 
 

@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 import gemmery
-from gemmery.runtime.coverage import spans, winning_ranges
+from gemmery.pytorch.coverage import spans, winning_ranges
 
 pytestmark = [pytest.mark.needs("torch"), pytest.mark.xdist_group("models")]
 LINEAR, GATED = "gemm_linear", "gemm_gated"
@@ -196,7 +196,7 @@ def test_a_training_step_under_autocast(torch, blocks, library, launches):
 def test_pytorch_keeps_a_small_call_that_needs_a_gradient(
     torch, blocks, library, launches, monkeypatch
 ):
-    from gemmery.runtime.accelerating.linears import LEAST_TRAINED_FLOPS
+    from gemmery.models.linears import LEAST_TRAINED_FLOPS
 
     monkeypatch.setitem(LEAST_TRAINED_FLOPS, "cpu", 2 * 8 * 40 * 24)
     model = blocks.ready(blocks.mlp(blocks.nn.Tanh())).train()
@@ -215,7 +215,7 @@ def test_small_blocks_train_with_pytorchs_own_bits(
 ):
     from transformers.pytorch_utils import Conv1D
 
-    from gemmery.runtime.accelerating.linears import LEAST_TRAINED_FLOPS
+    from gemmery.models.linears import LEAST_TRAINED_FLOPS
 
     monkeypatch.setitem(LEAST_TRAINED_FLOPS, "cpu", 1e9)
     nn, results = blocks.nn, []
@@ -233,7 +233,7 @@ def test_small_blocks_train_with_pytorchs_own_bits(
 
 
 def test_the_gradients_of_fused_calls(torch, blocks, library):
-    from gemmery.runtime.torch_gradients import ACTIVATE
+    from gemmery.pytorch.gradients import ACTIVATE
 
     block, linear = blocks.ready(blocks.Gated(bias=True)), blocks.F.linear
     x, residual = blocks.tokens(2, 4), block.b(blocks.tokens(4))

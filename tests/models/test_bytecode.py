@@ -2,7 +2,7 @@
 
 import pytest
 
-from gemmery.runtime.accelerating.bytecode import Method, NotUnderstood, read_program
+from gemmery.models.bytecode import Method, NotUnderstood, read_program
 
 
 def spelled(body):

@@ -31,7 +31,7 @@ def pair(request, blocks, library):
 
 
 def test_it_is_not_routed_again(blocks, pair, launches, monkeypatch):
-    from gemmery.runtime.accelerating.products import Router
+    from gemmery.models.products import Router
 
     x = -blocks.tokens(8)
     wide = blocks.torch.cat([x, x], 1)[:, : blocks.WIDE]

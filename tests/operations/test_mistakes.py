@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemmery.authoring import Indices, Operand, Operation, Scalar, Tensor, declare_operation
+from gemmery.calls.expressions import as_cpp, evaluate
 from gemmery.codegen.dtype_list import HEADER, with_current_list
 from gemmery.errors import InputError
-from gemmery.runtime.expressions import as_cpp, evaluate
 from support import ROOT, output_of
 
 X, Y = Tensor("x", ("n",)), Tensor("y", ("n",), "out")

@@ -8,9 +8,9 @@ import pytest
 
 import gemmery
 from gemmery.operations.quantized.samples import Sample
+from gemmery.quantization.formats import FORMATS
+from gemmery.quantization.weights import pack_weight
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.runtime.quantized.formats import FORMATS
-from gemmery.runtime.quantized.weights import pack_weight
 from gemmery.toolchains.sealing import read_sealed
 from layer_sweeps import normal
 from sanitizing import assert_clean

@@ -5,9 +5,9 @@ import pytest
 
 import gemmery
 from checkpoint_layouts import awq, gptq, random_layer
+from gemmery.quantization.settings import config_for
+from gemmery.quantization.weights import pack_weight
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.runtime.quantized.settings import config_for
-from gemmery.runtime.quantized.weights import pack_weight
 
 *PARTS, WEIGHT = random_layer(16, 128, 32)
 GPTQ, AWQ = gptq(*PARTS), awq(*PARTS)

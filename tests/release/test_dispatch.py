@@ -5,10 +5,11 @@ import json
 import pytest
 
 from gemmery.authoring import GEMM
+from gemmery.calls.gemm_abi import ACTIVATIONS, absent, variant_arguments
 from gemmery.release.checking import required_trials
 from gemmery.release.selection import Table, Timing
 from gemmery.results.files import RESULT_COLUMNS, to_csv
-from gemmery.runtime.abi import ACTIVATIONS, Binary, PlannedCall, View, absent, variant_arguments
+from gemmery.runtime.abi import Binary, PlannedCall, View
 from support import Project, faulty
 from variant_sweeps import CPU
 

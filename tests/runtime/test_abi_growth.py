@@ -6,6 +6,7 @@ from ctypes import byref, c_uint32, c_uint64
 import numpy as np
 import pytest
 
+from gemmery.calls import gemm_abi
 from gemmery.runtime import abi
 from gemmery.runtime.numpy_arrays import view
 from support import integers, product
@@ -44,14 +45,16 @@ def test_a_longer_call_is_taken_unless_its_new_field_is_set(multiply):
 
 
 def test_a_shorter_call_has_defaults_and_is_not_read_past_its_end(multiply):
-    assert multiply(size=abi._Call.args.offset, later=1, arguments=abi.gemm_arguments(5, 0)) == 0
+    assert (
+        multiply(size=abi._Call.args.offset, later=1, arguments=gemm_abi.gemm_arguments(5, 0)) == 0
+    )
     assert multiply(size=8) == INVALID
     assert multiply(size=1 << 20) == INVALID
 
 
 def test_arguments_of_any_length(multiply):
-    short, long = abi.gemm_arguments(2, 7), grown(abi._VariantArguments)()
-    short.size = abi._GemmArguments.beta.offset
+    short, long = gemm_abi.gemm_arguments(2, 7), grown(gemm_abi._VariantArguments)()
+    short.size = gemm_abi._GemmArguments.beta.offset
     long.gemm.size, long.gemm.alpha = ctypes.sizeof(long), 2
     assert multiply(arguments=short, alpha=2) == multiply(arguments=long, alpha=2) == 0
     long.later = 1
@@ -68,7 +71,7 @@ def test_a_choice_is_filled_only_as_far_as_both_sides_know_it(multiply, size):
 
 def test_the_loader_states_the_released_size_unless_a_later_field_is_set():
     """Libraries of the first release take exactly these sizes."""
-    assert [abi.stated_size(each()) for each in (abi._Call, abi._Choice)] == [72, 280]
-    assert c_uint32.from_buffer(abi.variant_arguments()).value == 64
-    assert abi.stated_size(grown(abi._Call)()) == 72
-    assert abi.stated_size(grown(abi._Call)(later=1)) == 80
+    assert (abi._FIRST_CALL_SIZE, abi._FIRST_CHOICE_SIZE) == (72, 280)
+    assert c_uint32.from_buffer(gemm_abi.variant_arguments()).value == 64
+    assert abi.stated_size(grown(abi._Call)(), 72) == 72
+    assert abi.stated_size(grown(abi._Call)(later=1), 72) == 80

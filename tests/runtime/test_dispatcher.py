@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import gemmery
-from gemmery.runtime import calls, origins
+from gemmery.runtime import origins, plans
 from support import ROOT, integers, output_of
 
 pytestmark = pytest.mark.needs("torch")
@@ -212,16 +212,16 @@ def test_compile_takes_changing_scalars_and_sizes_that_depend_on_data(torch, lib
             assert torch.equal(compiled(x, w, alpha), alpha * x[x[:, 0] > 0] @ w.T)
 
 
-@pytest.mark.parametrize(("capacity", "most_plans"), [(calls.PlanCache.capacity, 0), (1400, 300)])
+@pytest.mark.parametrize(("capacity", "most_plans"), [(plans.PlanCache.capacity, 0), (1400, 300)])
 def test_a_second_pass_over_many_shapes_finds_its_plans(library, monkeypatch, capacity, most_plans):
-    monkeypatch.setattr(calls.PlanCache, "capacity", capacity)
-    monkeypatch.setattr(calls, "plans", calls.PlanCache())
+    monkeypatch.setattr(plans.PlanCache, "capacity", capacity)
+    monkeypatch.setattr(plans, "plans", plans.PlanCache())
     x, w, made = integers((1500, 1)), integers((1, 1)), []
     for m in range(1500):
         library.gemm(x[:m], w)
-    add = calls.plans.add
-    monkeypatch.setattr(calls.plans, "add", lambda *entry: made.append(add(*entry)))
+    add = plans.plans.add
+    monkeypatch.setattr(plans.plans, "add", lambda *entry: made.append(add(*entry)))
     for m in range(1500):
         library.gemm(x[:m], w)
     assert len(made) <= most_plans
-    assert len(calls.plans.by_key) == min(capacity, 1500)
+    assert len(plans.plans.by_key) == min(capacity, 1500)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.runtime.coverage import spans
+from gemmery.calls.layers import layouts_of
+from gemmery.pytorch.coverage import spans
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.runtime.layers import layouts_of
 from layer_sweeps import (
     ACTIVATIONS,
     GATED,

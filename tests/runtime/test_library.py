@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.runtime import loading, processor
+from gemmery.runtime import loader, processor
 from support import ROOT, integers, output_of, product
 
 
@@ -131,7 +131,7 @@ def test_a_newer_release(release, key):
 
 def test_a_processor_that_cannot_run_it(release, monkeypatch):
     monkeypatch.setattr(processor, "supported_instruction_sets", lambda: ["an older one"])
-    monkeypatch.setattr(loading, "_by_checksum", {})
+    monkeypatch.setattr(loader, "_by_checksum", {})
     with pytest.raises(gemmery.DeviceError, match="this processor stops at an older one"):
         gemmery.load(release)
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.runtime.abi import Binary, PlannedCall, View, variant_arguments
+from gemmery.calls.gemm_abi import variant_arguments
+from gemmery.runtime.abi import Binary, PlannedCall, View
 from gemmery.runtime.dtypes import numpy_type
 from support import Project, integers
 from variant_sweeps import VARIANTS, write_variant_sweeps

@@ -12,7 +12,7 @@ from gemmery.model.operation import Operation
 _JUDGING_CODE = (
     "operations/*.py", "operations/*/*.py", "model/*.py", "bench/verification/*.py",
     "bench/devices/*.py", "bench/workload.py", "bench/measuring.py", "runtime/dtypes.py",
-    "runtime/preshuffling.py", "runtime/quantized/*.py",
+    "calls/gemm_abi.py", "calls/preshuffle.py", "quantization/*.py",
 )  # fmt: skip
 
 

@@ -18,6 +18,10 @@ from gemmery.release.identity import Identity
 from gemmery.release.manylinux import WheelPlatform
 from gemmery.release.rendering import render
 
+_PARTS = (
+    *("runtime/*", "calls/*", "pytorch/*", "models/*", "quantization/*"),
+    *("library", "frameworks", "pickles"),
+)
 _EPOCH = 315532800  # 1980, the earliest date that a zip file holds
 
 
@@ -35,8 +39,9 @@ def make_wheel(release: Identity, files: Mapping[str, bytes], platform: WheelPla
     """It carries its own copy of the runtime, so its users need no Gemmery."""
     package, info = release.name, f"{release.wheel_stem}.dist-info"
     members = {f"{package}/__init__.py": render("module.py", release=release).encode()}
-    for source in sorted(PACKAGE.glob("runtime/**/*.py")):
-        members[f"{package}/_{source.relative_to(PACKAGE)}"] = source.read_bytes()
+    members[f"{package}/_gemmery/__init__.py"] = b""
+    for source in sorted(path for part in _PARTS for path in PACKAGE.glob(f"{part}.py")):
+        members[f"{package}/_gemmery/{source.relative_to(PACKAGE)}"] = source.read_bytes()
     members |= {f"{package}/release/{name}": files[name] for name in sorted(files)}
     members |= {f"{package}/release/{name}": data for name, data in platform.carried.items()}
     members |= {f"{info}/licenses/{name}": files[name] for name in LICENSES}

@@ -16,7 +16,7 @@ from gemmery.results.files import Row
 from gemmery.runtime.abi import ABI_VERSION
 from gemmery.runtime.elf import read_library
 from gemmery.runtime.fingerprints import fingerprint
-from gemmery.runtime.loading import RELEASE_FORMAT
+from gemmery.runtime.loader import RELEASE_FORMAT
 from gemmery.runtime.requirements import Requirements
 
 LICENSES = ("LICENSE", "NOTICE")

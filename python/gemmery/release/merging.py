@@ -13,7 +13,7 @@ from gemmery.release.manylinux import WheelPlatform, wheel_platform
 from gemmery.release.reading import MANIFEST, Release
 from gemmery.release.rendering import render
 from gemmery.runtime.abi import ABI_VERSION
-from gemmery.runtime.loading import MERGED_FORMAT
+from gemmery.runtime.loader import MERGED_FORMAT
 from gemmery.runtime.processor import INSTRUCTION_SETS
 from gemmery.runtime.requirements import numbers_of
 

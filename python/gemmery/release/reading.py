@@ -15,7 +15,7 @@ from gemmery.errors import InputError
 from gemmery.runtime.abi import ABI_VERSION
 from gemmery.runtime.elf import read_library
 from gemmery.runtime.fingerprints import is_only_rewritten
-from gemmery.runtime.loading import MERGED_FORMAT, RELEASE_FORMAT, release_folder
+from gemmery.runtime.loader import MERGED_FORMAT, RELEASE_FORMAT, release_folder
 
 MANIFEST = "manifest.json"
 _Read = Callable[[str], bytes]

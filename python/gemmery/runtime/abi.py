@@ -12,7 +12,6 @@ from .errors import DeviceError, GemmeryError, LoadError, OperandError, Unsuppor
 
 ABI_VERSION = 1
 MOST_DIMENSIONS = 4
-ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")  # in gemmery_activation's order
 _ERRORS: dict[int, type[GemmeryError]] = {1: UnsupportedError, 2: OperandError, 3: DeviceError}
 
 
@@ -23,11 +22,6 @@ class View(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-
-
-def absent(dtype: str) -> View:
-    """What a linear layer takes for a bias or a residual that it does not have."""
-    return View(0, dtype, (0, 0), (0, 1))
 
 
 class Choice(NamedTuple):
@@ -45,27 +39,6 @@ class _Tensor(ctypes.Structure):
         ("rank", c_int32),
         ("extent", c_int64 * MOST_DIMENSIONS),
         ("stride", c_int64 * MOST_DIMENSIONS),
-    )
-
-
-class _GemmArguments(ctypes.Structure):
-    _fields_ = (("size", c_uint32), ("alpha", c_float), ("beta", c_float))
-
-
-class _VariantArguments(ctypes.Structure):
-    _fields_ = (
-        ("gemm", _GemmArguments),
-        ("op_scale", c_float),
-        ("chunk_signals", c_void_p),
-        ("status", c_void_p),
-        ("tiles_per_chunk_m", c_uint32),
-        ("tile_idx_pivot_m", c_int32),
-        ("num_chunks", c_uint32),
-        ("rows_per_chunk", c_uint32),
-        ("pivot_rows", c_uint32),
-        ("free_multiprocessors", c_uint32),
-        ("timeout_ms", c_uint32),
-        ("activation", c_int32),
     )
 
 
@@ -95,27 +68,18 @@ class _Choice(ctypes.Structure):
 
 
 # The sizes of these structs in the first release, whose libraries take no others.
-_FIRST_SIZES: dict[type, int] = {_Call: 72, _Choice: 280, _VariantArguments: 64}
+_FIRST_CALL_SIZE, _FIRST_CHOICE_SIZE = 72, 280
 _SCALAR_TYPES = {"fp32": c_float, "fp64": ctypes.c_double, "int32": c_int32, "int64": c_int64}
 SCALAR_DTYPES = tuple(_SCALAR_TYPES)
 
 
-def stated_size(struct: ctypes.Structure) -> int:
-    """The least size that holds all that is set. A later field of zero means its default, so an
-    older library gets a size that it knows, unless the call needs a field that it lacks.
+def stated_size(struct: ctypes.Structure, first_size: int) -> int:
+    """The smallest size of the struct that holds every field that is set.
+
+    Fields added since the struct had `first_size` default to zero. So an older library gets the
+    size that it knows, unless the call needs a field that it lacks.
     """
-    first_size = next(size for kind, size in _FIRST_SIZES.items() if isinstance(struct, kind))
     return ctypes.sizeof(struct) if any(bytes(struct)[first_size:]) else first_size
-
-
-def gemm_arguments(alpha: float, beta: float) -> ctypes.Structure:
-    return _GemmArguments(ctypes.sizeof(_GemmArguments), alpha, beta)
-
-
-def variant_arguments(alpha: float = 1, beta: float = 0, **fields: float) -> ctypes.Structure:
-    arguments = _VariantArguments(_GemmArguments(0, alpha, beta), **{"op_scale": 1, **fields})
-    arguments.gemm.size = stated_size(arguments)
-    return arguments
 
 
 @functools.cache
@@ -186,7 +150,7 @@ class PlannedCall:
             kernel=None if kernel is None else kernel.encode(),
             options=None if options is None else options.encode(),
         )
-        call.size = stated_size(call)
+        call.size = stated_size(call, _FIRST_CALL_SIZE)
         self._reference = ctypes.byref(call)
         self._run = binary.dll.gemmery_run
         self.plan()
@@ -197,7 +161,7 @@ class PlannedCall:
         On the cpu the size depends on OpenMP's number of threads, which is noted if it is given.
         """
         call, choice = self._call, _Choice()
-        choice.size = stated_size(choice)
+        choice.size = stated_size(choice, _FIRST_CHOICE_SIZE)
         if status := self._binary.dll.gemmery_plan(self._reference, ctypes.byref(choice)):
             raise self._binary.error(status)
         self.threads, self.workspace_bytes = threads, choice.workspace_bytes

@@ -7,11 +7,10 @@ from typing import Any
 import cupy
 
 from .abi import Binary, View
-from .calls import ALIGNMENT_BITS, Plan
 from .dtypes import numpy_type
-from .errors import DeviceError
+from .errors import DeviceError, refuse_kind
 from .numpy_arrays import strided_view
-from .operands import refuse_kind
+from .plans import ALIGNMENT_BITS, Plan
 
 framework_type = numpy_type
 

@@ -1,4 +1,4 @@
-"""The element types, and the shapes of fp8's scales."""
+"""The element types."""
 
 from typing import Any, NamedTuple
 
@@ -40,16 +40,6 @@ DTYPES = {
 _OUR_NAMES = {dtype.framework_name: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
 _OUR_NAMES["uint32"] = "int32"
 
-SCALE_BLOCK = 128
-SCALINGS = {
-    "": ("", ""),
-    "tensor": ("tensor", "tensor"),
-    "rowcol": ("line", "line"),
-    "block": ("block", "block"),
-    "block_a": ("block", ""),
-    "block_b": ("", "block"),
-}
-
 
 def dtype_named(operand: str, framework_name: str) -> str:
     if framework_name not in _OUR_NAMES:
@@ -77,11 +67,3 @@ def has_infinity(dtype: np.dtype[Any]) -> bool:
 
 def bytes_of(dtype: str, elements: int) -> int:
     return -(-elements * DTYPES[dtype].bits // 8)
-
-
-def scale_shapes(scales: str, m: int, n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """Of A's and of B's."""
-    depth, across = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
-    if scales.startswith("block"):
-        return (m, depth), (depth, across)
-    return ((m, 1), (1, n)) if scales == "rowcol" else ((1, 1), (1, 1))

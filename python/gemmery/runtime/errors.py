@@ -1,5 +1,7 @@
 """The errors that a caller can get. Messages read "rule: explanation"."""
 
+from typing import NoReturn
+
 
 class GemmeryError(Exception):
     """The base of all of Gemmery's errors."""
@@ -19,3 +21,10 @@ class DeviceError(GemmeryError):
 
 class LoadError(GemmeryError):
     """A library or release is missing, damaged or too new."""
+
+
+def refuse_kind(kind: type, name: str, operand: object) -> NoReturn:
+    raise OperandError(
+        f"type: {name} is a {type(operand).__module__}.{type(operand).__name__}, "
+        f"and a is a {kind.__module__}.{kind.__name__}"
+    )

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..library import Library
 from .abi import Binary
 from .errors import DeviceError, OperandError
-from .library import Library
 from .origins import Origin
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # among the CUDA driver's device attributes

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from .abi import Binary, View
-from .calls import ALIGNMENT_BITS, Plan
 from .dtypes import dtype_named, numpy_type
-from .errors import OperandError
-from .operands import refuse_kind
+from .errors import OperandError, refuse_kind
+from .plans import ALIGNMENT_BITS, Plan
 
 framework_type = numpy_type
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from gemmery.calls.expressions import as_cpp, evaluate, names_in
 from gemmery.errors import unknown
-from gemmery.runtime.expressions import as_cpp, evaluate, names_in
 from gemmery.sweep.documents import Entry
 
 _NAME = re.compile(r"""(?<![\w.])[A-Za-z_]\w*\b(?!\s*\()|'[^']*'|"[^"]*\"""")

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from gemmery.calls.attention import HEAD_DIMS, operation_name
 from gemmery.model.cases import Shape
 from gemmery.model.checker import Checker
 from gemmery.model.operands import Array
@@ -18,7 +19,6 @@ from gemmery.operations.declared.operation import declare_operation
 from gemmery.operations.declared.tensors import Free, Tensor
 from gemmery.operations.declared.variants import declare_variants
 from gemmery.operations.pytorch import pytorch_name
-from gemmery.runtime.attention import HEAD_DIMS, operation_name
 
 _SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "page_size")
 # Without the head_dim. The first is round and the second odd. Then come lengths of 1, lengths on

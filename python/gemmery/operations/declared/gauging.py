@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from gemmery.calls.expressions import evaluate
 from gemmery.model.checker import OperationError
 from gemmery.model.tolerance import Tolerance
 from gemmery.operations.declared.functions import bound
 from gemmery.operations.declared.tensors import Tensor
 from gemmery.runtime.dtypes import DTYPES
-from gemmery.runtime.expressions import evaluate
 
 _FEW = 64  # so few results may all be small by chance, though the terms that made them are not
 _NUDGE, _NUDGES = 2.0**-24, 2

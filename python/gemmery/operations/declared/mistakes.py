@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from gemmery.calls.expressions import names_in
 from gemmery.errors import unknown
 from gemmery.model.operands import KNOWN_EXTREMES, ROLES
 from gemmery.model.signature import MOST_SIZES, Scalar
@@ -17,7 +18,6 @@ from gemmery.operations.declared.tensors import Free, Indices, Tensor
 from gemmery.operations.pytorch import pytorch_name
 from gemmery.runtime.abi import MOST_DIMENSIONS, SCALAR_DTYPES
 from gemmery.runtime.dtypes import DTYPES
-from gemmery.runtime.expressions import names_in
 
 MOST_TENSORS = 32  # a call's outputs are the bits of one word
 _LISTS = {

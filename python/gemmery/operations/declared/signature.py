@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmery.calls.expressions import as_cpp, evaluate, names_in
 from gemmery.model.cases import Case, Shape
 from gemmery.model.operands import EXTREMES, Array, Fill, Operand
 from gemmery.model.problem_formats import ProblemFormats
@@ -15,7 +16,6 @@ from gemmery.operations.declared.functions import bound
 from gemmery.operations.declared.tensors import Free, Indices, Tensor, Uniform
 from gemmery.runtime.abi import View, declared_arguments
 from gemmery.runtime.dtypes import DTYPES
-from gemmery.runtime.expressions import as_cpp, evaluate, names_in
 
 
 @dataclass

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gemmery.calls.expressions import evaluate
 from gemmery.model.cases import Shape
 from gemmery.model.operands import Array
-from gemmery.runtime.expressions import evaluate
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gemmery.calls.gemm_abi import SCALE_BLOCK
 from gemmery.model.cases import Case
 from gemmery.model.checker import Checker
 from gemmery.model.device import Device
@@ -18,7 +19,6 @@ from gemmery.operations.gemm.reference import Reference
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.operations.gemm.variant import FP8
 from gemmery.runtime.abi import View
-from gemmery.runtime.dtypes import SCALE_BLOCK
 
 _EDGE_SHAPES = (
     (128, 256, 256), (130, 77, 203), (1, 8, 8), (37, 264, 136), (200, 288, 384), (8, 64, 1096),

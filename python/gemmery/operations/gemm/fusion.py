@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from gemmery.calls.gemm_abi import ACTIVATIONS
 from gemmery.errors import unknown
-from gemmery.runtime.abi import ACTIVATIONS
 
 LAYERS = ("linear", "gated")
 _WORDS = ("bias", *ACTIVATIONS[1:], "residual")

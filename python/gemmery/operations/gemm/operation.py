@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from gemmery.archs import Arch
+from gemmery.calls.gemm_abi import ACTIVATIONS, SCALINGS
 from gemmery.errors import InputError
 from gemmery.model.cases import Case
 from gemmery.model.operation import Baseline, Operation
@@ -18,8 +19,7 @@ from gemmery.operations.gemm.checker import GemmChecker
 from gemmery.operations.gemm.fusion import LAYERS
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.operations.gemm.variant import FP8, PRESHUFFLES, Variant
-from gemmery.runtime.abi import ACTIVATIONS
-from gemmery.runtime.dtypes import SCALINGS, bytes_of
+from gemmery.runtime.dtypes import bytes_of
 
 MOST_TENSORS = 4
 _WITH_GROUPS = ("multi_d", "preshuffle", "fp8")

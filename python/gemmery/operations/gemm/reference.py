@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from gemmery.calls.gemm_abi import SCALE_BLOCK
+from gemmery.calls.preshuffle import unshuffle
 from gemmery.model.checker import OperationError
 from gemmery.model.device import Device
 from gemmery.model.operands import Array
@@ -17,8 +19,7 @@ from gemmery.model.ops import Op
 from gemmery.operations.gemm.products import Product
 from gemmery.operations.gemm.variant import Variant
 from gemmery.runtime.abi import View
-from gemmery.runtime.dtypes import DTYPES, SCALE_BLOCK
-from gemmery.runtime.preshuffling import unshuffle
+from gemmery.runtime.dtypes import DTYPES
 
 _SAMPLED_ROWS = 4
 _SLAB_ELEMENTS = 1 << 20

@@ -7,14 +7,20 @@ from types import MappingProxyType
 
 import numpy as np
 
+from gemmery.calls.gemm_abi import (
+    ACTIVATIONS,
+    absent,
+    gemm_arguments,
+    scale_shapes,
+    variant_arguments,
+)
 from gemmery.model.cases import Case, Shape
 from gemmery.model.operands import Array, Operand
 from gemmery.model.signature import Call, Scalar, Signature, SizeSource
 from gemmery.operations.gemm.fusion import Fusion
 from gemmery.operations.gemm.shape_files import GemmFormats
 from gemmery.operations.gemm.variant import Variant
-from gemmery.runtime.abi import ACTIVATIONS, View, absent, gemm_arguments, variant_arguments
-from gemmery.runtime.dtypes import scale_shapes
+from gemmery.runtime.abi import View
 
 # Streamed input, in a sweep. A chunk is given in tiles, so that a tile of any height fits.
 CHUNK_TILES, CHUNKS = 8, 8

@@ -14,8 +14,8 @@ from gemmery.operations.gemm.baselines.layers import arrays_in, numpy_layer, pyt
 from gemmery.operations.pytorch import pytorch_launch, pytorch_name, pytorch_tensor
 from gemmery.operations.quantized.checker import dequantised
 from gemmery.operations.quantized.signature import QuantizedSignature
+from gemmery.quantization.formats import FORMATS
 from gemmery.runtime.abi import View
-from gemmery.runtime.quantized.formats import FORMATS
 
 Sets = Sequence[Sequence[View]]
 

@@ -14,7 +14,7 @@ from gemmery.operations.gemm.fusion import LAYERS
 from gemmery.operations.quantized.baseline import baselines_for
 from gemmery.operations.quantized.checker import QuantizedChecker
 from gemmery.operations.quantized.signature import QuantizedSignature
-from gemmery.runtime.quantized.formats import FORMATS, Format, operation_name
+from gemmery.quantization.formats import FORMATS, Format, operation_name
 
 
 @dataclass(frozen=True)

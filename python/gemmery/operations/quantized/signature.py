@@ -12,10 +12,10 @@ from gemmery.model.signature import Call
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.operations.gemm.variant import Variant
 from gemmery.operations.quantized.samples import KEPT_SAMPLES, Sample, group_of
+from gemmery.quantization.formats import FORMATS
+from gemmery.quantization.packing import pack
+from gemmery.quantization.weights import source_of
 from gemmery.runtime.abi import View
-from gemmery.runtime.quantized.formats import FORMATS
-from gemmery.runtime.quantized.packing import pack
-from gemmery.runtime.quantized.weights import source_of
 
 _CPP_CODES = {"int4": "kUnsigned4", "int8": "kSigned8", "e4m3": "kE4m3", "e2m1": "kE2m1"}
 _CPP_SCALES = {"": "kNoScale", "fp16": "kFp16AndZero", "e8m0": "kE8m0", "e4m3": "kE4m3Scale"}

@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from gemmery.calls.expressions import evaluate
 from gemmery.errors import InputError, unknown
 from gemmery.files import digest, user_path
 from gemmery.model.operands import EXTREMES
@@ -21,7 +22,6 @@ from gemmery.operations.declared.operation import declare_operation
 from gemmery.operations.declared.tensors import Indices, Tensor, Uniform
 from gemmery.plugins import load_module
 from gemmery.runtime.dtypes import DTYPES
-from gemmery.runtime.expressions import evaluate
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.existing.arguments import Argument
 from gemmery.sweep.expressions import Expression, Vocabulary

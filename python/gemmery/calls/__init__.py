@@ -1,0 +1,1 @@
+"""Each operation's call: its `Library` method, its checks and its outputs."""

@@ -1,0 +1,63 @@
+"""GEMM's part of gemmery.h: its argument structs, its activations and the shapes of its scales."""
+
+import ctypes
+from ctypes import c_float, c_int32, c_uint32, c_void_p
+
+from ..runtime.abi import View, stated_size
+
+ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")  # in gemmery_activation's order
+_FIRST_VARIANT_SIZE = 64  # of _VariantArguments, in the first release
+SCALE_BLOCK = 128
+# For each kind of fp8 scales, what one scale of A covers, and what one of B covers.
+SCALINGS = {
+    "": ("", ""),
+    "tensor": ("tensor", "tensor"),
+    "rowcol": ("line", "line"),
+    "block": ("block", "block"),
+    "block_a": ("block", ""),
+    "block_b": ("", "block"),
+}
+
+
+class _GemmArguments(ctypes.Structure):
+    _fields_ = (("size", c_uint32), ("alpha", c_float), ("beta", c_float))
+
+
+class _VariantArguments(ctypes.Structure):
+    _fields_ = (
+        ("gemm", _GemmArguments),
+        ("op_scale", c_float),
+        ("chunk_signals", c_void_p),
+        ("status", c_void_p),
+        ("tiles_per_chunk_m", c_uint32),
+        ("tile_idx_pivot_m", c_int32),
+        ("num_chunks", c_uint32),
+        ("rows_per_chunk", c_uint32),
+        ("pivot_rows", c_uint32),
+        ("free_multiprocessors", c_uint32),
+        ("timeout_ms", c_uint32),
+        ("activation", c_int32),
+    )
+
+
+def gemm_arguments(alpha: float, beta: float) -> ctypes.Structure:
+    return _GemmArguments(ctypes.sizeof(_GemmArguments), alpha, beta)
+
+
+def variant_arguments(alpha: float = 1, beta: float = 0, **fields: float) -> ctypes.Structure:
+    arguments = _VariantArguments(_GemmArguments(0, alpha, beta), **{"op_scale": 1, **fields})
+    arguments.gemm.size = stated_size(arguments, _FIRST_VARIANT_SIZE)
+    return arguments
+
+
+def absent(dtype: str) -> View:
+    """The operand that stands for a bias or a residual that a linear layer does not have."""
+    return View(0, dtype, (0, 0), (0, 1))
+
+
+def scale_shapes(scales: str, m: int, n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shapes of A's scales and of B's."""
+    depth, across = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+    if scales.startswith("block"):
+        return (m, depth), (depth, across)
+    return ((m, 1), (1, n)) if scales == "rowcol" else ((1, 1), (1, 1))

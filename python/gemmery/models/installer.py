@@ -1,0 +1,151 @@
+"""Gives each module of a model that the release can serve a runner."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..pytorch.coverage import REACH
+from ..pytorch.gradients import DTYPE_NAMES
+from ..runtime.errors import DeviceError
+from .attention import AttentionRunner, has_attention, head_dim_of, is_attention
+from .blocks import BlockRunner
+from .bytecode import compares_types, forward_code
+from .chains import chain_of
+from .classes import accelerated_class, original_class
+from .linears import (
+    LEAST_TRAINED_FLOPS,
+    LinearRunner,
+    is_linear,
+    obstacle_in,
+    product_of,
+)
+from .packed_layers import PackedLinear
+from .packer import activation_like, pack_layers
+from .products import Product, Route, Router, part_on, route_in
+from .summary import EVERY_COUNT, LayerUse, Summary
+
+
+def _detach(module: Any) -> None:
+    if vars(module).pop("_gemmery", None) is not None:
+        module.__class__ = original_class(module)
+
+
+def _tested_by_type(model: Any) -> set[Any]:
+    """The modules inside one whose forward could tell their classes from subclasses."""
+    found: set[Any] = set()
+    for module in model.modules():
+        code = forward_code(module)
+        if code is not None and compares_types(code):
+            found.update(module.modules())
+    return found
+
+
+def _reason_for(route: Route) -> str:
+    if not route.operation:
+        return "the release has no such kernel"
+    if route.rows == EVERY_COUNT:
+        return ""
+    if not route.spans:
+        return "the release was not tuned on it"
+    slower = [each for each in route.spans if each.speedup is not None and not each.is_won]
+    lost = ", ".join(f"M = {each.tuned} ({each.speedup:.2f}x)" for each in slower)
+    alone = ", ".join(f"M = {each.tuned}" for each in route.spans if each.speedup is None)
+    reasons = (
+        lost and f"the release was slower at {lost}",
+        alone and f"no baseline ran at {alone}",
+        f"no M within a factor of {REACH} was tuned",
+    )
+    return "; or ".join(filter(None, reasons))
+
+
+def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
+    """With the weight's present device and dtype, or for fp32 with the best that autocast has."""
+    sizes = ":".join((f"Mx{product.n}x{product.k}", *product.fusion))
+    text = f"{product.layer} {product.layout} {sizes}"
+    own = DTYPE_NAMES.get(weight.dtype, str(weight.dtype).removeprefix("torch."))
+    try:
+        part = part_on(router.library, weight.device)
+    except DeviceError:
+        reason = f"it is on {weight.device}, and the release is for {router.library.arch}"
+        return LayerUse(name, f"{own} {text}", (), reason)
+    dtypes = [own, *DTYPE_NAMES.values()] if own == "float32" else [own]
+    routes = {dtype: route_in(part, product, dtype, router.everywhere) for dtype in dtypes}
+    dtype = max(routes, key=lambda each: (bool(routes[each].rows), bool(routes[each].operation)))
+    described = f"{dtype} {text}{'' if dtype == own else ', under autocast alone'}"
+    return LayerUse(name, described, routes[dtype].rows, _reason_for(routes[dtype]))
+
+
+def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
+    fused: dict[Any, LayerUse] = {}  # by linear
+    attends = has_attention(router.library)
+    like, tested = activation_like(model), _tested_by_type(model)
+    for module in model.modules():  # A block's chain notes the classes of its linear layers.
+        is_plain = is_linear(module) and not obstacle_in(module) and module not in tested
+        if is_plain and router.could_run(product_of(module)):
+            module.__class__ = accelerated_class(original_class(module))
+            module._gemmery = LinearRunner(router, module)
+
+    def use(name: str, product: Product, linear: Any) -> LayerUse:
+        return _use(router, name, product, like if type(linear) is PackedLinear else linear.weight)
+
+    for name, module in model.named_modules():
+        if attends and is_attention(module):
+            runner = AttentionRunner(router)
+            if head_dim_of(module):  # Otherwise the summary could not say who runs it.
+                module._gemmery = runner
+            yield runner.use(name, module, like)
+        elif type(module) is PackedLinear:
+            module.library = router.library
+            is_fused = module in fused and fused[module].rows
+            yield fused[module] if is_fused else use(name, product_of(module), module)
+        elif not is_linear(module):
+            chain = None if module in tested else chain_of(module)
+            steps = chain.fused if chain else []
+            if any(router.could_run(step.described(module)) for step in steps):
+                module.__class__ = accelerated_class(original_class(module))
+                module._gemmery = BlockRunner(router, chain_of(module))  # It notes the new class.
+            for step in steps:
+                product = step.described(module)
+                for child in step.linears:
+                    linear = module._modules[child]
+                    fused[linear] = use(f"{name}.{child}".lstrip("."), product, linear)
+        elif module in tested:
+            yield LayerUse(name, type(module).__name__, (), "a forward tests exact types with `is`")
+        elif obstacle := obstacle_in(module):
+            yield LayerUse(name, type(module).__name__, (), obstacle)
+        else:
+            # Where a fused layer is not run as one, its linears still may be.
+            alone = use(name, product_of(module), module)
+            if module in fused:
+                yield fused[module]
+            if module not in fused or alone.rows:
+                yield alone
+
+
+def install(
+    model: Any, library: Any, everywhere: bool, quantize: str | None, config: Any
+) -> Summary:
+    """It replaces any earlier release in the model."""
+    packing = pack_layers(model, library, quantize, config)
+    for module in model.modules():
+        _detach(module)
+    packing.apply()
+    layers = tuple(
+        replace(use, product=f"{use.product}, not rounded since {packing.not_rounded[use.name]}")
+        if use.name in packing.not_rounded
+        else use
+        for use in _install_in(model, Router(library, everywhere))
+    )
+    # A summary that is kept must not keep the model's memory.
+    changed = weakref.WeakSet(module for module in model.modules() if "_gemmery" in vars(module))
+
+    def undo() -> None:
+        packing.undo()  # This may refuse, so it goes first.
+        for module in changed:
+            _detach(module)
+
+    least, note = LEAST_TRAINED_FLOPS.get(activation_like(model).device.type), ""
+    if least and model.training and not everywhere:
+        note = f"PyTorch also runs eager calls below {least / 1e9:g} GFLOP that need a gradient."
+    return Summary(layers, undo, note)

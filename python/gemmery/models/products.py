@@ -1,0 +1,174 @@
+"""A layer's product, and whether the release or PyTorch runs a call of it. Dynamo traces this."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from ..calls.layers import layouts_of
+from ..pickles import PickledByName
+from ..pytorch.coverage import Ranges, Span, spans, winning_ranges
+from ..pytorch.custom_op import constant_when_compiling, is_transformed
+from ..pytorch.gradients import DTYPE_NAMES, is_among
+from ..pytorch.rules import autocast_dtype
+from ..pytorch.tensors import PLAIN_TYPES, check_device
+from ..quantization.formats import FORMATS, PackedWeight, operation_name
+from ..runtime.errors import DeviceError
+from ..runtime.origins import library_from
+from .summary import EVERY_COUNT
+
+# Tracers put the last two in the place of plain tensors. Other subclasses have their own products.
+SERVED_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_compiling = torch.compiler.is_compiling
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+class Product(NamedTuple):
+    """All of a layer's problem but its dtype and its M."""
+
+    layer: str  # linear or gated
+    layout: str  # or the format of a packed weight
+    n: int
+    k: int
+    bias: bool = False
+    activation: str = "none"
+    residual: bool = False
+
+    @property
+    def fusion(self) -> tuple[str, ...]:
+        """The words that follow a problem's sizes."""
+        words = ("bias" * self.bias, self.activation, "residual" * self.residual)
+        return tuple(word for word in words if word not in ("", "none"))
+
+    @property
+    def operations(self) -> tuple[str, ...]:
+        """Those that can compute it, with the preferred one first."""
+        if self.layout in FORMATS:
+            return (operation_name(self.layout, self.layer),)
+        is_plain = self.layer == "linear" and not self.fusion
+        return (f"gemm_{self.layer}", *["gemm"] * is_plain)
+
+
+class Route(NamedTuple):
+    """How one arch's release serves a product in one dtype."""
+
+    operation: str  # empty if it has no kernel
+    spans: list[Span]
+    rows: Ranges
+
+
+def route_in(part: Any, product: Product, dtype: str, everywhere: bool) -> Route:
+    routes = []
+    for operation in product.operations:
+        layouts = layouts_of(part._binary, operation, dtype)
+        if layouts and product.layout in FORMATS:
+            return Route(operation, [], EVERY_COUNT)
+        if product.layout in layouts:
+            sizes = (None, product.n, product.k)
+            tuned = spans(part._choices, operation, dtype, product.layout, sizes, product.fusion)
+            rows = EVERY_COUNT if everywhere else winning_ranges(tuned)
+            routes.append(Route(operation, tuned, rows))
+    return max(routes, key=lambda r: (bool(r.rows), bool(r.spans)), default=Route("", [], ()))
+
+
+def part_on(library: Any, device: Any) -> Any:
+    """The one arch's release that serves the device. It raises DeviceError if there is none."""
+    part = library._part_on(device)
+    check_device(part._binary, device)
+    return part
+
+
+@functools.lru_cache(maxsize=4096)
+def _routed(
+    path: str, checksum: str, everywhere: bool, device: Any, dtype: Any, *product: Any
+) -> tuple[str, Ranges]:
+    try:
+        part = part_on(library_from(path, checksum), device)
+    except DeviceError:
+        return "", ()
+    route = route_in(part, Product(*product), DTYPE_NAMES.get(dtype, ""), everywhere)
+    return route.operation, route.rows
+
+
+@constant_when_compiling
+def _routed_once(*arguments: Any) -> tuple[str, Ranges]:
+    return _routed(*arguments)
+
+
+def computed_in(tensor: Any) -> Any:
+    """The dtype in which PyTorch would multiply it."""
+    if _is_dynamo_compiling() or _is_any_autocast_enabled():
+        return autocast_dtype(tensor) or tensor.dtype
+    return tensor.dtype
+
+
+def is_served(tensor: Any) -> bool:
+    return type(tensor) in SERVED_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_intercepted() -> bool:
+    """Whether a transform or a mode may give PyTorch's own operators another meaning.
+
+    PyTorch's own modes, such as its tracers and its FLOP counter, know the release's operator.
+    """
+    modes = [
+        torch._C._get_function_stack_at(i) for i in range(torch._C._len_torch_function_stack())
+    ]
+    if not _is_dynamo_compiling():
+        modes += _get_current_dispatch_mode_stack()
+    for mode in modes:
+        if not type(mode).__module__.startswith(("torch.", "gemmery.")):
+            return True
+    return is_transformed()
+
+
+class Router(PickledByName):
+    """A release, as the layers of one model use it."""
+
+    def __init__(self, library: Any, everywhere: bool) -> None:
+        self.library, self.everywhere = library, everywhere
+
+    def could_run(self, product: Product) -> bool:
+        """In some dtype, on some device: a model may be moved after it is accelerated."""
+        return any(
+            route_in(part, product, dtype, self.everywhere).rows
+            for part in self.library._loaded_parts()
+            for dtype in DTYPE_NAMES.values()
+        )
+
+    def operation_for(self, product: tuple[Any, ...], x: Any, weight: Any, *others: Any) -> str:
+        """The operation that runs this call, or nothing if PyTorch does, or would refuse it."""
+        if not is_served(x) or is_intercepted():
+            return ""
+        if type(weight) is not PackedWeight and not is_served(weight):
+            return ""
+        device, dtype, k = x.device, computed_in(x), product[3]
+        for tensor in (weight, *others):
+            if (
+                tensor is not None
+                and type(tensor) is not PackedWeight
+                and (
+                    type(tensor) not in SERVED_TYPES
+                    or computed_in(tensor) != dtype
+                    or tensor.device != device
+                )
+            ):
+                return ""
+        if not k or not x.dim() or x.shape[-1] != k:
+            return ""
+        path, checksum = self.library._origin
+        routed = _routed_once if _is_dynamo_compiling() else _routed
+        operation, ranges = routed(path, checksum, self.everywhere, device, dtype, *product)
+        rows = x.numel() // k
+        if self.everywhere:
+            return operation
+        if _is_compiling() or type(rows) is not int:
+            return operation if is_among(rows, ranges) else ""
+        for first, last in ranges:
+            if first <= rows <= last:
+                return operation
+        return ""

@@ -1,0 +1,139 @@
+"""Sees a model's products. Hooks see its layers as `accelerate` does, and a mode sees the rest."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_all_only
+
+from ...pytorch.custom_op import operator, read_recipe
+from ...pytorch.gradients import DTYPE_NAMES, order_of
+from ...quantization.formats import FORMATS
+from ..chains import chain_of
+from ..linears import is_plain_linear, product_of
+from ..products import Product, computed_in, is_served
+from ..steps import Chain, FusedStep
+from .tally import Seen, Tally
+
+aten = torch.ops.aten
+# In inference mode these arrive whole, and elsewhere as the products that they are made of.
+_COMPOSITES = (aten.linear, aten.matmul, aten.einsum, aten.tensordot)
+
+
+def _dtype_name(dtype: Any) -> str:
+    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def _direction() -> str:
+    return "forward" if torch._C._current_graph_task_id() < 0 else "backward"
+
+
+class _Calls(threading.local):
+    """The modules that are being called, outermost first. A backward pass has its own threads."""
+
+    def __init__(self) -> None:
+        self.stack: list[tuple[Any, tuple[Any, ...]]] = []
+
+
+class _Watcher(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    def __init__(self, tally: Tally) -> None:
+        super().__init__()
+        self._tally, self._calls = tally, _Calls()
+        self._names: dict[Any, str] = {}
+        self._chains: dict[Any, Chain | None] = {}
+
+    def entering(self, module: Any, arguments: tuple[Any, ...]) -> None:
+        if module not in self._names:
+            for name, each in module.named_modules():
+                self._names.setdefault(each, name or type(module).__name__)
+        self._calls.stack.append((module, arguments))
+
+    def leaving(self, module: Any, arguments: tuple[Any, ...], result: Any) -> None:
+        stack = self._calls.stack
+        if stack and stack[-1][0] is module:
+            if result is not None and self._is_in_linear():
+                self._add_layer(module, arguments[0])
+            stack.pop()
+
+    def _is_in_linear(self) -> bool:
+        module, arguments = self._calls.stack[-1] if self._calls.stack else (None, ())
+        return len(arguments) == 1 and is_served(arguments[0]) and is_plain_linear(module)
+
+    def _fused_step(self, linear: Any, x: Any) -> FusedStep | None:
+        if len(self._calls.stack) < 2:
+            return None
+        block, arguments = self._calls.stack[-2]
+        if block not in self._chains:
+            self._chains[block] = chain_of(block)
+        chain = self._chains[block]
+        for step in chain.fused if chain and chain.applies(block, arguments) else ():
+            is_member = any(block._modules[name] is linear for name in step.linears)
+            if is_member and step.suits(block, x, arguments):
+                return step
+        return None
+
+    def _add_layer(self, linear: Any, x: Any) -> None:
+        product: Product = product_of(linear)
+        if product.layout in FORMATS:
+            self._tally.left_out["with packed weights"] += 1
+            return
+        if step := self._fused_step(linear, x):
+            block = self._calls.stack[-2][0]
+            if block._modules[step.linears[0]] is not linear:
+                return  # The gate stood for the up too.
+            product = step.described(block)
+        layer, layout, n, k, *fusion = product
+        rows, dtype = x.numel() // max(k, 1), _dtype_name(computed_in(x))
+        seen = Seen(rows, n, k, dtype, layout, layer, *fusion)  # type: ignore[arg-type]
+        self._tally.add(seen, self._names[linear], _direction())
+
+    def _add_product(self, a: Any, b: Any, bias: Any = None) -> None:
+        if self._is_in_linear() or not (is_served(a) and is_served(b)):
+            return
+        k, n = b.shape
+        layout = f"{order_of(a) if a.dim() == 2 else 'r'}{order_of(b)}r"
+        seen = Seen(a.numel() // max(k, 1), n, k, _dtype_name(a.dtype), layout)
+        if bias is not None and bias.shape == (n,):
+            seen = seen._replace(variant="linear", bias=True)
+        name = self._names[self._calls.stack[-1][0]] if self._calls.stack else ""
+        self._tally.add(seen, name, _direction())
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        named, packet = named or {}, getattr(function, "overloadpacket", None)
+        # A nested tensor, or one of a subclass, has its own way to run the whole operator.
+        if packet in _COMPOSITES and tree_all_only(torch.Tensor, is_served, arguments):
+            with self:
+                result = function.decompose(*arguments, **named)
+            if result is not NotImplemented:
+                return result
+        result = function(*arguments, **named)
+        if packet is aten.mm:
+            self._add_product(*arguments[:2])
+        elif packet is aten.addmm:
+            self._add_product(arguments[1], arguments[2], bias=arguments[0])
+        elif function is operator and read_recipe(arguments[1]).name == "gemm":
+            self._add_product(*arguments[0][:2])
+        elif packet in (aten.bmm, aten.baddbmm):
+            self._tally.left_out["batched"] += 1
+        return result
+
+
+@contextmanager
+def watching() -> Iterator[Tally]:
+    tally = Tally()
+    watcher = _Watcher(tally)
+    with ExitStack() as stack:
+        # Compiled code would hide its layers.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(register_module_forward_pre_hook(watcher.entering))
+        stack.enter_context(register_module_forward_hook(watcher.leaving, always_call=True))
+        stack.enter_context(watcher)
+        yield tally

@@ -1,0 +1,1 @@
+"""Calls on PyTorch's tensors. Only `coverage` can be imported without PyTorch."""

@@ -1,0 +1,173 @@
+"""Launches on PyTorch's plain tensors, in place and on the current stream.
+
+Eager calls on small matrices are bound by the host, so `launch_if_plain` and `launch_plan` are
+written for speed. All that needs PyTorch's dispatcher is in `torch_operator`.
+"""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from ..runtime.abi import Binary, View
+from ..runtime.dtypes import DTYPES, dtype_named
+from ..runtime.errors import DeviceError, OperandError, refuse_kind
+from ..runtime.plans import ALIGNMENT_BITS, Plan, plans
+
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_WIDEST_ELEMENT = 8
+_LARGEST_TENSOR = 1 << 40  # bytes
+_is_grad_enabled = torch.is_grad_enabled
+_get_num_threads = torch.get_num_threads
+# These are the allocators that Inductor's code calls. They take a third of torch.empty's time.
+_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+
+
+def framework_type(dtype: str) -> Any:
+    return getattr(torch, DTYPES[dtype].framework_name)
+
+
+def view_without_address(operand: str, tensor: Any, first: Any) -> View:
+    if not isinstance(tensor, torch.Tensor):
+        refuse_kind(torch.Tensor, operand, tensor)
+    if tensor.device != first.device:
+        raise DeviceError(f"device: {operand} is on {tensor.device}, and a is on {first.device}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise OperandError(f"strides: {operand} is not a dense tensor")
+    dtype = dtype_named(operand, str(tensor.dtype).removeprefix("torch."))
+    return View(0, dtype, tuple(tensor.shape), tensor.stride())
+
+
+def view(operand: str, tensor: Any, first: Any) -> View:
+    found = view_without_address(operand, tensor, first)
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return found  # A wrapper has no memory of its own. Only `select` brings one here.
+    return found._replace(address=tensor.data_ptr())
+
+
+def check_device(binary: Binary, device: Any) -> None:
+    if device.type != ("cpu" if binary.arch == "cpu" else "cuda"):
+        raise DeviceError(f"device: a is on {device}, and this library is for {binary.arch}")
+    # PyTorch for ROCm calls its GPUs "cuda" too.
+    if device.type == "cuda" and binary.arch.startswith("gfx") != bool(torch.version.hip):
+        built = "ROCm" if torch.version.hip else "CUDA"
+        raise DeviceError(f"device: this PyTorch is for {built}, and the library for {binary.arch}")
+
+
+def writing(binary: Binary, first: Any, outputs: Sequence[Any]) -> AbstractContextManager[Any]:
+    check_device(binary, first.device)
+    return torch.cuda.device(first.device) if first.is_cuda else nullcontext()
+
+
+def launch_if_plain(
+    library: Any,
+    name: str,
+    tensors: Sequence[Any],
+    written: Sequence[int],
+    settings: tuple[Any, ...],
+    dispatched: bool = False,
+) -> list[Any] | None:
+    """Gives the tensors that the call wrote, or None if one of them needs the dispatcher.
+
+    With `dispatched`, the dispatcher has already dealt with all that is special about them.
+    """
+    tracking = _is_grad_enabled()
+    facts: list[Any] = [library, name, settings]
+    addresses = []
+    try:
+        for tensor in tensors:
+            if tensor is None:
+                facts.append(None)
+                addresses.append(0)
+                continue
+            if not dispatched and (
+                type(tensor) not in PLAIN_TYPES
+                or (tracking and tensor.requires_grad)
+                or tensor.is_neg()
+            ):
+                return None
+            address = tensor.data_ptr()
+            # A tensor with no memory, such as a functional one, gives its bare offset.
+            if (
+                address < _LARGEST_TENSOR
+                and not dispatched
+                and address <= tensor.storage_offset() * _WIDEST_ELEMENT
+            ):
+                return None
+            addresses.append(address)
+            alignment = address & ALIGNMENT_BITS
+            facts += tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride(), alignment
+        key = tuple(facts)
+        plan = plans.by_key.get(key)
+    except (RuntimeError, TypeError):  # It has no strides, or a setting has the wrong type.
+        if dispatched:
+            _plan(library, name, tensors, written, settings)  # names the one at fault
+            raise
+        return None
+    if plan is None:
+        plan = plans.add(key, _plan(library, name, tensors, written, settings))
+    plans.last_launch = plan, addresses
+    copies = plan.copied and _copy_inputs(plan, tensors, addresses)
+    made = launch_plan(plan, tensors[0].get_device(), addresses)
+    del copies  # They had to live until the launch.
+    return made if len(made) == len(written) == 1 else _outputs(plan, tensors, made, written)
+
+
+def _copy_inputs(plan: Plan, tensors: Sequence[Any], addresses: list[int]) -> list[Any]:
+    copies = []
+    for position, shape, outer_axis in plan.copied:
+        whole = tensors[position].expand(shape).movedim(outer_axis, 0)
+        copies.append(whole.clone(memory_format=torch.contiguous_format))
+        addresses[position] = copies[-1].data_ptr()
+    return copies
+
+
+def _outputs(
+    plan: Plan, tensors: Sequence[Any], made: Sequence[Any], written: Sequence[int]
+) -> list[Any]:
+    outputs = {position: tensors[position] for position in written}
+    for given in outputs.values():
+        if given is not None:  # Autograd may have saved its old values.
+            torch.autograd.graph.increment_version(given)
+    for (position, *_), output in zip(plan.new, made, strict=True):
+        outputs[position] = output
+    return list(outputs.values())
+
+
+def _plan(
+    library: Any, name: str, tensors: Sequence[Any], written: Sequence[int], settings: Sequence[Any]
+) -> Plan:
+    adapter, binary = sys.modules[__name__], library._binary_for(tensors[0])
+    return Plan(adapter, binary, name, tensors, written, settings)
+
+
+def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
+    """Gives the outputs that it made, and adds their addresses. `gpu` is -1 on the cpu."""
+    if gpu < 0:
+        empty, stream = _empty_on_cpu, 0
+    elif gpu == torch._C._cuda_getDevice():
+        empty, stream = _empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
+    else:
+        with torch.cuda.device(gpu):
+            return launch_plan(plan, gpu, addresses)
+
+    made = []
+    for position, shape, strides, dtype, zeroed in plan.new:
+        made.append(output := empty(shape, strides, dtype))
+        addresses[position] = output.data_ptr()
+        if zeroed:
+            output.zero_()
+    plan.point_at(addresses)
+    call = plan.call
+    if gpu < 0 and call.threads != _get_num_threads():
+        call.plan(_get_num_threads())
+    if call.workspace_bytes:
+        # It comes from PyTorch's allocator on each call: a kept one would race between streams.
+        workspace = empty((call.workspace_bytes,), (1,), torch.uint8)
+        call.launch(stream, workspace.data_ptr())
+    else:
+        call.launch(stream, 0)
+    return made

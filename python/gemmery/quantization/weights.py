@@ -1,0 +1,58 @@
+"""`pack_weight`: from any framework's tensors, through the host, and back to their device."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..runtime.dtypes import numpy_type
+from ..runtime.errors import OperandError, UnsupportedError
+from .checkpoints import READERS, read_checkpoint
+from .formats import FORMATS, PackedWeight
+from .packing import Array, Source, pack
+from .rounding import round_to_nearest
+
+
+def _on_host(tensor: Any) -> Array:
+    if not hasattr(tensor, "detach"):
+        return np.asarray(tensor.get() if hasattr(tensor, "__cuda_array_interface__") else tensor)
+    if tensor.is_meta:
+        raise OperandError("device: a tensor is on meta, and has no values")
+    numpy_type("bf16")  # NumPy learns the names of the narrow floats.
+    flat = tensor.detach().cpu().reshape(-1).contiguous().view(sys.modules["torch"].uint8).numpy()
+    array: Array = flat.view(str(tensor.dtype).removeprefix("torch.")).reshape(tuple(tensor.shape))
+    return array
+
+
+def source_of(tensors: Any, format: str, config: Mapping[str, Any]) -> Source:
+    """It checks all but the values, and does none of the work."""
+    name = str(getattr(format, "value", format)).lower().replace("_tensors", "-tensors")
+    if name in FORMATS:
+        if isinstance(tensors, Mapping) or config:
+            raise OperandError(f"format: {name} rounds one (N, K) array, and takes no settings")
+        return round_to_nearest(_on_host(tensors), name)
+    if name not in READERS:
+        raise UnsupportedError(
+            f"format: {name:.40} is not one of {', '.join([*READERS, *FORMATS])}"
+        )
+    if not isinstance(tensors, Mapping):
+        raise OperandError(f"type: tensors is a {type(tensors).__name__}, not a dict of a layer's")
+    arrays = {key: _on_host(tensor) for key, tensor in tensors.items() if tensor is not None}
+    return read_checkpoint(arrays, name, config)
+
+
+def pack_weight(tensors: Any, format: str | None, config: Mapping[str, Any]) -> PackedWeight:
+    """A whole `quantization_config` may be given, whose own `format` names only a variety."""
+    if config.get("quant_method") and format not in (*READERS, *FORMATS):
+        format, config = config["quant_method"], {**config, "format": format}
+    source = source_of(tensors, format or "none", config)
+    given = tensors.values() if isinstance(tensors, Mapping) else [tensors]
+    like = max(given, key=lambda x: len(getattr(x, "shape", ())))
+    array: Any = pack(source)
+    if hasattr(like, "detach"):
+        array = sys.modules["torch"].from_numpy(array).to(like.device)
+    elif hasattr(like, "__cuda_array_interface__"):
+        with like.device:
+            array = sys.modules["cupy"].asarray(array)
+    return PackedWeight(array, source.format, source.shape)
