@@ -43,6 +43,7 @@ def write_scaling(project, name, factor, files):
         ("import importlib\nimportlib.import_module('set' + 'tings')", "settings.py"),
         ("TEXT = open(__file__[:-12] + 'gain' + '.json').read()", "gain.json"),
         ("def f():\n    return read_by_a_compiled_library('gain.json')", "gain.json"),
+        ("import os\nMODE = str(os.path.exists(__file__ + '.mode'))", "reference.py.mode"),
         ("import os\nNAMES = os.listdir(__file__[:-12] + 'package')", "package/new.txt"),
     ],
 )

@@ -99,8 +99,8 @@ def _find(name: str, path: Sequence[str] | None, root: Path) -> ModuleSpec | Non
         own = ModuleSpec(name, None, is_package=True)
         own.submodule_search_locations = [str(root)]
         return own
-    finders = (each for each in sys.meta_path if not isinstance(each, _Finder))
-    usual = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+    finders = (f for f in sys.meta_path if hasattr(f, "find_spec") and not isinstance(f, _Finder))
+    usual = next(filter(None, (finder.find_spec(name, path, None) for finder in finders)), None)
     if path is not None or (usual and not _is_users(usual)):
         return usual
     beside = PathFinder.find_spec(name, [str(root)])

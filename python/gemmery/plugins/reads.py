@@ -23,6 +23,7 @@ FILE, FOLDER, VARIABLE = "file:", "folder:", "variable:"
 _ALL_VARIABLES = VARIABLE + "="  # the list of their names
 ABSENT = "absent"
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 # What these read is their own caches of compiled code.
 _COMPILERS = {"_inductor", "_dynamo", "triton", "numba", "cupy"}
 pipeline_modules: set[str] = set()  # those outside Gemmery, such as a device's own bench
@@ -46,7 +47,7 @@ def origin_of(file: str) -> Origin:
         return Origin.INSTALLED if path.is_relative_to(PACKAGE / "runtime") else Origin.MACHINERY
     if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
         return Origin.INSTALLED if _COMPILERS.isdisjoint(path.parts) else Origin.MACHINERY
-    return Origin.STANDARD if path.is_relative_to(sysconfig.get_path("stdlib")) else Origin.USER
+    return Origin.STANDARD if path.is_relative_to(_STANDARD_LIBRARY) else Origin.USER
 
 
 def file_of(frame: FrameType) -> str:
@@ -165,10 +166,26 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
             note_path(_EVENTS[event], path)
 
 
+_stat = os.stat
+
+
+def _watched_stat(path: Any, **options: Any) -> os.stat_result:
+    """Code that finds a file missing depends on that, too."""
+    try:
+        return _stat(path, **options)
+    except FileNotFoundError:
+        if _watch.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
+            note_path(FILE, path)
+        raise
+
+
 @functools.cache
 def _install() -> None:
-    """Python has audit events for files, and none for the environment."""
+    """Python has audit events for opening files, and none for `stat` or the environment."""
     sys.addaudithook(_hear)
+    for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        functions.update({_watched_stat} if _stat in functions else ())
+    os.stat = _watched_stat
     environment: Any = type(os.environ)
     get, iterate = environment.__getitem__, environment.__iter__
 
