@@ -1,5 +1,6 @@
 """Where the kernels, the sweeps and the SCons tool are: in the wheel, or in the checkout."""
 
+import filecmp
 import os
 from pathlib import Path
 
@@ -14,7 +15,11 @@ SHIPPED_FAMILIES = (
 
 
 def is_shipped_family(folder: Path) -> bool:
-    return folder.name in SHIPPED_FAMILIES and folder.parent.resolve() == DATA / "kernels"
+    """An unchanged copy counts, as in a checkout that is built with an installed Gemmery."""
+    shipped = DATA / "kernels" / folder.name
+    names = [path.name for path in shipped.glob("*") if path.is_file()]
+    _, *differing = filecmp.cmpfiles(shipped, folder, names, shallow=False)
+    return folder.name in SHIPPED_FAMILIES and not any(differing)
 
 
 def search_path(workspace: Path, folder: str) -> list[Path]:

@@ -19,6 +19,7 @@ ANYWHERE = {
     "skips_unless_poisoned": ("screen|edge", "while it was timed|changed in place"),
     "passes_through_fp16": ("screen|edge", "very large values in A|out of tolerance"),
     "flushes_small_inputs": ("edge", "very small values in A"),
+    "flushes_tiny_results": ("edge", "near the least that the type holds in A"),
     "clamps": ("edge", "very large values in A"),
     "turns_nan_to_zero": ("edge", "inf in A.*: 0, not -?nan"),
     "reads_past_a": ("edge", f"end just before unmapped memory.*({FAULTED})"),

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -125,5 +126,8 @@ def test_the_limits_of_several_options_keep_the_scalars_that_all_allow():
 def test_only_the_shipped_families_go_without_limits(tmp_path):
     assert {file.parent.name for file in DATA.glob("kernels/*/family.py")} == set(SHIPPED_FAMILIES)
     assert is_shipped_family(DATA / "kernels/cpu")
-    assert not is_shipped_family(tmp_path / "kernels/cpu")
+    fork = shutil.copytree(DATA / "kernels/cpu", tmp_path / "cpu")
+    assert is_shipped_family(fork)
+    (fork / "gemm.hpp").write_text("")
+    assert not is_shipped_family(fork)
     assert not is_shipped_family(DATA / "kernels/mine")

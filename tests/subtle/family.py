@@ -9,7 +9,7 @@ FAULTS = (
     "reads_before_b", "ignores_beta", "ignores_beta_when_tall", "ignores_alpha_when_tall",
     "ignores_ldc_when_tall", "takes_lda_for_ldb", "aligns_b", "fills_the_gaps_of_c",
     "truncates_odd_columns", "works_elsewhere", "uses_the_default_stream", "never_joins",
-    "works_elsewhere_unless_captured", "skips_when_captured",
+    "works_elsewhere_unless_captured", "skips_when_captured", "flushes_tiny_results",
 )  # fmt: skip
 
 FAMILY = Family(

@@ -48,10 +48,15 @@ def _checks(table: Table, limits: Limits) -> Iterator[str]:
         allowed, name = limits.scalars[scalar.name], scalar.name
         is_unsigned = not scalar.is_float and scalar.bounds[1] >= 2**63
         number = "uint64_t" if is_unsigned else DTYPES[scalar.dtype].storage
-        ends = ((">=", allowed.least), ("<=", allowed.most))
+        ends = (
+            (">=", None if is_unsigned and not allowed.least else allowed.least),
+            ("<=", allowed.most),
+        )
         # A long double holds every int64, and the cast rounds a float as the caller's was rounded.
         inside = " && ".join(f"x {op} {number}({_real(x)})" for op, x in ends if x is not None)
-        test = " || ".join([f"({inside})", *(f"x == {number}({_real(x)})" for x in allowed.others)])
+        test = " || ".join(
+            [f"({inside or 'true'})", *(f"x == {number}({_real(x)})" for x in allowed.others)]
+        )
         yield (
             f'check_scalar<{number}>(call, "{name}", {getattr(type(arguments), name).offset}, '
             f"{json.dumps(str(allowed))}, []({number} x) {{ return {test}; }})"

@@ -23,6 +23,7 @@ class Placement:
     gaps: tuple[int, ...] = (0,)  # after each line
     offsets: tuple[int, ...] = (0,)  # from the unmapped memory
     in_bytes: bool = False  # both count bytes instead, rounded up to whole elements
+    alignment: int = 1  # the bytes to whose multiple each start is moved down
 
     def __str__(self) -> str:
         side = "end just before" if self.at_end else "start just after"
@@ -74,6 +75,7 @@ class GuardedOperands:
         for index, (operand, region) in enumerate(zip(operands, self._regions, strict=True)):
             view, size = placement.view(index, operand)
             start = region.size - size if placement.at_end else size - _span_bytes(view)
+            start -= start % placement.alignment
             views.append(view._replace(address=region.address + start))
         return views
 

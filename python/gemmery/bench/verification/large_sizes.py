@@ -21,7 +21,6 @@ from gemmery.bench.verification.probes import (
 )
 from gemmery.bench.verification.session import Record, Session
 from gemmery.bench.verification.trials import (
-    AT_END,
     AT_START,
     INTEGERS,
     RANDOM,
@@ -177,7 +176,7 @@ class LargeSizes:
         outcome = self._probe(records, self._trials(case))
         varied = [*with_equal_integers(self._session.operation, case)]
         if (odd_case := self._odd(case, -1)).extents != case.extents:
-            varied += [Trial(odd_case, recipe, (AT_END,)) for recipe in (INTEGERS, RANDOM)]
+            varied += [Trial(odd_case, recipe, (AT_START,)) for recipe in (INTEGERS, RANDOM)]
         failed = self._probe(outcome.passed, varied, counts=False).failed if varied else []
         for record in failed:
             self._passed[record].pop()
@@ -191,9 +190,14 @@ class LargeSizes:
 
     def _trials(self, case: Case) -> list[Trial]:
         checker = self._session.operation.checker
+        operands = operands_of(self._session, case)
         recipes = [INTEGERS if checker.is_exact(case, INTEGERS.init) else RANDOM]
-        if any(each.spans_integers for each in operands_of(self._session, case)):
-            recipes = [INTEGERS, RANDOM]  # A long sum of the second may not fit its type.
+        # In a long sum of random values a lost term hides, or the result does not fit its type.
+        sums = any(
+            each.is_written and 256 * each.elements < self._elements(case) for each in operands
+        )
+        if recipes == [RANDOM] and (sums or any(each.spans_integers for each in operands)):
+            recipes = [INTEGERS, RANDOM]
         return [
             Trial(case, each, (AT_START,), must_fail_zeros=checker.is_users) for each in recipes
         ]

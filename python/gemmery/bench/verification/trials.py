@@ -17,6 +17,8 @@ from gemmery.model.signature import Scalar
 from gemmery.runtime.dtypes import DTYPES, has_infinity, numpy_type
 
 AT_START, AT_END = Placement(), Placement(at_end=True)
+# A kernel that needs aligned pointers declines odd sizes that end at unmapped memory.
+_NEAR_END = Placement(at_end=True, alignment=16)
 # The operands' numbers differ, so that a kernel cannot take one leading dimension for another.
 _ALIGNED = Placement(gaps=(64, 128, 192, 320), offsets=(128, 256, 384))
 _UNALIGNED = Placement(at_end=True, gaps=(1, 3, 5, 7))
@@ -109,6 +111,8 @@ def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Tr
         if index == 0:
             spaced += (*_one_unaligned(operation, case), *_BARELY_ALIGNED[1:], *_PARTLY_ALIGNED)
         yield Trial(case, INTEGERS, (AT_START, AT_END, *spaced * is_typical))
+        if operation.checker.is_users:
+            yield Trial(case, INTEGERS, (_NEAR_END,))
         # A kernel that takes no strides declines most placements.
         yield Trial(case, RANDOM, (any_placement(), AT_START), ends_once_taken=True)
         for scalars in settings if is_typical else itertools.islice(next_setting, 1):
