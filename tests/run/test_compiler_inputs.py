@@ -193,6 +193,13 @@ def test_a_search_path_that_moves(compiled, tmp_path, monkeypatch, variable, tex
     assert len(libraries) == 2
 
 
+def test_a_thin_archives_members_travel_where_folders_are_copied(compiled, tmp_path):
+    text, flags, _, first, second = CASES["thin archive"]
+    for command, factor in ((first, 2), (second, 3)):
+        shell(command, factor, tmp_path)
+        assert factor_of(compiled(text, flags, debug="1"), tmp_path / "k.so") == factor
+
+
 @pytest.mark.slow
 @pytest.mark.needs("nvcc")
 def test_what_nvccs_variables_and_its_assembler_read(compiled, tmp_path, monkeypatch):

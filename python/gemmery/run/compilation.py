@@ -20,6 +20,7 @@ from gemmery.toolchains.cache import Cache, CacheEntry
 from gemmery.toolchains.dependencies import Dependencies, FileView
 from gemmery.toolchains.diagnostics import missing_headers
 from gemmery.toolchains.flags import anchored
+from gemmery.toolchains.inputs import thin_members
 from gemmery.toolchains.machine_code import shares_memory
 from gemmery.toolchains.placing import PlacedFlags, place_flags
 from gemmery.toolchains.scratch import SENT, Compiled
@@ -255,6 +256,8 @@ class Compilation:
             name: with_real_path(content, path) if request.debug else content
             for name, (content, path) in sources.items()
         }
-        archives = self._sendable(filter(view.locate, flags.archives), request)
-        files |= {name: tree.content(name) for name in archives}
+        for archive in self._sendable(filter(view.locate, flags.archives), request):
+            members = thin_members(archive, Path(view.locate(archive) or archive))
+            names = self._sendable(filter(view.locate, (archive, *members)), request)
+            files |= {posixpath.normpath(name): tree.content(name) for name in names}
         return replace(request, files=files), tree, {n for n in reached if n.startswith("/")}
