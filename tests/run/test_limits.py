@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import shutil
 
 import numpy as np
@@ -131,3 +132,49 @@ def test_only_the_shipped_families_go_without_limits(tmp_path):
     (fork / "gemm.hpp").write_text("")
     assert not is_shipped_family(fork)
     assert not is_shipped_family(DATA / "kernels/mine")
+
+
+QUANTISER = {
+    "q.c": """
+#include <math.h>
+#include <stdint.h>
+void quantise(int8_t* y, float* scales, const float* x, int top, int rows, int cols) {
+  for (long r = 0; r < rows; ++r) {
+    float most = 1e-8f;
+    for (int c = 0; c < cols; ++c) most = fmaxf(most, fabsf(x[r * cols + c]));
+    scales[r] = most / top;
+    for (int c = 0; c < cols; ++c) y[r * cols + c] = (int8_t)(x[r * cols + c] / scales[r]);
+  }
+}
+""",
+    "q.py": """
+import numpy as np
+def reference(x, top):
+    scales = abs(x).max(1, initial=1e-8) / top
+    return np.rint(x / scales[:, None]), scales
+""",
+    "q.yaml": """
+problems: [{rows: 8, cols: 64}]
+kernel:
+  source: q.c
+  entry: quantise
+  reference: q.py
+  arguments:
+    - {name: y, dtype: int8, shape: [rows, cols], role: out}
+    - {name: scales, shape: [rows], role: out}
+    - {name: x, shape: [rows, cols]}
+    - {name: top, value: 127, others: [7]}
+    - rows
+    - cols
+""",
+}
+
+
+@pytest.mark.slow
+def test_the_tolerance_that_a_message_gives_for_one_output_can_be_pasted(project):
+    for name, text in QUANTISER.items():
+        (project.folder / name).write_text(text)
+    run = project.scons("sweep=q.yaml", "bench", succeeds=False)
+    stated = re.search(r"`(tolerance: {y: .*?})` would pass", run.output)[1]
+    (project.folder / "q.yaml").write_text(f"{QUANTISER['q.yaml']}  {stated}\n")
+    project.scons("sweep=q.yaml", "bench")

@@ -126,7 +126,7 @@ class Session:
             if not self._unfaulted():
                 return
             with ExitStack() as held:
-                placements = [placement for trial in its for placement in trial.placements]
+                placements = [each for trial in its for each in (*trial.placements, *trial.one_of)]
                 problem = _Problem(self, its[0].case, placements, held)
                 for trial in its:
                     self._hold_one(problem, trial)
@@ -146,17 +146,19 @@ class Session:
             earlier = trial.earlier and self._dataset(trial.case, trial.earlier, judged=False)
             if earlier:
                 held.enter_context(earlier)
-            taken = {record: record.taken for record in self.records}
-            for placement in trial.placements:
+            served: set[Record] = set()
+            for position, placement in enumerate((*trial.placements, *trial.one_of)):
                 label = f"{trial.case}, with {trial.recipe.description}, and {placement}"
                 for index, record in self._unfaulted():
-                    if trial.ends_once_taken and record.taken > taken[record]:
+                    if record in served:
                         continue
                     with problem.attempt(index, record, label):
                         launch = problem.launcher(record, trial.case, placement)
                         if earlier:
                             launch(earlier, False)
                         launch(dataset, bool(earlier))
+                        if position >= len(trial.placements):
+                            served.add(record)
 
     def _dataset(self, case: Case, recipe: Recipe, judged: bool = True) -> Dataset:
         return Dataset(self.device, self.operation, case, recipe, judged)

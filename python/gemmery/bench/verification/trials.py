@@ -47,7 +47,7 @@ class Trial:
     earlier: Recipe | None = None
     is_optional: bool = False  # it is left out if the reference does not take it
     must_fail_zeros: bool = False  # it is left out if an output of zeros would pass
-    ends_once_taken: bool = False  # a kernel gets only the first placement that it takes
+    one_of: tuple[Placement, ...] = ()  # of these, a kernel gets only the first that it takes
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,7 @@ class Scope:
 def _on_a_tuned_problem(operation: Operation, case: Case) -> Iterator[Trial]:
     """A large problem's reference is costly, so each trial here varies many things at once."""
     inputs = _varied_inputs(operation, case)
-    yield Trial(case, INTEGERS, (AT_START, AT_END, _ALIGNED, _UNALIGNED))
-    yield Trial(case, INTEGERS, _BARELY_ALIGNED, ends_once_taken=True)
+    yield Trial(case, INTEGERS, (AT_START, AT_END, _ALIGNED, _UNALIGNED), one_of=_BARELY_ALIGNED)
     is_users = operation.checker.is_users
     for scalars in _scalar_settings(operation.signature.scalars, every_value=is_users):
         yield from _with_scalars(operation, case, scalars, (AT_START, _ALIGNED, _UNALIGNED))
@@ -105,16 +104,15 @@ def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Tr
         gaps, offsets = (tuple(pick(slack) for _ in range(_MOST_INPUTS)) for _ in range(2))
         return Placement(pick((False, True)), gaps, offsets)
 
+    near_end = [_NEAR_END] * operation.checker.is_users
     for index, case in enumerate(operation.checker.edge_cases(dtype, layout)):
         is_typical = index < 2
         spaced: tuple[Placement, ...] = (_ALIGNED, _UNALIGNED)
         if index == 0:
             spaced += (*_one_unaligned(operation, case), *_BARELY_ALIGNED[1:], *_PARTLY_ALIGNED)
-        yield Trial(case, INTEGERS, (AT_START, AT_END, *spaced * is_typical))
-        if operation.checker.is_users:
-            yield Trial(case, INTEGERS, (_NEAR_END,))
+        yield Trial(case, INTEGERS, (AT_START, AT_END, *spaced * is_typical, *near_end))
         # A kernel that takes no strides declines most placements.
-        yield Trial(case, RANDOM, (any_placement(), AT_START), ends_once_taken=True)
+        yield Trial(case, RANDOM, (), one_of=(any_placement(), AT_START))
         for scalars in settings if is_typical else itertools.islice(next_setting, 1):
             placement = AT_START if index == 0 else any_placement()
             placements = (placement, *[AT_START] * operation.checker.is_users)
