@@ -1,11 +1,12 @@
-"""Gemmery: a build-system-driven kernel pipeline. Only the names below are public."""
+"""Gemmery: a build-system-driven kernel pipeline. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from gemmery.calls.preshuffle import Preshuffled
-from gemmery.library import Library
+from gemmery.calls.quantized import PackedWeight
+from gemmery.library import Library, load
 from gemmery.locations import toolpath
-from gemmery.models import Summary, accelerate, load_checkpoint
-from gemmery.models.recording import record
-from gemmery.quantization.formats import PackedWeight
 from gemmery.runtime import (
     Choice,
     DeviceError,
@@ -14,7 +15,6 @@ from gemmery.runtime import (
     OperandError,
     UnsupportedError,
 )
-from gemmery.runtime.loader import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,3 +34,18 @@ __all__ = [
     "record",
     "toolpath",
 ]
+
+if TYPE_CHECKING:
+    from gemmery.models import Summary, accelerate, load_checkpoint
+    from gemmery.models.recording import record
+else:
+
+    def __getattr__(name):
+        """Imports the functions for models when one is first used."""
+        if name not in __all__:
+            raise AttributeError(f"module 'gemmery' has no attribute {name!r}")
+        module = "gemmery.models.recording" if name == "record" else "gemmery.models"
+        return getattr(importlib.import_module(module), name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""Finds the code for an array's framework, which is never imported before the caller has."""
+"""Finds the code for an array's framework. Gemmery never imports a framework first."""
 
 import importlib.util
 import sys
@@ -15,11 +15,12 @@ from .runtime import numpy_arrays
 from .runtime.errors import OperandError
 from .runtime.plans import call_on_arrays
 
-Caller = Callable[..., list[Any]]
-callers: dict[type, Caller] = {np.ndarray: partial(call_on_arrays, numpy_arrays)}
+Launcher = Callable[..., list[Any]]
+launchers: dict[type, Launcher] = {np.ndarray: partial(call_on_arrays, numpy_arrays)}
 
 
 def adapter_for(a: object) -> Any:
+    """The module that reads the geometry and the addresses of arrays like `a`."""
     adapter: Any
     if isinstance(a, np.ndarray):
         adapter = numpy_arrays
@@ -32,8 +33,8 @@ def adapter_for(a: object) -> Any:
     return adapter
 
 
-def caller_for(a: object) -> Caller:
-    """For the types that `callers` lacks. To add a tensor's would invalidate compiled graphs."""
+def launcher_for(a: object) -> Launcher:
+    """The launcher for a type that `launchers` lacks. Adding it would force recompilation."""
     if "torch" in sys.modules and isinstance(a, sys.modules["torch"].Tensor):
         from .pytorch.custom_op import call
 
@@ -41,17 +42,17 @@ def caller_for(a: object) -> Caller:
     return partial(call_on_arrays, adapter_for(a))
 
 
-def _join_pytorch() -> None:
+def _register_with_pytorch() -> None:
     # A PyTorch that we cannot work with must still import. The first call on a tensor reports it.
     with suppress(Exception):
         from .pytorch.custom_op import call
         from .pytorch.tensors import PLAIN_TYPES
 
-        callers.update(dict.fromkeys(PLAIN_TYPES, call))
+        launchers.update(dict.fromkeys(PLAIN_TYPES, call))
 
 
-class _PyTorchWatcher:
-    """An import hook that changes nothing but to call `_join_pytorch` once PyTorch is in."""
+class _PyTorchImportHook:
+    """An import hook that calls `_register_with_pytorch` once PyTorch has been imported."""
 
     searching = False
 
@@ -66,18 +67,17 @@ class _PyTorchWatcher:
         if spec and spec.loader and hasattr(spec.loader, "exec_module"):
             execute = spec.loader.exec_module
 
-            def execute_and_join(module: ModuleType) -> None:
+            def execute_and_register(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:
-                    _join_pytorch()
+                    _register_with_pytorch()
 
-            spec.loader.exec_module = execute_and_join  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_and_register  # type: ignore[method-assign]
         return spec
 
 
-def join_pytorch_when_imported() -> None:
-    """An exported program loads only where our operator exists, whichever import came first."""
-    if "torch" in sys.modules:
-        _join_pytorch()
-    else:
-        sys.meta_path.insert(0, _PyTorchWatcher())
+# An exported program loads only if the custom operator exists, whichever import came first.
+if "torch" in sys.modules:
+    _register_with_pytorch()
+else:
+    sys.meta_path.insert(0, _PyTorchImportHook())

@@ -6,9 +6,12 @@ move. Older pickles name the modules in `_OLD_MODULES`, which an import hook ser
 
 import importlib
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from .runtime.errors import LoadError
 
 # A release's wheel has a copy of this package in `<wheel>._gemmery`, and stores its own names.
 _WHEEL = __name__.rpartition("._gemmery.")[0]
@@ -26,19 +29,22 @@ _HOMES = {
     "LayerUse": ".models.summary",
     "LinearRunner": ".models.linears",
     "PackedLinear": ".models.packed_layers",
-    "PackedWeight": ".quantization.formats",
+    "PackedWeight": ".calls.quantized",
     "Preshuffled": ".calls.preshuffle",
     "Router": ".models.products",
     "Step": ".models.steps",
     "StoredLinear": ".models.packed_layers",
     "accelerated_class": ".models.classes",
-    "library_from": ".runtime.origins",
+    "library_from": ".pickles",
+    "load": ".library",
 }
 _OLD_MODULES = """
     abi origins preshuffling quantized quantized.formats accelerating accelerating.attending
     accelerating.checkpoints accelerating.installing accelerating.linears accelerating.products
     accelerating.steps accelerating.summary
 """
+
+libraries: dict[str, Any] = {}  # each Library that this process has loaded, by its checksum
 
 
 def _lookup(name: str) -> Any:
@@ -47,6 +53,22 @@ def _lookup(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(name)
     return getattr(importlib.import_module(_HOMES[name], __package__), name)
+
+
+def library_from(path: str, checksum: str) -> Any:
+    """The library that a pickle or a traced graph names, which may be loaded already."""
+    if checksum not in libraries:
+        try:
+            library = _lookup("load")(path)
+        except LoadError as error:
+            raise LoadError(
+                f"{error}. This was saved with a library from there; "
+                "if that has moved, load it first from where it is now"
+            ) from None
+        if library._origin.checksum != checksum:
+            warnings.warn(f"{path} has changed since this was saved with it", stacklevel=2)
+        libraries[checksum] = library
+    return libraries[checksum]
 
 
 def blank(name: str) -> Any:

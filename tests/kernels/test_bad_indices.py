@@ -82,7 +82,7 @@ def on_device(target, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(numpy_arrays, "launch", launch_in_place)
             # A model's memory is the host's, so `streamed_gemm` need not refuse NumPy's arrays.
-            patch.setattr("gemmery.library.np", SimpleNamespace(ndarray=()))
+            patch.setattr("gemmery.calls.gemm_variants.np", SimpleNamespace(ndarray=()))
             return [*call(*arrays), *arrays]
 
     def on_gpu(call, *arrays):

@@ -156,9 +156,9 @@ def test_a_saved_model_holds_stable_names_and_reads_its_forward_again(
     saved = pickle.dumps(model, protocol=2)
     names = {name for code, name, _ in pickletools.genops(saved) if code.name == "GLOBAL"}
     assert {name for name in names if "gemmery" in name} == {
-        "gemmery.runtime.origins library_from",
         "gemmery.pickles blank",
         "gemmery.pickles blank_module",
+        "gemmery.pickles library_from",
     }
     monkeypatch.setattr(lookalikes.Plain, "forward", lookalikes.ByGlobal.forward)
     lookalikes.assert_same_effects(pickle.loads(saved), original)

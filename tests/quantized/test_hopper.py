@@ -7,14 +7,19 @@ import numpy as np
 import pytest
 
 import gemmery
+from gemmery import PackedWeight
 from gemmery.operations.quantized.samples import Sample
+from gemmery.quantization import weights
 from gemmery.quantization.formats import FORMATS
-from gemmery.quantization.weights import pack_weight
 from gemmery.runtime.dtypes import numpy_type
 from gemmery.toolchains.sealing import read_sealed
 from layer_sweeps import normal
 from sanitizing import assert_clean
 from support import ROOT, Project, output_of
+
+
+def pack_weight(*arguments):
+    return PackedWeight(*weights.pack_weight(*arguments))
 
 
 def test_each_weight_reaches_its_place_in_the_registers(tmp_path):

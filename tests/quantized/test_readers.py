@@ -5,8 +5,9 @@ import pytest
 
 import gemmery
 from checkpoint_layouts import awq, gptq, random_layer
+from gemmery import PackedWeight
+from gemmery.quantization import weights
 from gemmery.quantization.settings import config_for
-from gemmery.quantization.weights import pack_weight
 from gemmery.runtime.dtypes import numpy_type
 
 *PARTS, WEIGHT = random_layer(16, 128, 32)
@@ -23,6 +24,10 @@ FP4 = {
 }
 NAN_IN_FP8 = np.full((4, 64), np.nan, numpy_type("e4m3"))
 CT = "compressed-tensors"
+
+
+def pack_weight(*arguments):
+    return PackedWeight(*weights.pack_weight(*arguments))
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def test_a_pickle_holds_only_stable_names(torch, library):
     gemmery.accelerate(layer := torch.nn.Linear(64, 64).bfloat16(), library, quantize="int8")
     words = {argument for _, argument, _ in pickletools.genops(pickle.dumps(layer))}
     modules = {word for word in words if str(word).startswith("gemmery.")}
-    assert modules <= {"gemmery.pickles", "gemmery.runtime.origins"}
+    assert modules <= {"gemmery.pickles"}
 
 
 def test_offloading(torch, library, make, logits, tmp_path):

@@ -10,7 +10,8 @@ import sys
 import pytest
 
 import gemmery
-from gemmery.runtime import origins, plans
+from gemmery import pickles
+from gemmery.runtime import plans
 from support import ROOT, integers, output_of
 
 pytestmark = pytest.mark.needs("torch")
@@ -172,7 +173,7 @@ def test_copying_and_saving_a_module_that_holds_a_release(torch, library, tensor
 def test_a_pickle_finds_a_release_that_moved_or_says_where_it_was(release, tmp_path, monkeypatch):
     saved = pickle.dumps(gemmery.load(shutil.copytree(release, tmp_path / "old")))
     (tmp_path / "old").rename(tmp_path / "new")
-    monkeypatch.setattr(origins, "by_checksum", {})
+    monkeypatch.setattr(pickles, "libraries", {})
     with pytest.raises(gemmery.LoadError, match=r"old.*load it first"):
         pickle.loads(saved)
     moved = gemmery.load(tmp_path / "new")

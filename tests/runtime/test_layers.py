@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.calls.layers import layouts_of
+from gemmery.calls.kernels import find_kernels
 from gemmery.pytorch.coverage import spans
 from gemmery.runtime.dtypes import numpy_type
 from layer_sweeps import (
@@ -154,10 +154,12 @@ def test_plain_kernels_serve_a_layer_with_nothing_fused(cpu_release):
 
 def test_a_release_knows_its_layouts_and_its_speed_ups(cpu_release):
     library = gemmery.load(cpu_release.path("s+t/release"))
-    assert layouts_of(library._binary, "gemm", "fp16") == {"rrr"}
-    assert layouts_of(library._binary, "gemm_linear", "bf16") == set()
+    assert {each.layout for each in find_kernels(library._release.binary, "gemm", "fp16")} == {
+        "rrr"
+    }
+    assert not find_kernels(library._release.binary, "gemm_layer", "bf16")
     [best] = (row for row in cpu_release.rows("s+t/best.csv") if row["sizes"] == "1x512x512")
-    problem = library._choices, "gemm", "bf16", "rcr", (None, 512, 512)
+    problem = library._release.choices, "gemm", "bf16", "rcr", (None, 512, 512)
     assert spans(*problem) == [(1, 2, 1, pytest.approx(float(best["speedup"]), abs=1e-3))]
     assert spans(*problem, ("bias",)) == []
 

@@ -124,8 +124,8 @@ def test_damage(release):
 @pytest.mark.parametrize("key", ["format", "abi"])
 def test_a_newer_release(release, key):
     manifest = json.loads((release / "manifest.json").read_text())
-    (release / "manifest.json").write_text(json.dumps(manifest | {key: 2}))
-    with pytest.raises(gemmery.LoadError, match=r"has version 2.*upgrade"):
+    (release / "manifest.json").write_text(json.dumps(manifest | {key: 9}))
+    with pytest.raises(gemmery.LoadError, match=r"has version 9.*upgrade"):
         gemmery.load(release)
 
 

@@ -12,9 +12,9 @@ import pytest
 import gemmery
 from gemmery.commands import merge as command
 from gemmery.errors import InputError
-from gemmery.runtime.merged import MergedLibrary, Part
-from gemmery.runtime.origins import Origin
+from gemmery.runtime.merged import MergedRelease, Part
 from gemmery.runtime.processor import supported_instruction_sets
+from gemmery.runtime.release import Origin
 from support import ROOT, Project, faulty, integers, output_of, product
 from wheels import assert_auditwheel_agrees
 
@@ -109,8 +109,8 @@ def test_twins_are_refused_and_nothing_else_is_replaced(built, tmp_path):
 
 
 def test_each_gpu_gets_the_best_library_that_loaded():
-    hopper, ampere = (SimpleNamespace(name=name, _roles={}) for name in ("hopper", "ampere"))
-    library = MergedLibrary(
+    hopper, ampere = (SimpleNamespace(name=name) for name in ("hopper", "ampere"))
+    library = MergedRelease(
         [
             Part("sm_120", range(120, 1000), (), None, "driver: too old"),
             Part("sm_90a", range(90, 91), (), hopper),

@@ -1,25 +1,50 @@
-"""Describes a call of `attention`. The kernels check the shapes, so that C and Python agree."""
+"""`Library.attention`. The kernels check the shapes, so that C and Python agree."""
 
 from numbers import Real
+from typing import Any
 
 from ..runtime.abi import Binary, View, declared_arguments
 from ..runtime.errors import OperandError, UnsupportedError
 from ..runtime.plans import Arrays, Call, describes
-from .operands import Settings, check_settings
+from .caller import Caller
+from .kernels import Kernel, find_kernels
 
 HEAD_DIMS = (64, 128)
 _LENGTHS, _PAGE_TABLE, _OUT, _LSE = range(3, 7)  # positions, after those of q, k and v
 _ALIGNMENT = 16  # bytes, which TMA needs of an address and of each stride
 
 
-def operation_name(head_dim: int, causal: bool, cache: str) -> str:
-    """With a cache, the mask is an argument of the call and no part of the name."""
-    suffixes = {"none": "_causal" if causal else "", "contiguous": "_cached", "paged": "_paged"}
-    return f"attention_h{head_dim}{suffixes[cache]}"
+class AttentionCalls(Caller):
+    """The method for attention."""
 
+    def attention(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        causal: bool = False,
+        scale: float | None = None,
+        *,
+        lengths: Any = None,
+        page_table: Any = None,
+        return_lse: bool = False,
+        mask: Any = None,
+        out: Any = None,
+        kernel: str | None = None,
+        options: str | None = None,
+    ) -> Any:
+        """Returns softmax(scale * q k') v, for arrays of (batch, tokens, heads, head_dim).
 
-def dtypes_of(binary: Binary, operation: str) -> set[str]:
-    return {each["dtype"] for each in binary.traits.values() if each["operation"] == operation}
+        With int32 `lengths`, k and v are a cache of which each sequence uses that many tokens. With
+        a `page_table` too, they are (pages, page_size, heads, head_dim). With `return_lse`, the
+        result is the output and the log-sum-exp.
+        """
+        if mask is not None:
+            raise UnsupportedError("mask: attention has only causal= and lengths=, and no other")
+        arrays = (q, k, v, lengths, page_table, out, None)
+        settings = (causal, scale, kernel, options, bool(return_lse))
+        outputs = self._call("attention", arrays, (5, 6) if return_lse else (5,), settings)
+        return tuple(outputs) if return_lse else outputs[0]
 
 
 @describes("attention")
@@ -32,7 +57,6 @@ def _attention(
     options: str | None,
     return_lse: bool,
 ) -> Call:
-    check_settings(Settings(kernel=kernel, options=options))
     if not isinstance(causal, Real) or causal not in (False, True):
         raise OperandError(f"mask: causal is {causal!r:.60}, and must be True or False")
     if not isinstance(scale, Real | None):
@@ -62,7 +86,7 @@ def _attention(
 
 
 def _heads(binary: Binary, arrays: Arrays, position: int, name: str) -> View:
-    """One that the kernels could not address is copied."""
+    """The view of q, k or v, or of a copy if the kernels cannot address it in place."""
     view = arrays.view(name, position)
     if len(view.shape) != 4:
         raise OperandError(
@@ -77,26 +101,34 @@ def _heads(binary: Binary, arrays: Arrays, position: int, name: str) -> View:
     return arrays.contiguous(position)
 
 
+def attention_kernels(
+    binary: Binary, head_dim: int, causal: bool | None, cache: str, forced: str | None = None
+) -> list[Kernel]:
+    """The kernels of one variant, in every dtype. Those for a cache take either mask."""
+    causal = causal if cache == "none" else None
+    return find_kernels(
+        binary, "attention", forced=forced, head_dim=head_dim, causal=causal, cache=cache
+    )
+
+
 def _operation(
-    binary: Binary, q: View, head_dim: int, causal: bool, cache: str, kernel: str | None
+    binary: Binary, q: View, head_dim: int, causal: bool, cache: str, forced: str | None
 ) -> str:
-    held = {each["operation"] for each in binary.traits.values()}
-    if not any(name.startswith("attention_h") for name in held):
+    if not find_kernels(binary, "attention"):
         raise UnsupportedError(
             f"operation: this library for {binary.arch} has no attention; "
             "`scons sweep=attention package` builds it for sm_90a and cpu"
         )
-    names = [operation_name(head_dim, causal, cache)]
-    if q.shape[1] == 1:  # One query sees every key, whatever the mask.
-        names = [operation_name(head_dim, each, cache) for each in (False, True)]
-    if kernel in binary.traits and binary.traits[kernel]["operation"] in names:
-        return str(binary.traits[kernel]["operation"])
-    for name in names:
-        if q.dtype in dtypes_of(binary, name):
-            return name
-    if dtypes := sorted(dtype for name in names for dtype in dtypes_of(binary, name)):
-        raise UnsupportedError(f"dtype: q is {q.dtype}; this library has {', '.join(dtypes)}")
-    raise UnsupportedError(
-        "operation: this library lacks the variant "
-        f"{{head_dim: {head_dim}, causal: {str(causal).lower()}, cache: {cache}}} of attention"
+    # A single query sees every key, so either mask serves it.
+    kernels = attention_kernels(
+        binary, head_dim, None if q.shape[1] == 1 else causal, cache, forced
     )
+    if not kernels:
+        raise UnsupportedError(
+            "operation: this library lacks the variant "
+            f"{{head_dim: {head_dim}, causal: {str(causal).lower()}, cache: {cache}}} of attention"
+        )
+    if fitting := [each for each in kernels if each.dtype == q.dtype or each.name == forced]:
+        return min(fitting, key=lambda each: each.variant["causal"]).operation
+    dtypes = sorted({each.dtype for each in kernels})
+    raise UnsupportedError(f"dtype: q is {q.dtype}; this library has {', '.join(dtypes)}")

@@ -1,5 +1,6 @@
-"""Describes the calls that are no GEMM: by the signature that their kernels report, if any."""
+"""`Library.run`: any operation, by the tensors and the scalars that its kernels declare."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -8,26 +9,52 @@ from ..runtime.abi import Binary, View, declared_arguments
 from ..runtime.dtypes import DTYPES
 from ..runtime.errors import OperandError, UnsupportedError
 from ..runtime.plans import Arrays, Call, describes
+from ..runtime.release import Release
+from .caller import Caller
 from .expressions import evaluate
-from .operands import Settings, as_matrix, check_out_dtype, check_settings
+from .kernels import Kernel, find_kernels
 
-Signature = Mapping[str, Any]  # the "signature" in a kernel's traits
+Roles = dict[str, tuple[int, tuple[int, ...]]]
 
 
-def roles_in(binary: Binary) -> dict[str, tuple[int, tuple[int, ...]]]:
+def roles_in(release: Release) -> Roles:
     """For each declared operation, how many tensors it has and the positions that it writes."""
-    declared = {
-        traits["operation"]: traits["signature"]["tensors"]
-        for traits in binary.traits.values()
-        if "signature" in traits
-    }
+    kernels = (each for part in release.parts.values() for each in find_kernels(part.binary))
+    declared = {kernel.operation: kernel.tensors for kernel in kernels if kernel.tensors}
     return {
         operation: (len(tensors), tuple(i for i, t in enumerate(tensors) if t["role"] != "in"))
         for operation, tensors in declared.items()
     }
 
 
-@describes("run")
+class DeclaredCalls(Caller):
+    """The method for any operation, such as one that a user has declared."""
+
+    _roles: Roles
+
+    def run(
+        self,
+        operation: str,
+        first: Any,
+        *rest: Any,
+        kernel: str | None = None,
+        options: str | None = None,
+        **scalars: float,
+    ) -> Any:
+        """Runs any operation on its tensors, in their order, with its scalars by name.
+
+        Returns the output, or a tuple of several. Where the operation was declared, outputs at the
+        end of the list may be left out, and are then allocated.
+        """
+        given = len(rest) + 1
+        count, written = self._roles.get(operation, (given, (given - 1,)))
+        arrays = (first, *rest, *[None] * (count - given))
+        settings = (operation, kernel, options, tuple(scalars), *scalars.values())
+        outputs = self._call("run", arrays, written, settings)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+@describes("run", first_scalar=4)
 def _run(
     binary: Binary,
     arrays: Arrays,
@@ -38,46 +65,37 @@ def _run(
     *values: float,
 ) -> Call:
     """The library itself checks the tensors, so that C and Python agree."""
-    check_settings(Settings(kernel=kernel, options=options))
     given = max(i for i in range(len(arrays)) if arrays.has(i)) + 1
     views = [arrays.view(f"operand {i}", i) for i in range(given)]
-    signature = _signature_for(binary, operation, views)
-    if signature is None:
+    declared = _declared_kernel(binary, operation, views)
+    if declared is None:
         if names:
             raise OperandError(f"scalar: this library has no {operation} with {', '.join(names)}")
         return Call(operation, views, None, kernel, options)
 
-    for missing in signature["tensors"][given:]:
+    for missing in declared.tensors[given:]:
         if missing["role"] != "out":
             raise OperandError(f"operands: {operation} also needs {missing['name']}")
-        shape = _shape(missing, signature, views)
+        shape = _output_shape(missing, declared, views)
         views.append(arrays.output(missing["name"], len(views), shape, missing["dtype"]))
-    arguments = _arguments(operation, signature, dict(zip(names, values, strict=True)))
-    return Call(operation, views, arguments, kernel, options)
+
+    scalars = {scalar["name"]: scalar for scalar in declared.scalars}
+    if unknown := [name for name in names if name not in scalars]:
+        raise OperandError(f"scalar: {operation} has no {unknown[0]}; it has {list(scalars)}")
+    arguments = declared_arguments(
+        {name: scalar["dtype"] for name, scalar in scalars.items()},
+        {name: scalar["default"] for name, scalar in scalars.items()},
+    )
+    write = functools.partial(_write_scalars, arguments, [scalars[name] for name in names])
+    write(values)
+    return Call(operation, views, arguments, kernel, options, write_scalars=write)
 
 
-@describes("elementwise")
-def _elementwise(binary: Binary, arrays: Arrays, op: str, out_dtype: str | None) -> Call:
-    last = len(arrays) - 1
-    views = [arrays.view("input", i) for i in range(last)]
-    shape, dtype = views[0].shape, out_dtype or views[0].dtype
-    views.append(arrays.optional("out", last) or arrays.output("out", last, shape, dtype))
-    check_out_dtype(out_dtype, views[-1])
-    if any(view.shape != shape for view in views) or not shape:
-        raise OperandError(f"shape: {[v.shape for v in views]} must be one, with a dimension")
-    matrices = [as_matrix("an operand", view) for view in views]
-    return Call(f"elementwise_{op}_to_{views[-1].dtype}", matrices)
-
-
-def _signature_for(binary: Binary, operation: str, views: Sequence[View]) -> Signature | None:
-    """That of the kernels whose dtypes are the tensors'. None for an operation without one."""
-    held = [
-        traits["signature"]
-        for traits in binary.traits.values()
-        if traits["operation"] == operation and "signature" in traits
-    ]
+def _declared_kernel(binary: Binary, operation: str, views: Sequence[View]) -> Kernel | None:
+    """A kernel whose tensors have the views' dtypes, or None if the operation is not declared."""
+    held = [kernel for kernel in find_kernels(binary, operation=operation) if kernel.tensors]
     given = [view.dtype for view in views]
-    taken = {tuple(t["dtype"] for t in each["tensors"]): each for each in held}
+    taken = {tuple(tensor["dtype"] for tensor in kernel.tensors): kernel for kernel in held}
     fitting = [each for dtypes, each in taken.items() if list(dtypes) == given[: len(dtypes)]]
     fitting = fitting or [each for d, each in taken.items() if list(d[: len(given)]) == given]
     if held and not fitting:
@@ -90,11 +108,12 @@ def _signature_for(binary: Binary, operation: str, views: Sequence[View]) -> Sig
     return fitting[0] if fitting else None
 
 
-def _shape(
-    tensor: Mapping[str, Any], signature: Signature, views: Sequence[View]
+def _output_shape(
+    tensor: Mapping[str, Any], kernel: Kernel, views: Sequence[View]
 ) -> tuple[int, ...]:
+    """The shape of an output that was left out, from the sizes that the given tensors show."""
     sizes: dict[str, int] = {}
-    for view, given in zip(views, signature["tensors"], strict=False):
+    for view, given in zip(views, kernel.tensors, strict=False):
         if len(view.shape) != len(given["shape"]):
             raise OperandError(
                 f"rank: {given['name']} has rank {len(view.shape)}, not {len(given['shape'])}"
@@ -106,17 +125,19 @@ def _shape(
         raise OperandError(f"operands: pass {tensor['name']}, since it gives {size}") from None
 
 
-def _arguments(operation: str, signature: Signature, given: Mapping[str, float]) -> Any:
-    dtypes = {scalar["name"]: scalar["dtype"] for scalar in signature["scalars"]}
-    limits = {scalar["name"]: scalar.get("limits") for scalar in signature["scalars"]}
-    for name, value in given.items():
-        if name not in dtypes:
-            raise OperandError(f"scalar: {operation} has no {name}; it has {list(dtypes)}")
-        dtype = DTYPES[dtypes[name]]
-        least, most = limits[name] or (-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1) - 1)
-        fits = isinstance(value, Integral) and least <= int(value) <= most
-        if not (isinstance(value, Real) if dtype.is_float else fits):
-            span = "" if dtype.is_float else f", from {least} to {most}"
-            raise OperandError(f"scalar: {name} is {value!r}, and must be {dtypes[name]}{span}")
-    defaults = {scalar["name"]: scalar["default"] for scalar in signature["scalars"]}
-    return declared_arguments(dtypes, {**defaults, **given})
+def _write_scalars(
+    arguments: Any, scalars: Sequence[Mapping[str, Any]], values: Sequence[Any]
+) -> None:
+    """Checks each value against its scalar's declaration, and stores it in the argument struct."""
+    for scalar, value in zip(scalars, values, strict=True):
+        name, dtype = scalar["name"], DTYPES[scalar["dtype"]]
+        if dtype.is_float:
+            fits, span = isinstance(value, (float, Real)), ""
+        else:
+            half = 2 ** (dtype.bits - 1)
+            least, most = scalar.get("limits") or (-half, half - 1)
+            fits = isinstance(value, (int, Integral)) and least <= int(value) <= most
+            span = f", from {least} to {most}"
+        if not fits:
+            raise OperandError(f"scalar: {name} is {value!r}, and must be {scalar['dtype']}{span}")
+        setattr(arguments, name, value)

@@ -1,11 +1,15 @@
 """GEMM's part of gemmery.h: its argument structs, its activations and the shapes of its scales."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import c_float, c_int32, c_uint32, c_void_p
 
 from ..runtime.abi import View, stated_size
+from ..runtime.errors import OperandError
 
 ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")  # in gemmery_activation's order
+# Hugging Face's configs use these names.
+_SYNONYMS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 _FIRST_VARIANT_SIZE = 64  # of _VariantArguments, in the first release
 SCALE_BLOCK = 128
 # For each kind of fp8 scales, what one scale of A covers, and what one of B covers.
@@ -61,3 +65,42 @@ def scale_shapes(scales: str, m: int, n: int, k: int) -> tuple[tuple[int, int], 
     if scales.startswith("block"):
         return (m, depth), (depth, across)
     return ((m, 1), (1, n)) if scales == "rowcol" else ((1, 1), (1, 1))
+
+
+def activation_named(activation: object) -> str:
+    """The one of ACTIVATIONS that a caller means."""
+    name = "none" if activation is None else activation
+    if not isinstance(name, str) or _SYNONYMS.get(name, name) not in ACTIVATIONS:
+        raise OperandError(
+            f"activation: {activation!r:.60} is not None or one of {', '.join(ACTIVATIONS[1:])}"
+        )
+    return _SYNONYMS.get(name, name)
+
+
+def activation_code(activation: object) -> int:
+    """The activation's value in the C ABI's gemmery_activation."""
+    return ACTIVATIONS.index(activation_named(activation))
+
+
+def fitted_scales(
+    kind: str, given: Sequence[View | None], m: int, b_shape: Sequence[int]
+) -> list[View] | None:
+    """A's and B's scales in the shapes that the kernels take, or None if they are another kind."""
+    if [view is not None for view in given] != [bool(each) for each in SCALINGS[kind]]:
+        return None
+    *stack, k, n = b_shape
+    of_a, of_b = scale_shapes(kind, m, n, k)
+    pairs = zip(given, (of_a, (*stack, *of_b)), strict=True)
+    fitted = [_reshaped(view, shape) for view, shape in pairs if view]
+    return None if None in fitted else [view for view in fitted if view]
+
+
+def _reshaped(view: View, shape: tuple[int, ...]) -> View | None:
+    """The view in that shape, if the two differ only in dimensions of 1."""
+    given = [(n, stride) for n, stride in zip(view.shape, view.strides, strict=True) if n != 1]
+    if [n for n, _ in given] != [n for n in shape if n != 1]:
+        return None
+    strides = iter(stride for _, stride in given)
+    return View(
+        view.address, view.dtype, shape, tuple(1 if n == 1 else next(strides) for n in shape)
+    )

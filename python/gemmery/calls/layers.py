@@ -1,107 +1,108 @@
-"""`linear` and `gated_linear`. They take arrays as PyTorch's layers do, with any strides.
+"""`Library.linear` and `Library.gated_linear`, which take arrays as PyTorch's layers do.
 
-A weight is (N, K), so the kernels get its transpose as B. An operand that lies in a way that none
-of the library's kernels takes is copied on each call.
+A weight is (N, K), so the kernels get its transpose as B. Any strides are accepted: an operand
+that none of the library's kernels can read in place is copied on each call.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..runtime.abi import Binary, View
 from ..runtime.dtypes import bytes_of
 from ..runtime.errors import OperandError, UnsupportedError
 from ..runtime.plans import Arrays, Call, describes
-from .gemm_abi import ACTIVATIONS, SCALINGS, absent, gemm_arguments, scale_shapes, variant_arguments
-from .gemm_variants import fitted_to
-from .operands import Settings, as_matrix, check_out_dtype, check_settings, folded, is_symbolic
-
-Traits = Mapping[str, Any]
-_BIAS, _RESIDUAL = 2, 3  # their positions in a call of linear
-# Hugging Face's configs use these names.
-_SYNONYMS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-
-
-def activation_named(activation: object) -> str:
-    """Gives one of ACTIVATIONS."""
-    name = "none" if activation is None else activation
-    if not isinstance(name, str) or _SYNONYMS.get(name, name) not in ACTIVATIONS:
-        raise OperandError(
-            f"activation: {activation!r:.60} is not None or one of {', '.join(ACTIVATIONS[1:])}"
-        )
-    return _SYNONYMS.get(name, name)
+from .caller import Caller
+from .gemm_abi import activation_code, fitted_scales, gemm_arguments, variant_arguments
+from .kernels import Kernel, find_kernels, listing, only_variant
+from .operands import (
+    addends,
+    as_matrix,
+    check_out_dtype,
+    dtype_argument,
+    folded,
+    has_order,
+    is_symbolic,
+    rows_of,
+    transposed,
+)
+from .quantized import PackedWeight
 
 
-def activation_code(activation: object) -> int:
-    """Gives the C ABI's gemmery_activation."""
-    return ACTIVATIONS.index(activation_named(activation))
+class LayerCalls(Caller):
+    """The methods for a network's linear and gated layers, with dense or packed weights."""
+
+    def linear(
+        self,
+        x: Any,
+        weight: Any,
+        bias: Any = None,
+        activation: str | None = None,
+        residual: Any = None,
+        *,
+        out: Any = None,
+        scale_x: Any = None,
+        scale_weight: Any = None,
+        out_dtype: Any = None,
+        accumulation: str | None = None,
+        kernel: str | None = None,
+        options: str | None = None,
+    ) -> Any:
+        """Returns activation(x @ weight.T + bias) + residual, for a `weight` of (N, K).
+
+        `activation` is relu, silu, gelu or gelu_tanh. The scales, `out_dtype` and `accumulation`
+        are for fp8, as in `scaled_gemm`, but `scale_weight` is transposed like the weight.
+        """
+        weight = getattr(weight, "packed", weight)  # A packed layer's `weight` has this.
+        if type(weight) is PackedWeight:
+            if any([x is not None for x in (scale_x, scale_weight, out_dtype, accumulation)]):  # noqa: C419
+                raise OperandError("weight: a packed one has its own scales, and keeps x's dtype")
+            packed = (activation, kernel, options, weight.format, *weight.shape)
+            tensors = (x, weight.array, bias, residual, out)
+            return self._call("quantized_linear", tensors, (4,), packed)[0]
+        is_vector = getattr(weight, "ndim", 2) == 1
+        if is_vector:
+            weight = weight[None]
+            bias, residual, out = [_as_column(each) for each in (bias, residual, out)]
+        arrays, settings = (x, weight, bias, residual, out), (activation, kernel, options)
+        if scale_x is None and scale_weight is None and out_dtype is None and accumulation is None:
+            [y] = self._call("linear", arrays, (4,), settings)
+        else:
+            given = (*settings, dtype_argument(out_dtype), accumulation)
+            [y] = self._call("scaled_linear", (*arrays, scale_x, scale_weight), (4,), given)
+        return y[..., 0] if is_vector else y
+
+    def gated_linear(
+        self,
+        x: Any,
+        gate_weight: Any,
+        up_weight: Any = None,
+        activation: str | None = "silu",
+        *,
+        out: Any = None,
+        kernel: str | None = None,
+        options: str | None = None,
+    ) -> Any:
+        """Returns activation(x @ gate_weight.T) * (x @ up_weight.T), for weights of (N, K).
+
+        Without `up_weight`, `gate_weight` is (2 N, K): the gate's rows, and then the up's.
+        """
+        gate_weight = getattr(gate_weight, "packed", gate_weight)
+        up_weight = getattr(up_weight, "packed", up_weight)
+        settings = (activation, kernel, options)
+        if type(gate_weight) is not PackedWeight and type(up_weight) is not PackedWeight:
+            return self._call("gated_linear", (x, gate_weight, up_weight, out), (3,), settings)[0]
+        up = gate_weight if up_weight is None else up_weight
+        if type(gate_weight) is not type(up) or gate_weight[1:] != up[1:]:
+            raise OperandError("up_weight: it must be packed as gate_weight is, and have its shape")
+        arrays = (x, gate_weight.array, None if up_weight is None else up.array, out)
+        return self._call(
+            "quantized_gated_linear", arrays, (3,), (*settings, up.format, *up.shape)
+        )[0]
 
 
-def _input_of(traits: Traits) -> object:
-    return traits["layer"]["input"] if "layer" in traits else traits.get("dtype")
-
-
-def layouts_of(binary: Binary, operation: str, dtype: str) -> set[str]:
-    """The layouts that the library runs with no copy."""
-    kernels = (each for each in binary.traits.values() if each["operation"] == operation)
-    return {each["layout"] for each in kernels if _input_of(each) == dtype}
-
-
-def _lies_by(order: str, matrix: View | None) -> bool:
-    """As the kernels' `has_order`, for the order r or c."""
-    if matrix is None:
-        return False
-    if is_symbolic(matrix) or not all(matrix.shape):
-        return True
-    step = 1 if order == "r" else -1
-    (lines, length), (pitch, stride) = matrix.shape[::step], matrix.strides[::step]
-    return (length == 1 or stride == 1) and (lines == 1 or pitch >= length)
-
-
-def _transposed(matrix: View) -> View:
-    return matrix._replace(shape=matrix.shape[::-1], strides=matrix.strides[::-1])
-
-
-def rows_of(arrays: Arrays, position: int, name: str, order: str = "r") -> View:
-    """An input with its leading dimensions as one, in that order. It is copied if need be."""
-    view = arrays.view(name, position)
-    if not _lies_by(order, folded(view)):
-        view = arrays.contiguous(position, last_axis_first=order == "c")
-    return as_matrix(name, view)
-
-
-def _addend(arrays: Arrays, position: int, name: str, shape: Sequence[int], n: int) -> View:
-    """An array that broadcasts to the result, as one row if it can be, or else as a matrix."""
-    view = arrays.view(name, position)
-    missing = len(shape) - len(view.shape)
-    if missing < 0 or any(
-        own != 1 and own != whole for own, whole in zip(view.shape, shape[missing:], strict=True)
-    ):
-        raise OperandError(
-            f"shape: {name} is {view.shape}, which does not broadcast to the result's "
-            f"{tuple(shape)}"
-        )
-    extents = (1,) * missing + view.shape
-    is_one_row = all(extent == 1 for extent in extents[:-1])
-    needed = (*extents[:-1], n) if is_one_row else tuple(shape)
-    matrix = folded(view) if view.shape and extents == needed else None
-    if matrix is None or not _lies_by("r", matrix):
-        return as_matrix(name, arrays.contiguous(position, needed))
-    return matrix
-
-
-def addends(arrays: Arrays, shape: Sequence[int], dtype: str, activation: int) -> list[View]:
-    """The bias and the residual as the C ABI takes them, for a result of (..., N)."""
-    found = [absent(dtype), absent(dtype)]
-    for index, (position, name) in enumerate(((_BIAS, "bias"), (_RESIDUAL, "residual"))):
-        if arrays.has(position):
-            found[index] = _addend(arrays, position, name, shape, shape[-1])
-            if found[index].dtype != dtype:
-                raise OperandError(f"dtype: {name} is {found[index].dtype}, and the result {dtype}")
-    if not arrays.has(_BIAS) or found[0].shape[0] == 1:
-        return found
-    if activation or arrays.has(_RESIDUAL):
-        raise OperandError("shape: a bias must be one row, if an activation or a residual follows")
-    return found[::-1]
+def _as_column(array: Any) -> Any:
+    """Adds a last dimension of 1. Anything but an array is left for the call to refuse."""
+    return array[..., None] if hasattr(array, "ndim") else array
 
 
 def _result_shape(x: View, weight: View, name: str) -> tuple[int, ...]:
@@ -114,61 +115,57 @@ def _result_shape(x: View, weight: View, name: str) -> tuple[int, ...]:
     return (*x.shape[:-1], weight.shape[0])
 
 
-def _serving(
-    binary: Binary, layer: str, dtype: str, kernel: str | None, or_plain: bool = False
-) -> Sequence[Traits]:
-    """The kernels of that layer for the dtype. Plain GEMMs may stand in where there are none."""
-    forced = binary.traits.get(kernel or "")
-    of_dtype = [each for each in binary.traits.values() if _input_of(each) == dtype]
-    layers = [each for each in of_dtype if each.get("layer", {}).get("kind") == layer]
-    plain = [each for each in of_dtype if or_plain and each["operation"] == "gemm"]
-    if forced and forced in layers + plain:
-        return [forced]
-    if layers or plain:
-        return layers or plain
-    held = sorted({f"{each['operation']} ({_input_of(each)})" for each in binary.traits.values()})
-    raise UnsupportedError(
-        f"variant: this library has no {layer} layer for {dtype}, which a sweep with "
-        f"`variant: {{layer: {layer}}}` builds; it has {', '.join(held)}"
-    )
+def _layer_kernels(
+    binary: Binary, layer: str, dtype: str, forced: str | None, or_plain: bool = False
+) -> list[Kernel]:
+    """The layer's kernels. With `or_plain`, plain GEMMs serve if forced or if there are none."""
+    found = find_kernels(binary, "gemm_layer", dtype, forced=forced, layer=layer)
+    plain = find_kernels(binary, "gemm", dtype, forced=forced) if or_plain else []
+    if plain and (not found or plain[0].name == forced):
+        return plain
+    if not found:
+        raise UnsupportedError(
+            f"variant: this library has no {layer} layer for {dtype}, which a sweep with "
+            f"`variant: {{layer: {layer}}}` builds; it has {listing(find_kernels(binary))}"
+        )
+    return found
 
 
-def _x_and_weight(arrays: Arrays, kernels: Sequence[Traits]) -> list[View]:
+def _x_and_weight(arrays: Arrays, kernels: Sequence[Kernel]) -> list[View]:
     """A and B, in the kernels' layout that needs the least copying. A weight's copy costs most."""
-    a, b = folded(arrays.view("x", 0)), _transposed(arrays.view("weight", 1))
+    a, b = folded(arrays.view("x", 0)), transposed(arrays.view("weight", 1))
     layout = min(
-        {each["layout"] for each in kernels},
-        key=lambda each: (not _lies_by(each[1], b), not _lies_by(each[0], a), each != "rcr", each),
+        {each.layout for each in kernels},
+        key=lambda each: (
+            not has_order(each[1], b),
+            not has_order(each[0], a),
+            each != "rcr",
+            each,
+        ),
     )
     weight = rows_of(arrays, 1, "weight", "r" if layout[1] == "c" else "c")
-    return [rows_of(arrays, 0, "x", layout[0]), _transposed(weight)]
+    return [rows_of(arrays, 0, "x", layout[0]), transposed(weight)]
 
 
-def _scales_as(kind: str, given: Sequence[View | None], a: View, b: View) -> list[View] | None:
-    """None, unless the given scales are of that kind."""
-    if [view is not None for view in given] != [bool(each) for each in SCALINGS[kind]]:
-        return None
-    shapes = scale_shapes(kind, a.shape[0], b.shape[1], a.shape[1])
-    found = [fitted_to(view, shape) for view, shape in zip(given, shapes, strict=True) if view]
-    return None if None in found else [view for view in found if view]
-
-
-def _scaled_kernels(
-    arrays: Arrays, kernels: Sequence[Traits], matrices: Sequence[View], wanted: Mapping[str, Any]
-) -> tuple[Traits, list[View]]:
-    """Any kernel of the one variant that fits the call, and the scales as that takes them."""
+def _kernel_and_scales(
+    arrays: Arrays, kernels: Sequence[Kernel], a: View, b: View, **wanted: str | None
+) -> tuple[Kernel, list[View]]:
+    """A kernel of the one variant that fits the call, and the scales as that kernel takes them."""
     given: list[View | None] = [None, None]
     for index, name in enumerate(("scale_x", "scale_weight")):
         if len(arrays) > 5 and (view := arrays.optional(name, 5 + index)):
-            is_usable = not view.shape or (len(view.shape) == 2 and _lies_by("c", view))
+            is_usable = not view.shape or (len(view.shape) == 2 and has_order("c", view))
             matrix = view if is_usable else rows_of(arrays, 5 + index, name)
-            given[index] = _transposed(matrix) if index else matrix
+            given[index] = transposed(matrix) if index else matrix
     wanted = {key: value for key, value in wanted.items() if value is not None}
+
+    def scales_for(kernel: Kernel) -> list[View] | None:
+        return fitted_scales(kernel.variant["scales"], given, a.shape[0], b.shape)
+
     found = [
-        (each, scales)
+        each
         for each in kernels
-        if each["layer"].items() >= wanted.items()
-        and (scales := _scales_as(each["layer"]["scales"], given, *matrices)) is not None
+        if each.variant.items() >= wanted.items() and scales_for(each) is not None
     ]
     if not found:
         asked = "".join(f", {key}={value}" for key, value in wanted.items())
@@ -177,13 +174,11 @@ def _scaled_kernels(
         ]
         raise UnsupportedError(
             f"variant: no linear layer takes scales of {shapes}{asked}; this library has "
-            f"{', '.join(sorted({each['operation'] for each in kernels}))}"
+            + listing(kernels)
         )
-    # Kinds of scales that fit the same shapes compute the same.
-    for key, argument in (("output", "out_dtype"), ("accumulation", "accumulation")):
-        if len(values := {each["layer"][key] for each, _ in found}) > 1:
-            raise OperandError(f"variant: pass {argument}=, as one of {', '.join(sorted(values))}")
-    return min(found, key=lambda pair: str(pair[0]["operation"]))
+    # Kinds of scales that fit the same shapes compute the same result.
+    kernel = only_variant(found, "output", "accumulation")
+    return kernel, scales_for(kernel) or []
 
 
 @describes("linear")
@@ -197,25 +192,26 @@ def _linear(
     out_dtype: str | None = None,
     accumulation: str | None = None,
 ) -> Call:
-    """Its arrays are x, the weight, the bias, the residual and out; and then the two scales."""
-    check_settings(Settings(kernel=kernel, options=options))
+    """The arrays are x, the weight, the bias, the residual and out; and then the two scales."""
     code, x = activation_code(activation), arrays.view("x", 0)
     shape = _result_shape(x, arrays.view("weight", 1), "weight")
     if out := arrays.optional("out", 4):
         check_out_dtype(out_dtype, out)
-    is_plain = not (code or arrays.has(_BIAS) or arrays.has(_RESIDUAL) or len(arrays) > 5)
-    kernels = _serving(binary, "linear", x.dtype, kernel, or_plain=is_plain)
+    is_plain = not (code or arrays.has(2) or arrays.has(3) or len(arrays) > 5)
+    kernels = _layer_kernels(binary, "linear", x.dtype, kernel, or_plain=is_plain)
     matrices = _x_and_weight(arrays, kernels)
-    if "layer" not in kernels[0]:
+    if kernels[0].kind == "gemm":
         c = as_matrix("out", arrays.output("out", 4, shape, x.dtype))
-        return Call("gemm", [*matrices, c], gemm_arguments(1, 0), kernel, options)
+        return Call(kernels[0].operation, [*matrices, c], gemm_arguments(1, 0), kernel, options)
 
-    wanted = {"output": out.dtype if out else out_dtype, "accumulation": accumulation}
-    traits, scales = _scaled_kernels(arrays, kernels, matrices, wanted)
-    dtype = traits["layer"]["output"]
+    output = out.dtype if out else out_dtype
+    found, scales = _kernel_and_scales(
+        arrays, kernels, *matrices, output=output, accumulation=accumulation
+    )
+    dtype = found.variant["output"]
     c = as_matrix("out", arrays.output("out", 4, shape, dtype))
     operands = [*matrices, *addends(arrays, shape, dtype, code), *scales, c]
-    return Call(traits["operation"], operands, variant_arguments(activation=code), kernel, options)
+    return Call(found.operation, operands, variant_arguments(activation=code), kernel, options)
 
 
 def _halves(merged: View) -> list[View]:
@@ -230,11 +226,10 @@ def _halves(merged: View) -> list[View]:
 def _gated(
     binary: Binary, arrays: Arrays, activation: object, kernel: str | None, options: str | None
 ) -> Call:
-    """Its arrays are x, the gate's weight, the up's and out. With no up, the gate's holds both."""
-    check_settings(Settings(kernel=kernel, options=options))
+    """The arrays are x, the gate's weight, the up weight and out. The gate's may hold both."""
     code, x = activation_code(activation), arrays.view("x", 0)
     shape = _result_shape(x, arrays.view("gate_weight", 1), "gate_weight")
-    _serving(binary, "gated", x.dtype, kernel)
+    operation = _layer_kernels(binary, "gated", x.dtype, kernel)[0].operation
     if arrays.has(2):
         if _result_shape(x, up := arrays.view("up_weight", 2), "up_weight") != shape:
             raise OperandError(f"shape: up_weight has {up.shape[0]} rows, and the gate {shape[-1]}")
@@ -244,5 +239,5 @@ def _gated(
     else:
         weights, shape = _halves(rows_of(arrays, 1, "gate_weight")), (*shape[:-1], shape[-1] // 2)
     c = as_matrix("out", arrays.output("out", 3, shape, x.dtype))
-    operands = [rows_of(arrays, 0, "x"), *map(_transposed, weights), c]
-    return Call("gemm_gated", operands, variant_arguments(activation=code), kernel, options)
+    operands = [rows_of(arrays, 0, "x"), *map(transposed, weights), c]
+    return Call(operation, operands, variant_arguments(activation=code), kernel, options)

@@ -1,12 +1,54 @@
-"""Describes `linear` and `gated_linear` on packed weights."""
+"""`Library.pack_weight`, and the calls of `linear` and `gated_linear` on packed weights.
 
-from ..quantization.formats import TILE_ROWS, operation_name
+A wheel with no quantised kernels lacks `quantization`, so that package is imported on first use.
+"""
+
+from typing import Any, NamedTuple
+
+from ..pickles import STORED_PACKAGE
 from ..runtime.abi import Binary, View
 from ..runtime.errors import OperandError, UnsupportedError
 from ..runtime.plans import Arrays, Call, describes
-from .gemm_abi import variant_arguments
-from .layers import activation_code, addends, layouts_of, rows_of
-from .operands import Settings, as_matrix, check_settings, is_symbolic
+from .caller import Caller
+from .gemm_abi import activation_code, variant_arguments
+from .kernels import find_kernels
+from .operands import addends, as_matrix, is_symbolic, rows_of
+
+
+class PackedWeight(NamedTuple):
+    """What `Library.pack_weight` returns, to be passed in place of an (N, K) weight."""
+
+    array: Any  # of bytes
+    format: str
+    shape: tuple[int, int]
+
+    def to(self, device: Any) -> "PackedWeight":
+        """Moves a weight that was packed from PyTorch's tensors to another device."""
+        return self._replace(array=self.array.to(device=device))
+
+
+PackedWeight.__module__ = f"{STORED_PACKAGE}.quantized.formats"  # the name that pickles hold
+
+
+class QuantizedCalls(Caller):
+    """The method that prepares a quantised weight for `LayerCalls`."""
+
+    def pack_weight(self, tensors: Any, format: str | None = None, **config: Any) -> PackedWeight:
+        """Packs one layer's quantised weight, once, for `linear` or `gated_linear`.
+
+        `format` is gptq, awq or compressed-tensors, with the layer's tensors by name and the
+        checkpoint's quantization_config. A format such as int4_g128 rounds an (N, K) array instead.
+        """
+        from ..quantization.weights import pack_weight
+
+        return PackedWeight(*pack_weight(tensors, format, config))
+
+
+def merged_rows_unit() -> int:
+    """What the rows of a merged gate and up weight must divide by, for each to start on a tile."""
+    from ..quantization.formats import TILE_ROWS
+
+    return 2 * TILE_ROWS
 
 
 def _operation(binary: Binary, format: str, layer: str, x: View, n: int, k: int) -> str:
@@ -14,12 +56,12 @@ def _operation(binary: Binary, format: str, layer: str, x: View, n: int, k: int)
         raise OperandError(f"shape: x is {x.shape} and the weight is {(n, k)}, so x needs K = {k}")
     if x.dtype not in ("bf16", "fp16"):
         raise UnsupportedError(f"dtype: x is {x.dtype}, and a packed weight takes bf16 or fp16")
-    if not layouts_of(binary, operation := operation_name(format, layer), x.dtype):
+    if not (kernels := find_kernels(binary, "quantized", x.dtype, weights=format, layer=layer)):
         raise UnsupportedError(
             f"variant: this library for {binary.arch} has no {layer} layer for {format} weights "
             f"and {x.dtype}; `scons sweep=quantized package` builds them for sm_90a and cpu"
         )
-    return operation
+    return kernels[0].operation
 
 
 @describes("quantized_linear")
@@ -27,8 +69,7 @@ def _linear(
     binary: Binary, arrays: Arrays, activation: object, kernel: str | None, options: str | None,
     format: str, n: int, k: int,
 ) -> Call:  # fmt: skip
-    """Its arrays are x, the packed weight, the bias, the residual and out."""
-    check_settings(Settings(kernel=kernel, options=options))
+    """The arrays are x, the packed weight, the bias, the residual and out."""
     code, x = activation_code(activation), arrays.view("x", 0)
     operation, shape = _operation(binary, format, "linear", x, n, k), (*x.shape[:-1], n)
     inputs = [rows_of(arrays, 0, "x"), arrays.view("weight", 1)]
@@ -42,19 +83,18 @@ def _gated(
     binary: Binary, arrays: Arrays, activation: object, kernel: str | None, options: str | None,
     format: str, n: int, k: int,
 ) -> Call:  # fmt: skip
-    """Its arrays are x, the gate's weight, the up's and out. With no up, the gate's holds both."""
-    check_settings(Settings(kernel=kernel, options=options))
+    """The arrays are x, the gate's weight, the up weight and out. The gate's may hold both."""
     code, x = activation_code(activation), arrays.view("x", 0)
     operation, gate = _operation(binary, format, "gated", x, n, k), arrays.view("gate_weight", 1)
     if arrays.has(2):
         up = arrays.view("up_weight", 2)
-    elif n % (2 * TILE_ROWS):
+    elif n % (unit := merged_rows_unit()):
         raise UnsupportedError(
-            f"shape: a merged packed weight needs a multiple of {2 * TILE_ROWS} rows, and this has "
+            f"shape: a merged packed weight needs a multiple of {unit} rows, and this has "
             f"{n}; pack its halves apart"
         )
     else:
-        n, gate = n // 2, gate._replace(shape=(n // (2 * TILE_ROWS), gate.shape[1]))
+        n, gate = n // 2, gate._replace(shape=(n // unit, gate.shape[1]))
         offset = 0 if is_symbolic(gate) else gate.shape[0] * gate.strides[0]
         up = gate._replace(address=gate.address + offset)
     c = as_matrix("out", arrays.output("out", 3, (*x.shape[:-1], n), x.dtype))

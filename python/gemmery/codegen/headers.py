@@ -17,7 +17,13 @@ def traits(kernel: Kernel, arch: Arch) -> str:
     values = {key: value for key, value in kernel.point.items() if key not in identity}
     if all(tile := kernel.family.tiling(kernel.point).tile[:2]):
         values["tiling"] = tile
-    return json.dumps(identity | values | kernel.operation.signature.traits(kernel.dtype))
+    description = {  # calls/kernels.py reads it
+        "kind": kernel.family.operation.kind or kernel.family.operation.name,
+        "dtype": kernel.dtype,
+        "variant": dict(kernel.operation.variant_values),
+        **kernel.operation.signature.traits(kernel.dtype),
+    }
+    return json.dumps(identity | values | {"description": description})
 
 
 def _registry_entry(kernel: Kernel) -> str:

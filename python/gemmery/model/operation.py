@@ -67,6 +67,7 @@ class Operation(ABC):
 
     # The rest serves an operation that has variants, each of which is an operation too.
 
+    kind = ""  # the name that calls find the variants by, if it is not this operation's own
     # This one's value of each variant parameter that rules, templates and restrictions may read.
     variant_values: Mapping[str, Value] = MappingProxyType({})
 

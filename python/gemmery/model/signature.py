@@ -114,5 +114,5 @@ class Signature(ABC):
         return ""
 
     def traits(self, dtype: str) -> dict[str, object]:
-        """What a kernel reports about its operation, besides the name."""
+        """The fields of a kernel's description that the name and the variant do not give."""
         return {}

@@ -1,4 +1,4 @@
-"""Puts a release into a PyTorch model. Only `summary` can be imported without PyTorch."""
+"""Puts a release into a PyTorch model. PyTorch is imported only when a function is called."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,7 @@ from ..runtime.errors import OperandError
 from .summary import Summary
 
 __all__ = ["Summary", "accelerate", "load_checkpoint"]
+KERNEL_KINDS = ("gemm", "gemm_layer", "attention", "quantized")  # those that a model can use
 
 
 def accelerate(
@@ -38,7 +39,7 @@ def accelerate(
             f"type: the library is a {type(library).__name__}; pass what gemmery.load returns"
         )
     if everywhere is None:
-        everywhere = any(part._is_batch_invariant for part in library._loaded_parts())
+        everywhere = any(part.is_batch_invariant for part in library._release.parts.values())
     return install(model, library, everywhere, quantize, quantization_config)
 
 

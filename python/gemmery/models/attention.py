@@ -12,12 +12,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..calls.attention import HEAD_DIMS, dtypes_of, operation_name
-from ..pickles import PickledByName
+from ..calls.attention import HEAD_DIMS, attention_kernels
+from ..calls.kernels import find_kernels
+from ..pickles import PickledByName, library_from
 from ..pytorch.custom_op import constant_when_compiling
 from ..pytorch.gradients import DTYPE_NAMES
 from ..runtime.errors import DeviceError
-from ..runtime.origins import library_from
 from .bytecode import forward_code, name_of
 from .products import Router, computed_in, is_intercepted, is_served, part_on
 from .summary import LayerUse
@@ -40,8 +40,7 @@ def head_dim_of(module: Any) -> int:
 
 
 def has_attention(library: Any) -> bool:
-    traits = (each for part in library._loaded_parts() for each in part._binary.traits.values())
-    return any(each["operation"].startswith("attention_h") for each in traits)
+    return any(find_kernels(part.binary, "attention") for part in library._release.parts.values())
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,14 +55,13 @@ def _routed(
     if head_dim not in HEAD_DIMS:
         return "", f"its heads are {head_dim} wide, and not 64 or 128"
     name = DTYPE_NAMES.get(dtype, "")
-    operation = operation_name(
-        head_dim, kind == "causal", "contiguous" if kind == "decode" else "none"
-    )
-    if name not in dtypes_of(part._binary, operation):
-        return "", f"the release has no {operation} for {name or dtype}"
+    cache = "contiguous" if kind == "decode" else "none"
+    kernels = attention_kernels(part.binary, head_dim, kind == "causal", cache)
+    if not (operation := next((each.operation for each in kernels if each.dtype == name), "")):
+        return "", f"the release has no {kind} attention of that width for {name or dtype}"
     logs = [
         math.log(choice["speedup"])
-        for choice in part._choices
+        for choice in part.choices
         if (choice.get("operation"), choice["dtype"]) == (operation, name) and choice.get("speedup")
     ]
     if not logs and not everywhere:

@@ -20,8 +20,7 @@ from .linears import (
     obstacle_in,
     product_of,
 )
-from .packed_layers import PackedLinear
-from .packer import activation_like, pack_layers
+from .packed_layers import PackedLinear, activation_like, needs_packing
 from .products import Product, Route, Router, part_on, route_in
 from .summary import EVERY_COUNT, LayerUse, Summary
 
@@ -127,13 +126,19 @@ def install(
     model: Any, library: Any, everywhere: bool, quantize: str | None, config: Any
 ) -> Summary:
     """It replaces any earlier release in the model."""
-    packing = pack_layers(model, library, quantize, config)
+    packing = None
+    if quantize is not None or any(map(needs_packing, model.modules())):
+        from .packer import pack_layers  # A wheel with no quantised kernels lacks it.
+
+        packing = pack_layers(model, library, quantize, config)
     for module in model.modules():
         _detach(module)
-    packing.apply()
+    if packing:
+        packing.apply()
+    not_rounded = packing.not_rounded if packing else {}
     layers = tuple(
-        replace(use, product=f"{use.product}, not rounded since {packing.not_rounded[use.name]}")
-        if use.name in packing.not_rounded
+        replace(use, product=f"{use.product}, not rounded since {not_rounded[use.name]}")
+        if use.name in not_rounded
         else use
         for use in _install_in(model, Router(library, everywhere))
     )
@@ -141,7 +146,8 @@ def install(
     changed = weakref.WeakSet(module for module in model.modules() if "_gemmery" in vars(module))
 
     def undo() -> None:
-        packing.undo()  # This may refuse, so it goes first.
+        if packing:
+            packing.undo()  # This may refuse, so it goes first.
         for module in changed:
             _detach(module)
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from ..calls.quantized import PackedWeight
 from ..pickles import PickledByName
 from ..pytorch.repeats import repeat
 from ..pytorch.tensors import PLAIN_TYPES
-from ..quantization.formats import PackedWeight
 from .bytecode import name_of
 from .classes import is_ordinary, original_class
 from .packed_layers import PackedLinear, QuantizedLinear

@@ -7,13 +7,39 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..calls.layers import layouts_of
+from ..calls.kernels import find_kernels
+from ..calls.quantized import PackedWeight
 from ..pickles import PickledByName
 from ..pytorch.gradients import DTYPE_NAMES
 from ..pytorch.rules import autocast_dtype
-from ..quantization.formats import PackedWeight, operation_name
 from ..runtime.errors import LoadError, OperandError, UnsupportedError
 from .pretrained import extend_save_pretrained
+
+# A layer that has one of these tensors is quantised.
+QUANTIZED_TENSORS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+
+
+def stored_tensors(module: Any) -> dict[str, Any]:
+    """The module's own tensors that a checkpoint would store, by name."""
+    named = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return {name: x for name, x in named if name not in module._non_persistent_buffers_set}
+
+
+def needs_packing(module: Any) -> bool:
+    """Whether the module holds a quantised weight as a checkpoint stores it."""
+    tensors = stored_tensors(module)
+    # An uncompressed layer that compressed-tensors loaded quantises itself in its forward.
+    weight = tensors.get("weight")
+    is_dense = weight is not None and weight.is_floating_point() and weight.itemsize > 1
+    is_quantized = not is_dense and any(name in tensors for name in QUANTIZED_TENSORS)
+    return is_quantized or isinstance(module, StoredLinear)
+
+
+def activation_like(model: Any) -> Any:
+    """An empty tensor with the device and the dtype that a packed layer's inputs will have."""
+    tensors = [*model.parameters(), *model.buffers(), torch.empty(0)]
+    dtype = next((t.dtype for t in tensors if t.dtype in DTYPE_NAMES), torch.bfloat16)
+    return torch.empty(0, dtype=dtype, device=tensors[0].device)
 
 
 def _refuse_write() -> NoReturn:
@@ -29,12 +55,12 @@ def _refuse_call() -> NoReturn:
 
 def kernel_dtypes(library: Any, format: str) -> list[Any]:
     """The activations' dtypes for which the release has a linear layer of that format."""
-    operation, parts = operation_name(format, "linear"), library._loaded_parts()
-    return [
-        dtype
-        for dtype, name in DTYPE_NAMES.items()
-        if any(layouts_of(part._binary, operation, name) for part in parts)
-    ]
+    held = {
+        kernel.dtype
+        for part in library._release.parts.values()
+        for kernel in find_kernels(part.binary, "quantized", weights=format, layer="linear")
+    }
+    return [dtype for dtype, name in DTYPE_NAMES.items() if name in held]
 
 
 class ReadOnlyWeight(torch.Tensor):  # type: ignore[misc]

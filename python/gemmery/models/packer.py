@@ -8,17 +8,23 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..calls.quantized import PackedWeight
 from ..pytorch.gradients import DTYPE_NAMES
-from ..quantization.checkpoints import is_uncompressed
-from ..quantization.formats import FORMATS, PackedWeight
+from ..quantization.formats import FORMATS
 from ..quantization.packing import Source, pack
 from ..quantization.weights import source_of
 from ..runtime.errors import GemmeryError, OperandError, UnsupportedError
 from .classes import original_class
 from .linears import is_linear, obstacle_in, weight_of
-from .packed_layers import PackedLinear, StoredLinear, convert_layer, kernel_dtypes
+from .packed_layers import (
+    PackedLinear,
+    activation_like,
+    convert_layer,
+    kernel_dtypes,
+    needs_packing,
+    stored_tensors,
+)
 
-MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 # The reader for each `quant_method`. Those of 8-bit and 4-bit floats share their tensors' names.
 _READERS = {"gptq": "gptq", "awq": "awq"} | dict.fromkeys(
     ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8"), "compressed-tensors"
@@ -33,12 +39,6 @@ _READABLE_LAYERS = {
         *("torch_aten_kernel", "torch_aten_kernel_awq", "torch_fused", "torch_fused_awq"),
     ),
 }
-
-
-def _tensors_of(module: Any) -> dict[str, Any]:
-    """Those that a checkpoint would store, without the tables that a kernel keeps beside them."""
-    named = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    return {name: x for name, x in named if name not in module._non_persistent_buffers_set}
 
 
 def _refuse_rearranged(module: Any) -> None:
@@ -59,13 +59,6 @@ def _is_offloaded(module: Any) -> bool:
     """Whether Hugging Face's accelerate keeps the module's tensors elsewhere between calls."""
     hook = getattr(module, "_hf_hook", None)
     return any(getattr(each, "offload", False) for each in getattr(hook, "hooks", [hook]))
-
-
-def activation_like(model: Any) -> Any:
-    """An empty tensor with the device and the dtype that a packed layer's inputs will have."""
-    tensors = [*model.parameters(), *model.buffers(), torch.empty(0)]
-    dtype = next((t.dtype for t in tensors if t.dtype in DTYPE_NAMES), torch.bfloat16)
-    return torch.empty(0, dtype=dtype, device=tensors[0].device)
 
 
 def reader_for(config: Mapping[str, Any]) -> str | None:
@@ -100,7 +93,7 @@ def _config_of(model: Any, name: str, given: Any) -> dict[str, Any]:
 def _checkpoint_of(module: Any, config: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
     """The arguments of `source_of`. What a library's own layer says of itself comes first."""
     _refuse_rearranged(module)
-    tensors, method = _tensors_of(module), reader_for(config)
+    tensors, method = stored_tensors(module), reader_for(config)
     if "qweight" not in tensors:
         if (scheme := getattr(module, "quantization_scheme", None)) is not None:
             config = {**config, "config_groups": {"": scheme}}
@@ -221,7 +214,7 @@ def _moved(attributes: dict[str, Any], device: Any) -> dict[str, Any]:
 def _pack_layer(module: Any, library: Any, source: Source) -> PackedWeight:
     needed = [getattr(module, name, 0) for name in ("out_features", "in_features")]
     if all(needed) and list(source.shape) != needed:
-        largest = max(_tensors_of(module).items(), key=lambda item: item[1].numel())[0]
+        largest = max(stored_tensors(module).items(), key=lambda item: item[1].numel())[0]
         raise OperandError(
             f"shape: {largest} holds a weight of {source.shape}, and the layer is {tuple(needed)}"
         )
@@ -241,10 +234,7 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
     packing, kept_dense = Packing(model), _kept_dense(model) if quantize else {}
     sources: dict[tuple[str, Any], str | None] = {}  # the format to round to, for each layer
     for name, module in model.named_modules():
-        tensors = _tensors_of(module)
-        # An uncompressed layer that compressed-tensors loaded quantises itself in its forward.
-        is_quantized = any(mark in tensors for mark in MARKS) and not is_uncompressed(tensors)
-        if is_quantized or isinstance(module, StoredLinear):
+        if needs_packing(module):
             sources[name, module] = None
         elif quantize and _is_roundable(module):
             if reason := kept_dense.get(module) or _why_not_rounded(module, quantize, holders):
@@ -255,7 +245,7 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
         warnings.warn("quantize: no layer is rounded, and the summary says why", stacklevel=4)
     usual_dtype = activation_like(model).dtype
     for (name, module), format in sources.items():
-        held = _tensors_of(module).values()
+        held = stored_tensors(module).values()
         try:
             if _is_offloaded(module) or any(tensor.is_meta for tensor in held):
                 raise UnsupportedError(

@@ -8,16 +8,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ..calls.layers import layouts_of
-from ..pickles import PickledByName
+from ..calls.kernels import find_kernels
+from ..calls.quantized import PackedWeight
+from ..pickles import PickledByName, library_from
 from ..pytorch.coverage import Ranges, Span, spans, winning_ranges
 from ..pytorch.custom_op import constant_when_compiling, is_transformed
 from ..pytorch.gradients import DTYPE_NAMES, is_among
 from ..pytorch.rules import autocast_dtype
 from ..pytorch.tensors import PLAIN_TYPES, check_device
-from ..quantization.formats import FORMATS, PackedWeight, operation_name
 from ..runtime.errors import DeviceError
-from ..runtime.origins import library_from
+from ..runtime.release import Release
 from .summary import EVERY_COUNT
 
 # Tracers put the last two in the place of plain tensors. Other subclasses have their own products.
@@ -45,12 +45,8 @@ class Product(NamedTuple):
         return tuple(word for word in words if word not in ("", "none"))
 
     @property
-    def operations(self) -> tuple[str, ...]:
-        """Those that can compute it, with the preferred one first."""
-        if self.layout in FORMATS:
-            return (operation_name(self.layout, self.layer),)
-        is_plain = self.layer == "linear" and not self.fusion
-        return (f"gemm_{self.layer}", *["gemm"] * is_plain)
+    def is_packed(self) -> bool:
+        return self.layout not in ("rcr", "rrr")
 
 
 class Route(NamedTuple):
@@ -61,24 +57,26 @@ class Route(NamedTuple):
     rows: Ranges
 
 
-def route_in(part: Any, product: Product, dtype: str, everywhere: bool) -> Route:
-    routes = []
-    for operation in product.operations:
-        layouts = layouts_of(part._binary, operation, dtype)
-        if layouts and product.layout in FORMATS:
-            return Route(operation, [], EVERY_COUNT)
-        if product.layout in layouts:
-            sizes = (None, product.n, product.k)
-            tuned = spans(part._choices, operation, dtype, product.layout, sizes, product.fusion)
-            rows = EVERY_COUNT if everywhere else winning_ranges(tuned)
-            routes.append(Route(operation, tuned, rows))
+def route_in(part: Release, product: Product, dtype: str, everywhere: bool) -> Route:
+    """The best route among the layer's own kernels and, if nothing is fused, the plain GEMMs."""
+    binary, layer, layout = part.binary, product.layer, product.layout
+    if product.is_packed:
+        kernels = find_kernels(binary, "quantized", dtype, weights=layout, layer=layer)
+        return Route(kernels[0].operation, [], EVERY_COUNT) if kernels else Route("", [], ())
+    kernels = find_kernels(binary, "gemm_layer", dtype, layer=layer, output=dtype, scales="")
+    if layer == "linear" and not product.fusion:
+        kernels += find_kernels(binary, "gemm", dtype)
+    routes, sizes = [], (None, product.n, product.k)
+    for operation in dict.fromkeys(each.operation for each in kernels if each.layout == layout):
+        tuned = spans(part.choices, operation, dtype, layout, sizes, product.fusion)
+        routes.append(Route(operation, tuned, EVERY_COUNT if everywhere else winning_ranges(tuned)))
     return max(routes, key=lambda r: (bool(r.rows), bool(r.spans)), default=Route("", [], ()))
 
 
-def part_on(library: Any, device: Any) -> Any:
+def part_on(library: Any, device: Any) -> Release:
     """The one arch's release that serves the device. It raises DeviceError if there is none."""
-    part = library._part_on(device)
-    check_device(part._binary, device)
+    part: Release = library._release.part_on(device)
+    check_device(part.binary, device)
     return part
 
 
@@ -136,7 +134,7 @@ class Router(PickledByName):
         """In some dtype, on some device: a model may be moved after it is accelerated."""
         return any(
             route_in(part, product, dtype, self.everywhere).rows
-            for part in self.library._loaded_parts()
+            for part in self.library._release.parts.values()
             for dtype in DTYPE_NAMES.values()
         )
 

@@ -21,8 +21,13 @@ from ..quantization.formats import FORMATS
 from ..quantization.settings import config_for
 from ..runtime.errors import LoadError
 from .linears import is_linear, weight_of
-from .packed_layers import DividedActivation, PackedLinear, StoredLinear, convert_layer
-from .packer import MARKS
+from .packed_layers import (
+    QUANTIZED_TENSORS,
+    DividedActivation,
+    PackedLinear,
+    StoredLinear,
+    convert_layer,
+)
 from .pretrained import METHOD, VERSION, format_in
 
 Tensors = dict[str, Any]
@@ -71,7 +76,11 @@ def _by_module(model: Any, tensors: Tensors) -> dict[str, Tensors]:
     for key, tensor in tensors.items():
         owner, _, name = key.rpartition(".")
         weight, is_converted = renamed(f"{owner}.weight")
-        if name in (*MARKS, "packed_weight") and is_converted and f"{owner}.weight" not in own:
+        if (
+            name in (*QUANTIZED_TENSORS, "packed_weight")
+            and is_converted
+            and f"{owner}.weight" not in own
+        ):
             what = (
                 "a mixture of experts"
                 if "experts" in key
@@ -88,12 +97,13 @@ def _by_module(model: Any, tensors: Tensors) -> dict[str, Tensors]:
 
 def _is_quantized(owner: str, tensors: Tensors) -> bool:
     names = tensors.keys() - {"weight", "bias", *ACTIVATION_SCALES}
-    if not names.isdisjoint((*MARKS, "packed_weight")):
+    if not names.isdisjoint((*QUANTIZED_TENSORS, "packed_weight")):
         return True
     if names:
         raise LoadError(
             f"checkpoint: {owner} holds {', '.join(sorted(names))}, which are not the whole "
-            f"tensors of GPTQ, AWQ or compressed-tensors: it has none of {', '.join(MARKS)}"
+            "tensors of GPTQ, AWQ or compressed-tensors: it has none of "
+            + ", ".join(QUANTIZED_TENSORS)
         )
     return False
 

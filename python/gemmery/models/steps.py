@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ..calls.quantized import merged_rows_unit
 from ..pytorch.repeats import repeat
-from ..quantization.formats import TILE_ROWS
 from .assumptions import Assumptions
 from .linears import has_usual_shapes, layout_with, parameters_of, trained_by_pytorch, weight_of
 from .packed_layers import PackedLinear
@@ -77,8 +77,7 @@ class FusedStep:
             if gate.bias is not None or up.bias is not None:
                 return False
             shape = weight_of(gate).shape
-            # Each half of a merged weight that is packed must start on a tile.
-            unit = 2 * TILE_ROWS if type(gate) is PackedLinear else 2
+            unit = merged_rows_unit() if type(gate) is PackedLinear else 2
             if shape != weight_of(up).shape or (len(children) == 1 and shape[0] % unit):
                 return False
         if self.residual is None:

@@ -23,6 +23,7 @@ class Elementwise(MatrixOperation):
     op: str = "convert"
     output: str = "fp32"
 
+    kind = "elementwise"
     dtypes = _TYPES
     layouts = ("rrr",)
     synonyms = (("rrrr", "rrr"),)
@@ -34,6 +35,10 @@ class Elementwise(MatrixOperation):
     @property
     def inputs(self) -> int:
         return 2 if self.op == "add" else 1
+
+    @property
+    def variant_values(self) -> Mapping[str, Value]:  # type: ignore[override]
+        return {"op": self.op, "output": self.output}
 
     def variant_parameters(self, ops: Mapping[str, Op]) -> tuple[Parameter, ...]:
         return Parameter("op", "convert", tuple(_FUNCTORS)), Parameter("output", choices=_TYPES)

@@ -19,9 +19,8 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils.flop_counter import register_flop_formula
 
-from ..pickles import OPERATOR_NAMESPACE
+from ..pickles import OPERATOR_NAMESPACE, library_from
 from ..runtime.errors import OperandError
-from ..runtime.origins import library_from
 from ..runtime.plans import Arrays, describe
 from .gradients import GRADIENTS, kept_for_backward
 from .repeats import is_watched, repeat
@@ -133,7 +132,7 @@ def _refuse_misfits(
             raise OperandError(f"type: an output of {name} has the negative bit set")
     if not sound:
         arrays = Arrays(view_without_address, tensors)
-        describe(library._binary_for(tensors[0]), name, arrays, settings)
+        describe(library._release.binary_for(tensors[0]), name, arrays, settings)
         raise OperandError(f"type: {name} takes dense tensors, and numbers and text as settings")
 
 
@@ -230,7 +229,10 @@ def _launch_into(read: Sequence[Any], outputs: Sequence[Any], text: str) -> None
 
 
 def _described(recipe: Recipe, placed: Sequence[Any]) -> Arrays:
-    binary, arrays = recipe.library._binary_for(placed[0]), Arrays(view_without_address, placed)
+    binary, arrays = (
+        recipe.library._release.binary_for(placed[0]),
+        Arrays(view_without_address, placed),
+    )
     describe(binary, recipe.name, arrays, recipe.settings)
     check_device(binary, placed[0].device)
     return arrays

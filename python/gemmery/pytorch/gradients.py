@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..calls.layers import activation_named
-from ..quantization.formats import PackedWeight
+from ..calls.gemm_abi import activation_named
+from ..calls.quantized import PackedWeight
 from ..runtime.errors import DeviceError, OperandError
 from .coverage import Ranges, spans, winning_ranges
 
@@ -57,7 +57,7 @@ def _dense(matrix: Any) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _gemm_ranges(library: Any, device: Any, dtype: Any, layout: str, *sizes: int | None) -> Ranges:
     try:
-        choices = library._part_on(device)._choices
+        choices = library._release.part_on(device).choices
     except DeviceError:
         return ()
     return winning_ranges(spans(choices, "gemm", DTYPE_NAMES.get(dtype, ""), layout, sizes))

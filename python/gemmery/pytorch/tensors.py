@@ -1,7 +1,7 @@
 """Launches on PyTorch's plain tensors, in place and on the current stream.
 
 Eager calls on small matrices are bound by the host, so `launch_if_plain` and `launch_plan` are
-written for speed. All that needs PyTorch's dispatcher is in `torch_operator`.
+written for speed. Whatever needs PyTorch's dispatcher is in `custom_op`.
 """
 
 import sys
@@ -14,7 +14,7 @@ import torch
 from ..runtime.abi import Binary, View
 from ..runtime.dtypes import DTYPES, dtype_named
 from ..runtime.errors import DeviceError, OperandError, refuse_kind
-from ..runtime.plans import ALIGNMENT_BITS, Plan, plans
+from ..runtime.plans import ALIGNMENT_BITS, Plan, first_scalars, plans
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _WIDEST_ELEMENT = 8
@@ -57,7 +57,9 @@ def check_device(binary: Binary, device: Any) -> None:
         raise DeviceError(f"device: this PyTorch is for {built}, and the library for {binary.arch}")
 
 
-def writing(binary: Binary, first: Any, outputs: Sequence[Any]) -> AbstractContextManager[Any]:
+def planning_context(
+    binary: Binary, first: Any, outputs: Sequence[Any]
+) -> AbstractContextManager[Any]:
     check_device(binary, first.device)
     return torch.cuda.device(first.device) if first.is_cuda else nullcontext()
 
@@ -70,17 +72,17 @@ def launch_if_plain(
     settings: tuple[Any, ...],
     dispatched: bool = False,
 ) -> list[Any] | None:
-    """Gives the tensors that the call wrote, or None if one of them needs the dispatcher.
+    """Launches a call and returns its outputs, or None if a tensor needs PyTorch's dispatcher.
 
-    With `dispatched`, the dispatcher has already dealt with all that is special about them.
+    With `dispatched`, the dispatcher has already dealt with whatever is special about the tensors.
     """
-    tracking = _is_grad_enabled()
-    facts: list[Any] = [library, name, settings]
+    tracking, split = _is_grad_enabled(), first_scalars.get(name)
+    key_parts: list[Any] = [library, name, settings[:split] if split else settings]
     addresses = []
     try:
         for tensor in tensors:
             if tensor is None:
-                facts.append(None)
+                key_parts.append(None)
                 addresses.append(0)
                 continue
             if not dispatched and (
@@ -99,20 +101,22 @@ def launch_if_plain(
                 return None
             addresses.append(address)
             alignment = address & ALIGNMENT_BITS
-            facts += tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride(), alignment
-        key = tuple(facts)
+            key_parts += tensor.get_device(), tensor.dtype, tensor.shape, tensor.stride(), alignment
+        key = tuple(key_parts)
         plan = plans.by_key.get(key)
-    except (RuntimeError, TypeError):  # It has no strides, or a setting has the wrong type.
+    except (RuntimeError, TypeError):  # A tensor has no strides, or a setting is unhashable.
         if dispatched:
             _plan(library, name, tensors, written, settings)  # names the one at fault
             raise
         return None
     if plan is None:
         plan = plans.add(key, _plan(library, name, tensors, written, settings))
+    if split:
+        plan.scalars = settings[split:]
     plans.last_launch = plan, addresses
     copies = plan.copied and _copy_inputs(plan, tensors, addresses)
     made = launch_plan(plan, tensors[0].get_device(), addresses)
-    del copies  # They had to live until the launch.
+    del copies  # The copies had to live until the launch.
     return made if len(made) == len(written) == 1 else _outputs(plan, tensors, made, written)
 
 
@@ -140,12 +144,12 @@ def _outputs(
 def _plan(
     library: Any, name: str, tensors: Sequence[Any], written: Sequence[int], settings: Sequence[Any]
 ) -> Plan:
-    adapter, binary = sys.modules[__name__], library._binary_for(tensors[0])
+    adapter, binary = sys.modules[__name__], library._release.binary_for(tensors[0])
     return Plan(adapter, binary, name, tensors, written, settings)
 
 
 def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
-    """Gives the outputs that it made, and adds their addresses. `gpu` is -1 on the cpu."""
+    """Launches a plan, and returns the outputs that it allocated. `gpu` is -1 on the cpu."""
     if gpu < 0:
         empty, stream = _empty_on_cpu, 0
     elif gpu == torch._C._cuda_getDevice():
@@ -154,6 +158,8 @@ def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
         with torch.cuda.device(gpu):
             return launch_plan(plan, gpu, addresses)
 
+    if plan.scalars:
+        plan.apply_scalars()
     made = []
     for position, shape, strides, dtype, zeroed in plan.new:
         made.append(output := empty(shape, strides, dtype))
@@ -165,7 +171,7 @@ def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
     if gpu < 0 and call.threads != _get_num_threads():
         call.plan(_get_num_threads())
     if call.workspace_bytes:
-        # It comes from PyTorch's allocator on each call: a kept one would race between streams.
+        # The workspace is allocated for each call, since a kept one would race between streams.
         workspace = empty((call.workspace_bytes,), (1,), torch.uint8)
         call.launch(stream, workspace.data_ptr())
     else:

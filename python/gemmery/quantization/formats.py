@@ -1,6 +1,6 @@
 """The formats that kernels take. kernels/common/packed.hpp describes their layout."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 TILE_ROWS, RECORD_DEPTH = 64, 128
 FACTOR_BYTES = 4 * TILE_ROWS
@@ -32,19 +32,3 @@ FORMATS = {
     "mxfp4": Format("e2m1", "e8m0", 32),
     "nvfp4": Format("e2m1", "e4m3", 16),
 }
-
-
-def operation_name(format: str, layer: str) -> str:
-    return f"quantized_{format}_{layer}"
-
-
-class PackedWeight(NamedTuple):
-    """What `Library.pack_weight` returns, to be passed in place of an (N, K) weight."""
-
-    array: Any  # of bytes
-    format: str
-    shape: tuple[int, int]
-
-    def to(self, device: Any) -> "PackedWeight":
-        """For one that was packed from PyTorch's tensors."""
-        return self._replace(array=self.array.to(device=device))

@@ -1,4 +1,4 @@
-"""`pack_weight`: from any framework's tensors, through the host, and back to their device."""
+"""Packs any framework's tensors on the host, and returns the result to their device."""
 
 import sys
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ import numpy as np
 from ..runtime.dtypes import numpy_type
 from ..runtime.errors import OperandError, UnsupportedError
 from .checkpoints import READERS, read_checkpoint
-from .formats import FORMATS, PackedWeight
+from .formats import FORMATS
 from .packing import Array, Source, pack
 from .rounding import round_to_nearest
 
@@ -26,7 +26,7 @@ def _on_host(tensor: Any) -> Array:
 
 
 def source_of(tensors: Any, format: str, config: Mapping[str, Any]) -> Source:
-    """It checks all but the values, and does none of the work."""
+    """A reader of the weight's rows. All but the values is checked, and nothing is read yet."""
     name = str(getattr(format, "value", format)).lower().replace("_tensors", "-tensors")
     if name in FORMATS:
         if isinstance(tensors, Mapping) or config:
@@ -42,8 +42,13 @@ def source_of(tensors: Any, format: str, config: Mapping[str, Any]) -> Source:
     return read_checkpoint(arrays, name, config)
 
 
-def pack_weight(tensors: Any, format: str | None, config: Mapping[str, Any]) -> PackedWeight:
-    """A whole `quantization_config` may be given, whose own `format` names only a variety."""
+def pack_weight(
+    tensors: Any, format: str | None, config: Mapping[str, Any]
+) -> tuple[Any, str, tuple[int, int]]:
+    """Returns the packed bytes, their format and the weight's shape.
+
+    `config` may be a whole `quantization_config`, whose own `format` only names a sub-format.
+    """
     if config.get("quant_method") and format not in (*READERS, *FORMATS):
         format, config = config["quant_method"], {**config, "format": format}
     source = source_of(tensors, format or "none", config)
@@ -55,4 +60,4 @@ def pack_weight(tensors: Any, format: str | None, config: Mapping[str, Any]) -> 
     elif hasattr(like, "__cuda_array_interface__"):
         with like.device:
             array = sys.modules["cupy"].asarray(array)
-    return PackedWeight(array, source.format, source.shape)
+    return array, source.format, source.shape

@@ -1,27 +1,31 @@
-"""The archive and the wheel. Nothing in them depends on the time, the user or the folder."""
+"""A release's archive and wheel. Nothing in them depends on the time, the user or the folder."""
 
 import base64
 import gzip
 import hashlib
 import io
+import json
 import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from gemmery import models
+from gemmery.calls.kernels import read_kernels
 from gemmery.locations import PACKAGE
 from gemmery.release.contents import LICENSES
 from gemmery.release.identity import Identity
 from gemmery.release.manylinux import WheelPlatform
 from gemmery.release.rendering import render
 
-_PARTS = (
-    *("runtime/*", "calls/*", "pytorch/*", "models/*", "quantization/*"),
-    *("library", "frameworks", "pickles"),
-)
+# The source that a wheel carries: always, for a model's layers, and for quantised kernels.
+_CORE = ("library.py", "frameworks.py", "pickles.py", "runtime", "calls", "pytorch")
+_MODELS = ("models",)
+_QUANTIZATION = ("quantization", "models/checkpoints.py", "models/packer.py", "models/quantizer.py")
+WHEEL_SOURCES = (*_CORE, *_MODELS, *_QUANTIZATION)
 _EPOCH = 315532800  # 1980, the earliest date that a zip file holds
 
 
@@ -36,11 +40,12 @@ def make_archive(release: Identity, files: Mapping[str, bytes]) -> bytes:
 
 
 def make_wheel(release: Identity, files: Mapping[str, bytes], platform: WheelPlatform) -> bytes:
-    """It carries its own copy of the runtime, so its users need no Gemmery."""
+    """A wheel of the release and the parts of Gemmery that call it, so users need no Gemmery."""
     package, info = release.name, f"{release.wheel_stem}.dist-info"
     members = {f"{package}/__init__.py": render("module.py", release=release).encode()}
-    members[f"{package}/_gemmery/__init__.py"] = b""
-    for source in sorted(path for part in _PARTS for path in PACKAGE.glob(f"{part}.py")):
+    sources, left_out = _sources_for(files)
+    members[f"{package}/_gemmery/__init__.py"] = render("parts.py", left_out=left_out).encode()
+    for source in sources:
         members[f"{package}/_gemmery/{source.relative_to(PACKAGE)}"] = source.read_bytes()
     members |= {f"{package}/release/{name}": files[name] for name in sorted(files)}
     members |= {f"{package}/release/{name}": data for name, data in platform.carried.items()}
@@ -60,6 +65,24 @@ def make_wheel(release: Identity, files: Mapping[str, bytes], platform: WheelPla
     return buffer.getvalue()
 
 
+def source_files(parts: Iterable[str]) -> list[Path]:
+    """The files of these modules and packages, without their subpackages."""
+    patterns = (part if part.endswith(".py") else f"{part}/*.py" for part in parts)
+    return sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
+
+
+def _sources_for(files: Mapping[str, bytes]) -> tuple[list[Path], list[str]]:
+    """The source files that the release's kernels need, and the modules that are left out."""
+    manifests = (json.loads(files[name]) for name in files if Path(name).name == "manifest.json")
+    kinds = {kernel.kind for each in manifests for kernel in read_kernels(each.get("kernels", {}))}
+    left_out = [
+        *(_MODELS if kinds.isdisjoint(models.KERNEL_KINDS) else ()),
+        *(_QUANTIZATION if "quantized" not in kinds else ()),
+    ]
+    carried = set(source_files(WHEEL_SOURCES)) - set(source_files(left_out))
+    return sorted(carried), [part.removesuffix(".py").replace("/", ".") for part in left_out]
+
+
 def is_whole_wheel(path: Path) -> bool:
     with suppress(OSError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(path) as wheel:
         return wheel.testzip() is None
@@ -67,7 +90,7 @@ def is_whole_wheel(path: Path) -> bool:
 
 
 def own_wheels(release: Identity, dist: Path) -> list[Path]:
-    """The whole wheels of this very release that no tool has rewritten, retagged or renamed."""
+    """This release's intact wheels in `dist` that no tool has rewritten, retagged or renamed."""
 
     def is_own(path: Path) -> bool:
         with suppress(KeyError), zipfile.ZipFile(path) as wheel:

@@ -13,7 +13,7 @@ from gemmery.release.manylinux import WheelPlatform, wheel_platform
 from gemmery.release.reading import MANIFEST, Release
 from gemmery.release.rendering import render
 from gemmery.runtime.abi import ABI_VERSION
-from gemmery.runtime.loader import MERGED_FORMAT
+from gemmery.runtime.loader import RELEASE_FORMAT
 from gemmery.runtime.processor import INSTRUCTION_SETS
 from gemmery.runtime.requirements import numbers_of
 
@@ -33,7 +33,7 @@ def merge(releases: Sequence[Release], name: str = "", version: str = "") -> Mer
     identity = Identity.of(name or _shared_name(parts), version, parts[0].arch)
     identity = replace(identity, target="-".join(part.target for part in parts))
     manifest = {
-        "format": MERGED_FORMAT,
+        "format": RELEASE_FORMAT,
         "abi": ABI_VERSION,
         "name": identity.name,
         "version": identity.version,

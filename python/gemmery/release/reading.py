@@ -15,7 +15,7 @@ from gemmery.errors import InputError
 from gemmery.runtime.abi import ABI_VERSION
 from gemmery.runtime.elf import read_library
 from gemmery.runtime.fingerprints import is_only_rewritten
-from gemmery.runtime.loader import MERGED_FORMAT, RELEASE_FORMAT, release_folder
+from gemmery.runtime.loader import RELEASE_FORMAT, release_folder
 
 MANIFEST = "manifest.json"
 _Read = Callable[[str], bytes]
@@ -46,7 +46,7 @@ def read_releases(source: Path) -> list[Release]:
         manifest = json.loads(read(MANIFEST))
         if "archs" not in manifest:
             return [_release(source, read, "")]
-        _require_known("format", manifest["format"], MERGED_FORMAT)
+        _require_known("format", manifest["format"], RELEASE_FORMAT)
         identity = str(manifest["name"]), str(manifest["version"])
         return [_release(source, read, f"{target}/", identity) for target in manifest["archs"]]
     except InputError as error:

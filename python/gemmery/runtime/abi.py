@@ -1,4 +1,4 @@
-"""gemmery.h through ctypes."""
+"""The C ABI of gemmery.h, through ctypes."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ _ERRORS: dict[int, type[GemmeryError]] = {1: UnsupportedError, 2: OperandError, 
 
 
 class View(NamedTuple):
-    """An operand. Strides count elements."""
+    """An operand's address, type and geometry. Strides count elements."""
 
     address: int
     dtype: str
@@ -25,7 +25,7 @@ class View(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """What a library would run for a call."""
+    """The kernel and the options that a library would run for a call."""
 
     kernel: str
     options: str
@@ -89,13 +89,13 @@ def _arguments_type(scalars: tuple[tuple[str, str], ...]) -> type[ctypes.Structu
 
 
 def declared_arguments(dtypes: Mapping[str, str], values: Mapping[str, float]) -> ctypes.Structure:
-    """The struct of an operation that has these scalars, in this order."""
+    """The argument struct of an operation that has these scalars, in this order."""
     struct = _arguments_type(tuple(dtypes.items()))
     return struct(ctypes.sizeof(struct), **values)
 
 
 class Binary:
-    """A loaded shared library. It stays loaded: a captured graph may still hold its kernels."""
+    """A shared library. Unloading is never safe, since a captured graph may hold its kernels."""
 
     def __init__(self, path: str) -> None:
         try:
@@ -127,7 +127,7 @@ class PlannedCall:
         operands: Sequence[View],
         arguments: ctypes.Structure | None = None,
         *,
-        operation: str = "gemm",
+        operation: str | None = None,
         kernel: str | None = None,
         options: str | None = None,
     ) -> None:
@@ -145,35 +145,47 @@ class PlannedCall:
         self._call = call = _Call(
             operand_count=len(operands),
             operands=ctypes.addressof(tensors),
-            operation=operation.encode(),
+            operation=None if operation is None else operation.encode(),
             args=None if arguments is None else ctypes.addressof(arguments),
             kernel=None if kernel is None else kernel.encode(),
             options=None if options is None else options.encode(),
         )
         call.size = stated_size(call, _FIRST_CALL_SIZE)
+        self._requested = call.kernel, call.options
+        self._choice = _Choice(size=stated_size(_Choice(), _FIRST_CHOICE_SIZE))
         self._reference = ctypes.byref(call)
         self._run = binary.dll.gemmery_run
         self.plan()
 
     def plan(self, threads: int | None = None) -> None:
-        """Sizes the workspace. A later plan keeps the first one's kernel and options.
+        """Sizes the workspace. The first plan also chooses the kernel and its options.
 
-        On the cpu the size depends on OpenMP's number of threads, which is noted if it is given.
+        On the cpu the size depends on OpenMP's number of threads, which `threads` records.
         """
-        call, choice = self._call, _Choice()
-        choice.size = stated_size(choice, _FIRST_CHOICE_SIZE)
+        call, choice = self._call, self._choice
         if status := self._binary.dll.gemmery_plan(self._reference, ctypes.byref(choice)):
             raise self._binary.error(status)
-        self.threads, self.workspace_bytes = threads, choice.workspace_bytes
+        self.threads = threads
+        self.workspace_bytes = call.workspace_bytes = choice.workspace_bytes
         call.kernel, call.options = choice.kernel, choice.options
-        call.workspace_bytes = choice.workspace_bytes
-        self.choice = Choice(
-            choice.kernel.decode(), choice.options.decode(), choice.workspace_bytes
-        )
-        self.cost: float = choice.cost
+
+    def choose_again(self) -> None:
+        """Lets the library choose the kernel afresh, after the call's arguments have changed."""
+        self._call.kernel, self._call.options = self._requested
+        self.plan(self.threads)
+
+    @property
+    def choice(self) -> Choice:
+        choice = self._choice
+        return Choice(choice.kernel.decode(), choice.options.decode(), choice.workspace_bytes)
+
+    @property
+    def cost(self) -> float:
+        """The chosen kernel's own estimate of its time."""
+        return float(self._choice.cost)
 
     def slots(self, fields: Iterable[str] = ()) -> list[c_void_p]:
-        """Where the call keeps each operand's address, and then these fields of its arguments."""
+        """Writable pointers: one for each operand, and then these fields of the arguments."""
         arguments: Any = self._arguments
         return [
             *(c_void_p.from_buffer(tensor) for tensor in self._tensors),

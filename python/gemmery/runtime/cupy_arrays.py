@@ -1,4 +1,4 @@
-"""CuPy arrays, in place and on the current stream."""
+"""The adapter for CuPy arrays, which are used in place and on the current stream."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -40,7 +40,9 @@ def on_device_of(first: Any) -> Iterator[Any]:
         yield cupy
 
 
-def writing(binary: Binary, first: Any, outputs: Sequence[Any]) -> AbstractContextManager[Any]:
+def planning_context(
+    binary: Binary, first: Any, outputs: Sequence[Any]
+) -> AbstractContextManager[Any]:
     if binary.arch == "cpu":
         raise DeviceError("device: a is on a GPU, and this library is for the cpu")
     return on_device_of(first)

@@ -1,4 +1,4 @@
-"""Loads the right copy of each library that another needs, where the loader alone would not."""
+"""Loads those dependencies of a library that the dynamic loader would miss or get wrong."""
 
 import ctypes
 import importlib.util
@@ -15,9 +15,9 @@ _PACKAGES_WITH_HIP = ("torch", "_rocm_sdk_core")
 
 
 def preload(library: SharedLibrary, folder: Path) -> None:
-    """The library is loaded from memory, so the loader cannot tell that its `$ORIGIN` is `folder`.
+    """Loads the dependencies that lie in `folder`, or on the library's search path from there.
 
-    What is still missing, the loader will name.
+    The library itself is loaded from memory, so the dynamic loader does not know its `$ORIGIN`.
     """
     relative = (re.fullmatch(r"\$\{?ORIGIN\}?/?(.*)", entry) for entry in library.search_path)
     folders = [folder, *(folder / found[1] for found in relative if found)]
@@ -41,8 +41,9 @@ def _opens(name: str, flags: int = 0) -> bool:
 
 
 def _share_pytorchs_hip(soname: str) -> None:
-    """PyTorch loads its own runtime even if the system's is loaded, and neither of the two would
-    know the other's streams. So its copy is loaded first, whether or not it is ever imported.
+    """Loads PyTorch's copy of the HIP runtime, whether or not PyTorch is ever imported.
+
+    PyTorch would load its copy beside the system's, and neither would know the other's streams.
     """
     copies = {read_library(path.read_bytes()).soname: path for path in _packaged_hip_runtimes()}
     if soname in copies:

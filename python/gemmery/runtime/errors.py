@@ -12,7 +12,7 @@ class OperandError(GemmeryError):
 
 
 class UnsupportedError(GemmeryError):
-    """A sound call that this kernel or library declines."""
+    """A valid call that this kernel or library declines."""
 
 
 class DeviceError(GemmeryError):
@@ -24,6 +24,7 @@ class LoadError(GemmeryError):
 
 
 def refuse_kind(kind: type, name: str, operand: object) -> NoReturn:
+    """Reports an operand that is not of the first operand's framework."""
     raise OperandError(
         f"type: {name} is a {type(operand).__module__}.{type(operand).__name__}, "
         f"and a is a {kind.__module__}.{kind.__name__}"

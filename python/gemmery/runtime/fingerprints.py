@@ -27,7 +27,7 @@ _EDITED_TAGS = {0, 1, 10, 14, 15, 29}
 
 
 def fingerprint(content: bytes) -> dict[str, Any]:
-    """For the manifest. `in_place` covers all but what a tool edits while it keeps the size."""
+    """The manifest's hashes. `in_place` covers all but the tables that tools edit in place."""
     sections = elf.read_sections(content)
     blanked = bytearray(content)
     for each in sections:
@@ -86,7 +86,7 @@ def _as_loaded(content: bytes, sections: list[Section]) -> Iterator[object]:
 
 
 def _is_mapped(section: Section, segments: list[tuple[int, ...]]) -> bool:
-    """Whether the loader puts its bytes at its address, with the rights that it needs."""
+    """Whether the loader maps the section at its address, with the permissions it needs."""
     rights = 4 | 2 * bool(section.flags & _WRITTEN) | bool(section.flags & _EXECUTED)
     is_stored = section.kind != _SHT_NOBITS
     return any(

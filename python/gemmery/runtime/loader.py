@@ -1,7 +1,7 @@
-"""Checks a release or a kernel's library before the dynamic loader sees it.
+"""Loads a release or a kernel's library, after checking it.
 
-The loader maps a truncated file and dies on touching it, and a processor dies of an instruction
-that it lacks, so both are ruled out first.
+A truncated file, or an instruction that the processor lacks, would kill the process with a signal.
+So both are ruled out first.
 """
 
 import ctypes
@@ -15,63 +15,52 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..library import Library
-from . import origins, processor
+from . import processor
 from .abi import ABI_VERSION, Binary
 from .dependencies import preload
 from .elf import SharedLibrary, read_library
 from .errors import DeviceError, GemmeryError, LoadError
 from .fingerprints import is_only_rewritten
-from .merged import MergedLibrary, Part
-from .origins import Origin
+from .merged import MergedRelease, Part
+from .release import Origin, Release
 from .requirements import Requirements
 
-RELEASE_FORMAT = 1
-MERGED_FORMAT = 2  # so that a Gemmery from before merging asks to be upgraded
+RELEASE_FORMAT = 2  # In format 1 the kernels' traits have no `description`.
 _MFD_CLOEXEC = 1
 _by_checksum: dict[str, Binary] = {}
 
 
-def load(path: str | os.PathLike[str]) -> Library:
+def load_release(path: Path) -> Release:
     """Loads a release's folder, or one kernel's `.so`."""
-    if not Path(path).is_dir():
-        content = _read(Path(path))
-        return _known(Library(_binary(Path(path), content, None), _origin(Path(path), content)))
-    folder = release_folder(Path(path))
+    if not path.is_dir():
+        content = _read(path)
+        return Release(_binary(path, content, None), _origin(path, content), {})
+    folder = release_folder(path)
     with _manifest_of(folder) as manifest:
         if "archs" in manifest:
             parts = [_part(folder / target, entry) for target, entry in manifest["archs"].items()]
-            return _known(MergedLibrary(parts, _origin(folder, json.dumps(manifest).encode())))
+            return MergedRelease(parts, _origin(folder, json.dumps(manifest).encode()))
     return _release(folder, *_library_in(folder))
-
-
-origins.load = load
 
 
 def _origin(path: Path, content: bytes) -> Origin:
     return Origin(str(path.absolute()), hashlib.sha256(content).hexdigest())
 
 
-def _known(library: Library) -> Library:
-    origins.by_checksum[library._origin.checksum] = library
-    return library
-
-
-def _release(folder: Path, file: Path, content: bytes, recorded: Requirements | None) -> Library:
+def _release(folder: Path, file: Path, content: bytes, recorded: Requirements | None) -> Release:
     binary = _binary(file, content, recorded)
     with _manifest_of(folder) as manifest:
-        origin = _origin(folder, json.dumps(manifest).encode())
-        return _known(Library(binary, origin, manifest))
+        return Release(binary, _origin(folder, json.dumps(manifest).encode()), manifest)
 
 
 def release_folder(folder: Path) -> Path:
-    """The folder that `gemmery merge` wrote, or a sweep's, stands for the release in it."""
+    """The release in a sweep's folder or in `gemmery merge`'s, or else the folder itself."""
     inner = folder / "release"
     return inner if inner.is_dir() and not (folder / "manifest.json").exists() else folder
 
 
 def _part(folder: Path, entry: Mapping[str, Any]) -> Part:
-    """Damage is an error at once. What this machine lacks matters only to a call that needs it."""
+    """Loads a part. Damage raises at once, and an unmet requirement only when a call needs it."""
     span, library = entry["capabilities"], _library_in(folder)
     devices = range(span[0], span[1] + 1) if span else (str(entry["arch"]),)
     try:
@@ -81,8 +70,9 @@ def _part(folder: Path, entry: Mapping[str, Any]) -> Part:
 
 
 def _library_in(folder: Path) -> tuple[Path, bytes, Requirements | None]:
+    """The path, the verified bytes and the requirements of a release's shared library."""
     with _manifest_of(folder) as manifest:
-        name, requires = manifest["library"], manifest.get("requires")  # the first had none
+        name, requires = manifest["library"], manifest.get("requires")  # absent in old manifests
         recorded = Requirements.from_manifest(requires) if requires else None
         file, expected = folder / name, str(manifest["checksums"][name])
         content = _read(file)
@@ -113,12 +103,11 @@ def _binary(file: Path, content: bytes, recorded: Requirements | None) -> Binary
 
 @contextmanager
 def _manifest_of(folder: Path) -> Iterator[Any]:
-    """A key that the block misses is reported as damage."""
+    """Reads the manifest. A lookup that fails inside the `with` block is reported as damage."""
     file = folder / "manifest.json"
     try:
         manifest = json.loads(file.read_bytes())
-        newest = MERGED_FORMAT if "archs" in manifest else RELEASE_FORMAT
-        for key, known in (("format", newest), ("abi", ABI_VERSION)):
+        for key, known in (("format", RELEASE_FORMAT), ("abi", ABI_VERSION)):
             if manifest[key] > known:
                 raise LoadError(
                     f"{key}: {folder} has version {manifest[key]}, and this Gemmery reads up to "
@@ -162,8 +151,10 @@ def _check_processor(file: Path, content: bytes, library: SharedLibrary) -> None
 
 
 def _copy_in_memory(file: Path, content: bytes) -> str:
-    """Gives its path. The loader knows a library by its path, so it would hand back the old one
-    after a rebuild, and a file overwritten in place would kill the process.
+    """Copies a library to an in-memory file, and returns that file's path.
+
+    The dynamic loader knows a library by its path, so it would return the old one after a rebuild.
+    A mapped file that is overwritten in place would also kill the process.
     """
     # Through libc, because conda-forge's Python is built without os.memfd_create.
     libc = ctypes.CDLL(None, use_errno=True)

@@ -6,72 +6,60 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..library import Library
 from .abi import Binary
 from .errors import DeviceError, OperandError
-from .origins import Origin
+from .release import Origin, Release
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # among the CUDA driver's device attributes
 
 
 @dataclass(frozen=True)
 class Part:
+    """One architecture of a merged release."""
+
     target: str  # the arch, or for the cpu its instruction set
     devices: tuple[str, ...] | range  # names, or NVIDIA's compute capabilities, as in 90 for 9.0
     kernels: tuple[str, ...]
-    library: Library | None
-    obstacle: str = ""  # why this machine cannot load it
+    release: Release | None
+    load_error: str = ""  # why this machine cannot load it
 
 
-class MergedLibrary(Library):
-    """Its parts come best first."""
+class MergedRelease(Release):
+    """Several architectures' releases, with the best first. Only the parts have a `binary`."""
 
     def __init__(self, parts: Sequence[Part], origin: Origin) -> None:
-        self._parts, self._origin = tuple(parts), origin
-        self._roles = {
-            name: roles for part in self.parts.values() for name, roles in part._roles.items()
-        }
+        self._parts, self.origin = tuple(parts), origin
+        self.arch = "+".join(part.target for part in parts)
+        self.kernels = tuple(dict.fromkeys(name for part in parts for name in part.kernels))
 
     @property
-    def arch(self) -> str:
-        return "+".join(part.target for part in self._parts)
+    def parts(self) -> Mapping[str, Release]:
+        return {part.target: part.release for part in self._parts if part.release}
 
-    @property
-    def kernels(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for part in self._parts for name in part.kernels))
-
-    @property
-    def parts(self) -> Mapping[str, Library]:
-        """Those that this machine has loaded, by arch or instruction set."""
-        return {part.target: part.library for part in self._parts if part.library}
-
-    def _binary_for(self, first: Any) -> Binary:
+    def binary_for(self, array: Any) -> Binary:
         torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-        if torch and isinstance(first, torch.Tensor):
-            return self._part_on(first.device)._binary
-        if cupy and isinstance(first, cupy.ndarray):
-            return self._best(_cupy_device(cupy, first.device))._binary
-        return self._for_host_arrays()._binary
+        if torch and isinstance(array, torch.Tensor):
+            return self.part_on(array.device).binary
+        if cupy and isinstance(array, cupy.ndarray):
+            return self._best(_cupy_device(cupy, array.device)).binary
+        return self._for_host_arrays().binary
 
-    def _part_on(self, device: Any) -> Library:
+    def part_on(self, device: Any) -> Release:
         return self._best(_torch_device(sys.modules["torch"], device))
 
-    def _loaded_parts(self) -> Sequence[Library]:
-        return tuple(self.parts.values())
-
-    def _best(self, device: str | int) -> Library:
+    def _best(self, device: str | int) -> Release:
         fitting = [part for part in self._parts if device in part.devices]
         for part in fitting:
-            if part.library is not None:
-                return part.library
+            if part.release is not None:
+                return part.release
         if fitting:
-            raise DeviceError(fitting[-1].obstacle)
+            raise DeviceError(fitting[-1].load_error)
         name = f"sm_{device}" if isinstance(device, int) else device
         raise DeviceError(f"device: a is on {name}, and this library is for {self.arch}")
 
-    def _for_host_arrays(self) -> Library:
-        """With no library for this cpu, a GPU's copies them to the current device and back."""
-        loaded = [part for part in self._parts if part.library]
+    def _for_host_arrays(self) -> Release:
+        """The part for NumPy arrays: the cpu's, or else a GPU's, which copies them both ways."""
+        loaded = [part for part in self._parts if part.release]
         if not any("cpu" in part.devices for part in loaded):
             if capability := _current_capability():
                 return self._best(capability)
@@ -100,7 +88,7 @@ def _cupy_device(cupy: Any, device: Any) -> str | int:
 
 
 def _current_capability() -> int:
-    """That of this thread's NVIDIA GPU, or else the first one's. It is 0 where there is none."""
+    """The compute capability of this thread's NVIDIA GPU, or else of the first, or else 0."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

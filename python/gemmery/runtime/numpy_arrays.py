@@ -1,4 +1,4 @@
-"""NumPy arrays. A GPU library copies them to the device and back."""
+"""The adapter for NumPy arrays. A GPU library copies them to the device and back."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,7 +15,7 @@ framework_type = numpy_type
 
 
 def strided_view(operand: str, array: Any, address: int) -> View:
-    """For any array with NumPy's dtypes and byte strides."""
+    """The view of any array that has NumPy's dtypes and byte strides."""
     dtype = dtype_named(operand, array.dtype.name if array.dtype.isnative else "byte-swapped")
     if any(stride % array.itemsize for stride in array.strides):
         raise OperandError(f"strides: those of {operand}, {array.strides}, are not whole elements")
@@ -33,6 +33,7 @@ def view(operand: str, array: Any, first: Any) -> View:
 
 
 def geometry(array: Any) -> Hashable:
+    """All that a plan depends on, of one array."""
     if not isinstance(array, np.ndarray):
         raise TypeError
     alignment = address(array) & ALIGNMENT_BITS
@@ -43,7 +44,10 @@ def on_device_of(first: Any) -> AbstractContextManager[Any]:
     return nullcontext(np)
 
 
-def writing(binary: Binary, first: Any, outputs: Sequence[Any]) -> AbstractContextManager[Any]:
+def planning_context(
+    binary: Binary, first: Any, outputs: Sequence[Any]
+) -> AbstractContextManager[Any]:
+    """Checks that the library can write the outputs, and returns the context to plan in."""
     if not all(out.flags.writeable for out in outputs):
         raise OperandError("read-only: out cannot be written")
     return on_device_of(first)

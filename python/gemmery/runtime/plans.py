@@ -1,9 +1,9 @@
-"""How every call reaches a kernel: it is described, planned once, and then only launched.
+"""How a call reaches a kernel: it is described and planned once, and then only launched.
 
-A call has a name, a flat sequence of arrays, the positions of those that it writes, and constant
+A call has a name, a flat sequence of arrays, the positions of those that it writes, and a tuple of
 settings. An array may be None, and an output that is None is allocated. The call's *description*
-is a function that checks the arrays' geometry and lists the C ABI's operands. It knows no
-framework, and it also runs on the symbolic sizes of PyTorch's fake tensors.
+is a function that checks the arrays' geometry and lists the C ABI's operands. Descriptions know no
+framework, and also run on the symbolic sizes of PyTorch's fake tensors.
 """
 
 import ctypes
@@ -17,13 +17,13 @@ from .errors import OperandError
 
 # A plan depends on these bits of each address, since a kernel may need aligned operands.
 ALIGNMENT_BITS = 63
-# A description sees an array at this multiple of its position, counted from 1. So each operand's
-# address says which array it lies in, and how far in.
+# A description sees the array at position i at the made-up address (i + 1) * _SPACING. So an
+# operand's address says which array it lies in, and at what offset.
 _SPACING = 1 << 46
 
 
 class Call(NamedTuple):
-    """What a description returns."""
+    """A call in the C ABI's terms, as a description returns it."""
 
     operation: str
     operands: Sequence[View]
@@ -31,21 +31,27 @@ class Call(NamedTuple):
     kernel: str | None = None
     options: str | None = None
     pointers: Mapping[str, View] = {}  # the fields of `arguments` that hold an array's address
+    write_scalars: Callable[[Sequence[Any]], None] | None = None  # checks and sets `arguments`
 
 
 Kept = TypeVar("Kept")
 Description = TypeVar("Description", bound=Callable[..., Call])
 _descriptions: dict[str, Callable[..., Call]] = {}
+# For each call that has scalars, the position of the first among its settings.
+first_scalars: dict[str, int] = {}
 
 
-def describes(name: str) -> Callable[[Description], Description]:
-    """Registers a function of the binary, the `Arrays` and the settings.
+def describes(name: str, first_scalar: int = 0) -> Callable[[Description], Description]:
+    """Registers a call's description, a function of the binary, the `Arrays` and the settings.
 
-    Exported programs store the name, the arrays' order and the settings, so those must not change.
+    The settings from `first_scalar` on are scalars, whose values all share one plan. Exported
+    programs store the name, the arrays' order and the settings, so those must not change.
     """
 
     def register(description: Description) -> Description:
         _descriptions[name] = description
+        if first_scalar:
+            first_scalars[name] = first_scalar
         return description
 
     return register
@@ -64,7 +70,7 @@ class Arrays:
     def __init__(self, view: Callable[[str, Any, Any], View], arrays: Sequence[Any]) -> None:
         self._view, self._arrays = view, arrays
         self.addresses: dict[int, int] = {}
-        self.copied: dict[int, tuple[tuple[int, ...], int]] = {}  # a shape and its outer axis
+        self.copied: dict[int, tuple[tuple[int, ...], int]] = {}  # each shape and outer axis
         self.new: dict[int, tuple[View, bool]] = {}  # each with whether it starts as zeros
 
     def __len__(self) -> int:
@@ -102,7 +108,7 @@ class Arrays:
     def output(
         self, name: str, position: int, shape: Sequence[int], dtype: str, zeroed: bool = False
     ) -> View:
-        """The caller's array, which must have this shape, or else a new one."""
+        """The view of the caller's output, which must have this shape, or else of a new array."""
         if not self.has(position):
             self.new[position] = _contiguous(position, dtype, shape), zeroed
             return self.new[position][0]
@@ -120,11 +126,17 @@ class Arrays:
 def describe(binary: Binary, name: str, arrays: Arrays, settings: Sequence[Any]) -> Call:
     if name not in _descriptions:
         raise OperandError(f"call: this Gemmery has no {name}; upgrade it")
-    return _descriptions[name](binary, arrays, *settings)
+    call = _descriptions[name](binary, arrays, *settings)
+    for setting, text in (("kernel", call.kernel), ("options", call.options)):
+        if not isinstance(text, str | None):
+            raise OperandError(f"type: {setting} is a {type(text).__name__}, not a str")
+    return call
 
 
 class Plan:
-    """A checked call, ready for any arrays of the same geometry. One thread uses it."""
+    """A checked call, which one thread can launch on any arrays of the same geometry."""
+
+    scalars: tuple[Any, ...] = ()  # their values for the next launch
 
     def __init__(
         self,
@@ -148,11 +160,13 @@ class Plan:
             setattr(call.arguments, field, address)
         operands = [v._replace(address=a) for v, a in zip(call.operands, addresses, strict=False)]
         outputs = [given[position] for position in written if given[position] is not None]
-        with adapter.writing(binary, given[0], outputs):
+        with adapter.planning_context(binary, given[0], outputs):
             self.call = PlannedCall(
                 binary, operands, call.arguments,
                 operation=call.operation, kernel=call.kernel, options=call.options,
             )  # fmt: skip
+        self._write_scalars = call.write_scalars
+        self._written_scalars: set[Hashable] = set()  # holds one tuple; copies of the plan share it
         self.slots = [
             (slot, position, offset)
             for slot, (position, offset) in zip(self.call.slots(call.pointers), places, strict=True)
@@ -163,6 +177,22 @@ class Plan:
             (position, view.shape, view.strides, adapter.framework_type(view.dtype), zeroed)
             for position, (view, zeroed) in arrays.new.items()
         ]
+
+    def apply_scalars(self) -> None:
+        """Puts `scalars` into the call's arguments, unless they are there already.
+
+        A kernel's limits and its workspace may depend on a scalar, so the library is asked again.
+        """
+        try:
+            if self.scalars in self._written_scalars:
+                return
+        except TypeError:  # A scalar is not a number, and writing it says which.
+            pass
+        assert self._write_scalars
+        self._written_scalars.clear()
+        self._write_scalars(self.scalars)
+        self.call.choose_again()
+        self._written_scalars.add(self.scalars)
 
     def point_at(self, addresses: Sequence[int]) -> None:
         for slot, position, offset in self.slots:
@@ -179,8 +209,8 @@ class PlanCache(threading.local):
     capacity = 16384
 
     def __init__(self) -> None:
-        self.by_key: dict[Hashable, Any] = {}  # a plan, or what `torch_repeats` keeps beside one
-        self.last_launch: tuple[Plan, Sequence[int]] | None = None  # on tensors, by their addresses
+        self.by_key: dict[Hashable, Any] = {}  # a plan, or what `pytorch.repeats` keeps
+        self.last_launch: tuple[Plan, Sequence[int]] | None = None  # with its addresses
         self._keys: list[Hashable] = []
         self._random = random.Random(0)  # its own, so that the program's sequence is left alone
 
@@ -208,15 +238,16 @@ def call_on_arrays(
     written: Sequence[int],
     settings: tuple[Any, ...],
 ) -> list[Any]:
-    """Makes a call on NumPy's or CuPy's arrays, and gives those that it wrote."""
-    first, plan = arrays[0], None
+    """Makes a call on NumPy's or CuPy's arrays, and returns those that it wrote."""
+    first, plan, split = arrays[0], None, first_scalars.get(name)
     try:
-        key = (library, name, settings, *(a if a is None else adapter.geometry(a) for a in arrays))
+        geometries = [a if a is None else adapter.geometry(a) for a in arrays]
+        key = (library, name, settings[:split], *geometries)
         plan = plans.by_key.get(key)
     except TypeError:  # An array or a setting is of the wrong kind, and planning says which.
         key = None
     if plan is None:
-        plan = Plan(adapter, library._binary_for(first), name, arrays, written, settings)
+        plan = Plan(adapter, library._release.binary_for(first), name, arrays, written, settings)
         if key is not None:
             plans.add(key, plan)
     arrays = list(arrays)
@@ -226,6 +257,9 @@ def call_on_arrays(
             arrays[position] = framework.moveaxis(whole, outer_axis, 0).copy(order="C")
         for position, shape, _, dtype, zeroed in plan.new:
             arrays[position] = (framework.zeros if zeroed else framework.empty)(shape, dtype)
+        if split and (scalars := settings[split:]):
+            plan.scalars = scalars
+            plan.apply_scalars()
         plan.point_at([0 if array is None else adapter.address(array) for array in arrays])
         adapter.launch(plan)
     return [arrays[position] for position in written]

@@ -21,7 +21,7 @@ def cpu_field(name: str) -> str:
 
 
 def supported_instruction_sets() -> list[str]:
-    """From the oldest to the best."""
+    """The instruction sets that this processor supports, from the oldest to the newest."""
     if platform.machine() == "aarch64":
         return ["armv8-a"]
     flags = set(cpu_field("flags").split())

@@ -11,7 +11,7 @@ from typing import Any
 from .elf import SharedLibrary
 from .errors import DeviceError, LoadError
 
-# The first driver for each major version of CUDA. It runs every minor version's machine code.
+# The first driver for each major version of CUDA, which runs every minor version's machine code.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 _GLIBC_FEATURES = {"GLIBC_ABI_DT_RELR": "GLIBC_2.36"}
 _REMEDIES = {
@@ -25,12 +25,12 @@ _REMEDIES = {
 
 
 def numbers_of(version: str) -> tuple[int, ...]:
-    """Both GLIBC_2.34 and 2.34 give (2, 34)."""
+    """A version as numbers. Both GLIBC_2.34 and 2.34 give (2, 34)."""
     return tuple(map(int, re.findall(r"\d+", version.rpartition("_")[2])))
 
 
 def newest_version(library: SharedLibrary, family: str) -> tuple[int, ...]:
-    """Of the symbol versions that it needs from a family, such as GLIBC. Empty if it needs none."""
+    """The newest symbol version that the library needs of a family such as GLIBC, or ()."""
     versions = (_GLIBC_FEATURES.get(v, v) for each in library.needed.values() for v in each)
     matching = (version for version in versions if re.fullmatch(rf"{family}_[\d.]+", version))
     return max(map(numbers_of, matching), default=())
@@ -67,14 +67,18 @@ class Requirements:
         return cls(str(fields["glibc"]), dict(fields["libraries"]), cuda, fields["driver"])
 
     def check(self, file: Path) -> None:
-        """With no driver at all, a library still lists its kernels, and a call says so."""
+        """Raises if glibc or the driver is too old. A missing driver is reported by a call."""
         glibc = _installed_glibc()
         if not glibc or numbers_of(glibc) < numbers_of(self.glibc):
             raise LoadError(
                 f"glibc: {file} needs glibc {self.glibc}, and this machine has {glibc or 'none'}; "
                 "build it on a machine that is no newer than this one"
             )
-        if self.cuda and (runs := _drivers_cuda()) and runs[:1] < numbers_of(self.cuda)[:1]:
+        if (
+            self.cuda
+            and (runs := _cuda_version_of_driver())
+            and runs[:1] < numbers_of(self.cuda)[:1]
+        ):
             raise DeviceError(
                 f"driver: {file} was built with CUDA {self.cuda} and needs {self.driver}, and this "
                 f"machine's stops at CUDA {runs[0]}.{runs[1]}"
@@ -100,7 +104,7 @@ def _installed_glibc() -> str | None:
         return None
 
 
-def _drivers_cuda() -> tuple[int, int] | None:
+def _cuda_version_of_driver() -> tuple[int, int] | None:
     """The newest CUDA that the driver runs. Asking does not start CUDA, so a fork stays safe."""
     version = ctypes.c_int()
     try:

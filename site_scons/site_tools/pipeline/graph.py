@@ -18,7 +18,7 @@ from gemmery.codegen.sources import read_source
 from gemmery.errors import BuildError, InputError
 from gemmery.files import digest, write_atomically
 from gemmery.locations import PACKAGE, VERIFIER_SOURCE
-from gemmery.release.archives import own_wheels
+from gemmery.release.archives import WHEEL_SOURCES, own_wheels, source_files
 from gemmery.run import shipping
 from gemmery.run.compilation import Unit
 from gemmery.run.libraries import OBJECT, RECORD
@@ -265,7 +265,7 @@ class Graph:
             self.fact("batch_invariant", self.steps.settings.batch_invariant),
             self.fact("checked on a device", measured),
             *self.compiler, self.files_read, results, *self.libraries, *self.objects,
-            *self.room("release"), *self.room("runtime"),
+            *self.room("release"), *map(self.file, source_files(WHEEL_SOURCES)),
             self.file(PACKAGE / "run/shipping.py"),
         ]  # fmt: skip
         paths = identity.files_in(self.selection.folder)

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_all_only
 
 from ...pytorch.custom_op import operator, read_recipe
 from ...pytorch.gradients import DTYPE_NAMES, order_of
-from ...quantization.formats import FORMATS
 from ..chains import chain_of
 from ..linears import is_plain_linear, product_of
 from ..products import Product, computed_in, is_served
@@ -80,7 +79,7 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
 
     def _add_layer(self, linear: Any, x: Any) -> None:
         product: Product = product_of(linear)
-        if product.layout in FORMATS:
+        if product.is_packed:
             self._tally.left_out["with packed weights"] += 1
             return
         if step := self._fused_step(linear, x):

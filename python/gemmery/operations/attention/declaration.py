@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from gemmery.calls.attention import HEAD_DIMS, operation_name
+from gemmery.calls.attention import HEAD_DIMS
 from gemmery.model.cases import Shape
 from gemmery.model.checker import Checker
 from gemmery.model.operands import Array
@@ -74,13 +74,19 @@ def _tensors(cache: str) -> list[Tensor]:
     ]
 
 
+def _name(head_dim: int, causal: bool, cache: str) -> str:
+    """With a cache, the mask is an argument of the call and no part of the name."""
+    suffixes = {"none": "_causal" if causal else "", "contiguous": "_cached", "paged": "_paged"}
+    return f"attention_h{head_dim}{suffixes[cache]}"
+
+
 def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
     """The mask changes which kernel is fastest only without a cache, so with one it is a scalar."""
     is_cached = cache != "none"
     sizes = _SIZES if cache == "paged" else _SIZES[:-1]
     with_mask = functools.partial(functools.partial, causal=causal)  # A scalar overrides this.
     operation = declare_operation(
-        name=operation_name(head_dim, causal, cache),
+        name=_name(head_dim, causal, cache),
         dtypes=("bf16", "fp16"),
         sizes=sizes,
         tensors=_tensors(cache),

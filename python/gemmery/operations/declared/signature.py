@@ -91,7 +91,7 @@ class DeclaredSignature(Signature):
             | ({"limits": s.limits} if s.limits else {})
             for s in self.scalars
         ]
-        return {"signature": {"tensors": tensors, "scalars": scalars}}
+        return {"tensors": tensors, "scalars": scalars}
 
     def headers(self) -> list[str]:
         return ["common/tensors.hpp"]

@@ -175,16 +175,17 @@ class GemmSignature(Signature):
     def traits(self, dtype: str) -> dict[str, object]:
         v = self.variant
         if not v.features(dtype):
-            return {}
+            return {"kind": "gemm", "variant": {}}
         ops = {name: getattr(getattr(v, name), "name", "") for name in ("op", "a_op", "b_op")}
         counts = {name: getattr(v, name) for name in ("a_tensors", "b_tensors", "d_tensors")}
         types = {
-            "input": v.input_type(dtype),
             "output": v.output_type(dtype),
             "scales": v.scales,
             "accumulation": "fast" if v.fast_accumulation else "promoted",
         }
         if v.layer:
-            return {"layer": {"kind": v.layer, **types}}
-        variant = {"batching": v.batching, "streamed": v.streamed, "preshuffle": v.preshuffle}
-        return {"variant": variant | types | ops | counts}
+            kind, variant = "gemm_layer", dict[str, object](layer=v.layer, **types)
+        else:
+            form = {"batching": v.batching, "streamed": v.streamed, "preshuffle": v.preshuffle}
+            kind, variant = "gemm_variant", form | types | ops | counts
+        return {"kind": kind, "dtype": v.input_type(dtype), "variant": variant}

@@ -14,7 +14,7 @@ from gemmery.operations.gemm.fusion import LAYERS
 from gemmery.operations.quantized.baseline import baselines_for
 from gemmery.operations.quantized.checker import QuantizedChecker
 from gemmery.operations.quantized.signature import QuantizedSignature
-from gemmery.quantization.formats import FORMATS, Format, operation_name
+from gemmery.quantization.formats import FORMATS, Format
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Quantized(Gemm):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        name = operation_name(self.weights, self.layer) if self.layer else "quantized"
+        name = f"quantized_{self.weights}_{self.layer}" if self.layer else "quantized"
         object.__setattr__(self, "name", name)
 
     @property

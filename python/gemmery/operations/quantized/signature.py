@@ -75,4 +75,4 @@ class QuantizedSignature(GemmSignature):
         ]
 
     def traits(self, dtype: str) -> dict[str, object]:
-        return {}
+        return {"kind": "quantized"}
