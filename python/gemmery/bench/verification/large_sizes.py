@@ -56,6 +56,7 @@ class LargeSizes:
         least = _ELEMENTS if session.device.kind == "cpu" else _ELEMENTS_ON_A_GPU
         self._element_goal = max(least, _FAR * self._tuned_elements)
         self._passed: dict[Record, list[Case]] = {record: [] for record in session.records}
+        self._missed: list[tuple[Record, Case, str]] = []
 
     def limits(self) -> list[Limits]:
         """One for each of the session's records. One that is wrong on the way gets its fault."""
@@ -68,8 +69,23 @@ class LargeSizes:
         self._vary_inputs()
         operation, first = session.operation, self._tuned[0]
         with blaming(operation, first):
-            known = [*self._tuned, *operation.checker.edge_cases(first.dtype, first.layout)]
-            return [Limits.covering(operation.signature, known + x) for x in self._passed.values()]
+            edge_cases = operation.checker.edge_cases(first.dtype, first.layout)
+            return [self._limits_of(each, edge_cases) for each in session.records]
+
+    def _limits_of(self, record: Record, edge_cases: Sequence[Case]) -> Limits:
+        """They never reach a problem that it missed. Within the tuned sizes, a miss is a fault."""
+        signature, cases = self._session.operation.signature, [*edge_cases, *self._passed[record]]
+
+        def covers(case: Case) -> bool:
+            limits = Limits.covering(signature, [*self._tuned, *cases])
+            return limits | Limits.covering(signature, [case]) == limits
+
+        for case, fault in (each[1:] for each in self._missed if each[0] is record):
+            if covers(case):
+                cases = [each for each in cases if self._elements(each) < self._elements(case)]
+            if covers(case):
+                record.fault = record.fault or fault
+        return Limits.covering(signature, [*self._tuned, *cases])
 
     def _vary_inputs(self) -> None:
         """A kernel that takes only whole tiles has had few trials on the edge cases."""
@@ -177,7 +193,7 @@ class LargeSizes:
         varied = [*with_equal_integers(self._session.operation, case)]
         if (odd_case := self._odd(case, -1)).extents != case.extents:
             varied += [Trial(odd_case, recipe, (AT_START,)) for recipe in (INTEGERS, RANDOM)]
-        failed = self._probe(outcome.passed, varied, counts=False).failed if varied else []
+        failed = self._probe(outcome.passed, varied, counts=False).failed if varied else {}
         for record in failed:
             self._passed[record].pop()
         return replace(outcome, passed=[each for each in outcome.passed if each not in failed])
@@ -209,6 +225,8 @@ class LargeSizes:
         outcome = probe(self._session, records, trials)
         for record, fault in outcome.faults.items():
             record.fault = f"{fault}. If it is not meant for such sizes, restrict them"
+        # The last trial has the least sizes.
+        self._missed += [(r, trials[-1].case, fault) for r, fault in outcome.failed.items()]
         for record in outcome.passed if counts else ():
             self._passed[record].append(trials[0].case)
         return outcome

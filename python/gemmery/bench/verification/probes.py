@@ -27,7 +27,7 @@ class Outcome:
 
     passed: list[Record]
     declined: list[Record]
-    failed: list[Record]
+    failed: dict[Record, str]
     faults: dict[Record, str]  # without those that roundings explain
     cost: Cost
 
@@ -48,7 +48,7 @@ def probe(session: Session, records: Sequence[Record], trials: Sequence[Trial]) 
     return Outcome(
         [r for r, own in fresh.items() if own.taken >= len(trials) and not own.fault],
         [r for r, own in fresh.items() if own.declined and not own.fault],
-        [r for r, own in fresh.items() if own.fault],
+        {r: own.fault for r, own in fresh.items() if own.fault},
         {r: own.fault for r, own in fresh.items() if own.fault and not own.is_near_miss},
         Cost(seconds, peak),
     )
