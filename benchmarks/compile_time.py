@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 from gemmery.codegen.headers import render_header
+from gemmery.pipeline.compilation import Unit
+from gemmery.pipeline.selection import select
+from gemmery.pipeline.settings import read_settings
+from gemmery.pipeline.steps import Steps
 from gemmery.progress import Progress
-from gemmery.run.compilation import Unit
-from gemmery.run.selection import select
-from gemmery.run.settings import read_settings
-from gemmery.run.steps import Steps
 from gemmery.sweep.expansion import Kernel
 
 

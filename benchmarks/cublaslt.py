@@ -5,8 +5,8 @@ import functools
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
 
 from gemmery.bench.workload import Workload
-from gemmery.model.device import Device
-from gemmery.model.operation import Launch
+from gemmery.contracts.device import Device
+from gemmery.contracts.operation import Launch
 from gemmery.operations.gemm.baselines import cublas
 from gemmery.operations.gemm.baselines.cublas import ONE, WORKSPACE_BYTES, ZERO, check
 

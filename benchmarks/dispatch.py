@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from statistics import geometric_mean
 
-from gemmery.bench.measuring import Timed
+from gemmery.bench.timer import Timed
 from gemmery.operations.gemm import GEMM
 from gemmery.results.files import BEST_COLUMNS, read_rows
 from gemmery.runtime.abi import Binary

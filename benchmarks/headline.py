@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from cublaslt import heuristic_launches
-from gemmery.bench.measuring import Timed
+from gemmery.bench.timer import Timed
 from gemmery.locations import DATA
 from gemmery.operations.gemm import GEMM
 from gemmery.operations.gemm.baselines import cublas

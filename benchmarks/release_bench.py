@@ -8,11 +8,11 @@ from pathlib import Path
 
 from gemmery.archs import arch_named
 from gemmery.bench.devices.discovery import device_for, open_device
-from gemmery.bench.measuring import Timed, interleave, screen
 from gemmery.bench.method import Inputs
+from gemmery.bench.timer import Timed, interleave, screen
 from gemmery.bench.workload import Workload
+from gemmery.contracts.cases import Case
 from gemmery.files import device_lock_folder, folder_lock
-from gemmery.model.cases import Case
 from gemmery.operations.gemm import GEMM
 from gemmery.runtime.abi import Binary
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmery.model.parameters import Value
+from gemmery.contracts.parameters import Value
 from gemmery.search.budget import ROUND_KERNELS
 from gemmery.search.rounds import Rounds
 from gemmery.search.space import Axis, Grid, Indices, Problem, SearchSpace

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import gelu
 
 import gemmery
-from gemmery.model.method import METHODS
+from gemmery.contracts.method import METHODS
 from gemmery.results.files import BEST_COLUMNS, Row, read_rows
 
 METHOD = METHODS["nvidia"]

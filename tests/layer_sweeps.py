@@ -11,7 +11,7 @@ from gemmery.results.files import RESULT_COLUMNS, to_csv
 from gemmery.runtime.dtypes import limits_of, numpy_type
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.variants import read_variants
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 
 ACTIVATIONS = {
     None: lambda x: x,

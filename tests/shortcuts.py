@@ -8,10 +8,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from gemmery.files import write_atomically
-from gemmery.run.vetting import Vetting
-from gemmery.toolchains import compiling
+from gemmery.pipeline.release_trials import Vetting
+from gemmery.toolchains import local_compiler
 
-_compile = compiling.compile_in_scratch
+_compile = local_compiler.compile_in_scratch
 _try_kernels = Vetting.try_kernels
 
 
@@ -38,7 +38,7 @@ def take():
     """No plots are drawn, and unless CXX is set, g++ gets no request a second time."""
     if "TRUE_VERDICTS" not in os.environ:
         Vetting.try_kernels = _take_made_up_results_on_trust
-    compiling.compile_in_scratch = _compile_once
+    local_compiler.compile_in_scratch = _compile_once
     sys.modules["gemmery.report.plots"] = SimpleNamespace(
         **dict.fromkeys(("speedup_plot", "roofline_plot", "search_plot"), lambda *arguments: "")
     )

@@ -14,7 +14,7 @@ from pathlib import Path
 from gemmery.archs import arch_named
 from gemmery.bench.devices.discovery import real_device
 from gemmery.bench.worker import Bench
-from gemmery.model.method import Method
+from gemmery.contracts.method import Method
 from gemmery.results.measurement import Measurement, Status
 from gemmery.runtime import DeviceError
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 
 ROOT = Path(__file__).parents[1]
 KINDS = [(dtype, layout) for dtype in ("fp16", "bf16") for layout in ("rcr", "rrr", "crr", "ccr")]

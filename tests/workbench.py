@@ -8,13 +8,13 @@ import pytest
 
 import gemmery
 from gemmery.codegen.headers import render_header
+from gemmery.pipeline.compilation import Unit
+from gemmery.pipeline.selection import select
+from gemmery.pipeline.settings import read_settings
+from gemmery.pipeline.steps import Steps
 from gemmery.progress import Progress
 from gemmery.release.identity import Identity
-from gemmery.release.linking import KernelObject, link_release
-from gemmery.run.compilation import Unit
-from gemmery.run.selection import select
-from gemmery.run.settings import read_settings
-from gemmery.run.steps import Steps
+from gemmery.release.link import KernelObject, link_release
 from support import ROOT, integers, output_of
 
 

@@ -2,12 +2,12 @@
 
 from gemmery.archs import ARCHS, Arch
 from gemmery.codegen.instructions import Wgmma
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.ops import Op
+from gemmery.contracts.parameters import Parameter
+from gemmery.contracts.signature import Scalar
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.families import Family, Options, Point, Tiling
-from gemmery.model.operands import Array, Operand
-from gemmery.model.ops import Op
-from gemmery.model.parameters import Parameter
-from gemmery.model.signature import Scalar
-from gemmery.model.tolerance import Tolerance
 from gemmery.operations.attention import ATTENTION
 from gemmery.operations.declared.functions import PyTorch
 from gemmery.operations.declared.operation import declare_operation

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from gemmery import __version__
-from gemmery.commands.forking import shipped_families
+from gemmery.commands.forks import shipped_families
 from gemmery.commands.manual import PAGES, Page
 from gemmery.commands.workspace import EXAMPLES, add_family, init_workspace
 from gemmery.errors import InputError

@@ -8,11 +8,11 @@ from types import FunctionType
 from typing import Any
 
 from gemmery.archs import ARCHS, KINDS, Arch
+from gemmery.contracts.cases import Shape
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.ops import Op
+from gemmery.contracts.parameters import Parameter, Value
 from gemmery.errors import InputError, unknown
-from gemmery.model.cases import Shape
-from gemmery.model.operation import Operation
-from gemmery.model.ops import Op
-from gemmery.model.parameters import Parameter, Value
 from gemmery.operations.matrices import MatrixOperation
 from gemmery.operations.ops import ops_in
 from gemmery.plugins import load_module

@@ -16,8 +16,8 @@ from gemmery.bench.verification.datasets import Dataset, place, require_failing_
 from gemmery.bench.verification.mismatches import NearMiss, WrongResult
 from gemmery.bench.verification.trials import RANDOM, Scope, Trial
 from gemmery.bench.verification.truncation import Roundings
-from gemmery.model.checker import OperationError
-from gemmery.operations.declared.gauging import GaugedReference
+from gemmery.contracts.checker import OperationError
+from gemmery.operations.declared.default_tolerance import GaugedReference
 
 F = np.float32
 DEVICE = CpuDevice(describe_cpu())

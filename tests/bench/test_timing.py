@@ -5,10 +5,10 @@ import pytest
 
 from gemmery.authoring import Case
 from gemmery.bench.devices.cpu import CpuDevice, describe_cpu
-from gemmery.bench.measuring import Timed, interleave, summarise
 from gemmery.bench.method import Inputs
+from gemmery.bench.timer import Timed, interleave, summarise
 from gemmery.bench.workload import Workload
-from gemmery.model.method import METHODS
+from gemmery.contracts.method import METHODS
 from gemmery.operations.gemm import GEMM
 
 CACHE = 4 << 20

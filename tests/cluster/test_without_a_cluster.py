@@ -4,8 +4,8 @@ import pytest
 
 from gemmery.cluster import cluster_at
 from gemmery.errors import BuildError, InputError
+from gemmery.pipeline.settings import Settings, read_settings
 from gemmery.progress import Progress
-from gemmery.run.settings import Settings, read_settings
 from support import faulty
 
 

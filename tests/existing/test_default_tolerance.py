@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gemmery.bench.verification.mismatches import judge
-from gemmery.operations.declared.gauging import GaugedReference
+from gemmery.operations.declared.default_tolerance import GaugedReference
 from gemmery.operations.declared.tensors import Tensor
 
 

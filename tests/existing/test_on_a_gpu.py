@@ -7,7 +7,7 @@ import pytest
 
 from existing.scaling import Scaling, X, Y
 from gemmery import UnsupportedError
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 from support import ROOT, Project, shared_file
 from workbench import Workbench
 

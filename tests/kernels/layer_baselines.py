@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gemmery.archs import arch_named
 from gemmery.bench.devices.discovery import device_for, open_device
-from gemmery.bench.measuring import Timed, interleave
 from gemmery.bench.method import Inputs
+from gemmery.bench.timer import Timed, interleave
 from gemmery.bench.workload import Workload
 from gemmery.operations.gemm.baselines.layers import layer_baselines
 from layer_sweeps import GATED, LINEAR, operation_of

@@ -11,7 +11,7 @@ from gemmery.archs import arch_named
 from gemmery.toolchains import hip
 from gemmery.toolchains.disassembly import disassemble
 from gemmery.toolchains.discovery import toolchain_for
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 from support import ROOT, Project, integers, output_of
 from variant_sweeps import NARROW, SWEEPS_WITHOUT_AMD_KERNELS, TILE
 

@@ -7,8 +7,8 @@ import pytest
 
 import gemmery
 from gemmery.authoring import Case
-from gemmery.bench.measuring import screen
 from gemmery.bench.method import Inputs
+from gemmery.bench.timer import screen
 from gemmery.bench.workload import Workload
 from gemmery.operations.gemm import GEMM
 from gemmery.runtime.abi import Binary

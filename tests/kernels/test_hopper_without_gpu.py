@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gemmery
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 from real_toolchains import toolchain
 from support import Project, integers, output_of
 from variant_sweeps import TILE, write_variant_sweeps

@@ -11,7 +11,7 @@ import pytest
 
 import gemmery
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 from layer_sweeps import (
     ACTIVATIONS,
     HOPPER_LAYERS,

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gemmery
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 from real_toolchains import toolchain
 from support import ROOT, Project, integers, output_of
 from variant_sweeps import SWEEPS_WITHOUT_AMD_KERNELS, TILE

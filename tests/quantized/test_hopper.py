@@ -12,7 +12,7 @@ from gemmery.operations.quantized.samples import Sample
 from gemmery.quantization import weights
 from gemmery.quantization.formats import FORMATS
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 from layer_sweeps import normal
 from sanitizing import assert_clean
 from support import ROOT, Project, output_of

@@ -6,7 +6,7 @@ import pytest
 
 from gemmery.authoring import GEMM
 from gemmery.calls.gemm_abi import ACTIVATIONS, absent, variant_arguments
-from gemmery.release.checking import required_trials
+from gemmery.release.checks import required_trials
 from gemmery.release.selection import Table, Timing
 from gemmery.results.files import RESULT_COLUMNS, to_csv
 from gemmery.runtime.abi import Binary, PlannedCall, View

@@ -9,7 +9,7 @@ import pytest
 from gemmery.bench.method import Inputs
 from gemmery.compare.timings import parse_timings
 from gemmery.compare.verdicts import compare
-from gemmery.model.method import METHODS
+from gemmery.contracts.method import METHODS
 from gemmery.report.html import render_report
 from gemmery.results.files import BEST_COLUMNS, RESULT_COLUMNS, ResultFiles, to_csv
 from gemmery.results.measurement import FAILURES

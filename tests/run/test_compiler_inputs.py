@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from gemmery.archs import arch_named
+from gemmery.pipeline.compilation import Compilation, Unit
+from gemmery.pipeline.settings import read_settings
+from gemmery.pipeline.sites import LocalSite
 from gemmery.progress import Progress
-from gemmery.run.compilation import Compilation, Unit
-from gemmery.run.settings import read_settings
-from gemmery.run.sites import LocalSite
 
 CALLS = 'extern "C" int factor();\n#define FACTOR factor()'
 INCLUDES = "#include <factor.h>"

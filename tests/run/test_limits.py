@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import gemmery
+from gemmery.contracts.limits import Limits, Range
 from gemmery.locations import DATA, SHIPPED_FAMILIES, is_shipped_family
-from gemmery.model.limits import Limits, Range
 from gemmery.runtime.abi import Binary, PlannedCall, View, declared_arguments
 from support import Project
 

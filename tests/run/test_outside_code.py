@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from gemmery.errors import BuildError, InputError
-from gemmery.run import shipping
+from gemmery.pipeline import package
 from gemmery.toolchains.diagnostics import errors_in
+from gemmery.toolchains.flag_steps import place_flags
 from gemmery.toolchains.nvcc import read_resources
-from gemmery.toolchains.placing import place_flags
 from support import output_of
 from workbench import Workbench, value_of
 
@@ -236,7 +236,7 @@ def test_an_export_holds_its_outside_headers(bench):
     bench.write("lib/list.h", "constexpr int sum = ITEM ITEM 0;")
     bench.write("lib/forced.h", "#define FORCED 40")
     bench.prepare(flags="-Ilib -include lib/forced.h")
-    text = shipping.export_text(bench.steps, bench.units[0])
+    text = package.export_text(bench.steps, bench.units[0])
     shutil.rmtree("lib")
     source = bench.write(f"{bench.units[0].kernel}.cpp", text)
     output_of(*shlex.split(text.partition("\n")[0][3:]))

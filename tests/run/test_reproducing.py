@@ -2,8 +2,8 @@ import json
 import shlex
 
 from gemmery.archs import arch_named
-from gemmery.run.reproducing import Reproducer
-from gemmery.run.settings import read_settings
+from gemmery.pipeline.reproducers import Reproducer
+from gemmery.pipeline.settings import read_settings
 from support import faulty, output_of
 
 

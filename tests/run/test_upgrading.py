@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmery.toolchains.sealing import read_sealed
+from gemmery.toolchains.trailer import read_sealed
 from real_toolchains import toolchain
 from support import ROOT, Run
 

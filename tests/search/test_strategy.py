@@ -10,7 +10,7 @@ import pytest
 from gemmery.archs import arch_named
 from gemmery.errors import InputError, NoKernels
 from gemmery.families import Families
-from gemmery.run.settings import read_settings
+from gemmery.pipeline.settings import read_settings
 from gemmery.search.budget import Budget
 from gemmery.search.rounds import Rounds
 from gemmery.search.space import Axis, Grid, Problem, SearchSpace

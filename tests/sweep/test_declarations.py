@@ -8,8 +8,8 @@ import pytest
 from gemmery.archs import arch_named
 from gemmery.errors import InputError
 from gemmery.families import Families
+from gemmery.pipeline.settings import read_settings
 from gemmery.progress import Progress
-from gemmery.run.settings import read_settings
 from gemmery.sweep import expansion
 from gemmery.sweep.documents import read_document
 from gemmery.sweep.sweeps import find_sweep, read_sweep

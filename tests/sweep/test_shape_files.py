@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gemmery.contracts.signature import Signature
 from gemmery.errors import InputError
-from gemmery.model.signature import Signature
+from gemmery.pipeline.selection import select
+from gemmery.pipeline.settings import read_settings
 from gemmery.progress import Progress
-from gemmery.run.selection import select
-from gemmery.run.settings import read_settings
 from gemmery.sweep.documents import Entry, read_text
 from gemmery.sweep.problems import read_problems
 from support import ROOT, shared_file

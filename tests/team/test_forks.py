@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from gemmery.commands.forking import shipped_families
+from gemmery.commands.forks import shipped_families
 from gemmery.commands.workspace import add_family, init_workspace
+from gemmery.pipeline.selection import select
+from gemmery.pipeline.settings import read_settings
 from gemmery.progress import Progress
-from gemmery.run.selection import select
-from gemmery.run.settings import read_settings
 from support import ROOT
 
 

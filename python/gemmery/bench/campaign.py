@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
 
+from gemmery.bench.checker_hash import judge_of
 from gemmery.bench.contests import Built, Contest, Outcome, Task, outcomes_for
 from gemmery.bench.finals import Finals
 from gemmery.bench.health import Health
-from gemmery.bench.judges import judge_of
 from gemmery.bench.method import METHOD_VERSION, Inputs
 from gemmery.bench.pool import Pool
-from gemmery.bench.screening import Screening
+from gemmery.bench.screen import Screening
 from gemmery.bench.verdicts import Verdicts
 from gemmery.bench.winners import WinnersTrials
+from gemmery.contracts.device import DeviceInfo
 from gemmery.files import digest
-from gemmery.model.device import DeviceInfo
 from gemmery.progress import Progress
 from gemmery.results.journal import Journal
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmery.bench.method import Candidate
-from gemmery.model.cases import Case
-from gemmery.model.operation import Operation
+from gemmery.contracts.cases import Case
+from gemmery.contracts.operation import Operation
 from gemmery.results.journal import Key
 from gemmery.results.measurement import Measurement
 from gemmery.sweep.expansion import Kernel

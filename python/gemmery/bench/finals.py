@@ -10,8 +10,8 @@ from gemmery.bench.health import Health
 from gemmery.bench.method import Inputs
 from gemmery.bench.pool import Job, Pool
 from gemmery.bench.supervisor import Supervisor, WorkerFailure
+from gemmery.contracts.method import Method
 from gemmery.files import digest
-from gemmery.model.method import Method
 from gemmery.progress import Progress
 from gemmery.results.journal import Journal
 from gemmery.results.measurement import Measurement, Status

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from gemmery.archs import Arch
 from gemmery.bench.devices.cpu import worker_environment
 from gemmery.bench.devices.discovery import device_for
+from gemmery.contracts.device import DeviceInfo
 from gemmery.errors import InputError
-from gemmery.model.device import DeviceInfo
 from gemmery.runtime import DeviceError
 
 _MOST_DEVICES = 64

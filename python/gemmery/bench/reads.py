@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from gemmery.model.operation import Operation
+from gemmery.contracts.operation import Operation
 from gemmery.plugins import imports, reads
 
 

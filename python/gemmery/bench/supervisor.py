@@ -22,13 +22,13 @@ from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.placement import pinned_environment
 from gemmery.bench.verification.session import Running
 from gemmery.bench.verification.trials import Scope
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import OperationError
+from gemmery.contracts.device import DeviceInfo
+from gemmery.contracts.operation import Operation
 from gemmery.errors import BuildError, Interrupted
 from gemmery.files import device_lock_folder, folder_lock
 from gemmery.locations import PACKAGE
-from gemmery.model.cases import Case
-from gemmery.model.checker import OperationError
-from gemmery.model.device import DeviceInfo
-from gemmery.model.operation import Operation
 from gemmery.plugins import imports, reads
 from gemmery.results.measurement import Measurement, Status
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from gemmery.bench.judges import judge_of
+from gemmery.bench.checker_hash import judge_of
 from gemmery.bench.method import Candidate
 from gemmery.bench.placement import make_of
 from gemmery.bench.supervisor import SetupFailure, Supervisor, WorkerFailure
 from gemmery.bench.verification.trials import Scope
-from gemmery.model.device import DeviceInfo
-from gemmery.model.limits import Limits
-from gemmery.model.operation import Operation
+from gemmery.contracts.device import DeviceInfo
+from gemmery.contracts.limits import Limits
+from gemmery.contracts.operation import Operation
 from gemmery.results.journal import Journal, Key
 from gemmery.results.measurement import Measurement, Status
 

@@ -12,21 +12,21 @@ from pathlib import Path
 from typing import Any
 
 from gemmery.bench.devices.discovery import open_device
-from gemmery.bench.measuring import Timed, interleave, screen
 from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.reads import OPERATION_READS
+from gemmery.bench.timer import Timed, interleave, screen
 from gemmery.bench.verification.large_sizes import LargeSizes
 from gemmery.bench.verification.mismatches import WrongResult
-from gemmery.bench.verification.planning import PlannedCandidate
+from gemmery.bench.verification.plans import PlannedCandidate
 from gemmery.bench.verification.scalar_ranges import scalar_limits
 from gemmery.bench.verification.session import Announce, Record, Running, Session
 from gemmery.bench.verification.trials import Scope
 from gemmery.bench.workload import Workload
-from gemmery.model.cases import Case
-from gemmery.model.checker import OperationError
-from gemmery.model.device import DeviceInfo
-from gemmery.model.limits import Limits
-from gemmery.model.operation import Operation
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import OperationError
+from gemmery.contracts.device import DeviceInfo
+from gemmery.contracts.limits import Limits
+from gemmery.contracts.operation import Operation
 from gemmery.plugins import imports
 from gemmery.results.measurement import Measurement, Status
 from gemmery.runtime import GemmeryError, UnsupportedError

@@ -8,10 +8,10 @@ from gemmery.bench.verification.buffers import POISON, Buffer, Workspace, requir
 from gemmery.bench.verification.datasets import Dataset, blaming, place, require_failing_zeros
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import UNKNOWN_TILE, WrongResult
-from gemmery.bench.verification.planning import PlannedCandidate
-from gemmery.model.cases import Case
-from gemmery.model.device import Comparison, Device
-from gemmery.model.operation import Launch, Operation
+from gemmery.bench.verification.plans import PlannedCandidate
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import Comparison, Device
+from gemmery.contracts.operation import Launch, Operation
 from gemmery.runtime.abi import Binary
 
 MOST_SETS = 256  # a smaller problem gets a cache flush before each sample instead

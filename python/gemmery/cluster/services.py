@@ -11,10 +11,10 @@ from gemmery.archs import ARCHS, Arch
 from gemmery.bench.placement import make_of, visible_devices
 from gemmery.cluster.roster import Offer
 from gemmery.cluster.version import Refused
+from gemmery.contracts.device import DeviceInfo
+from gemmery.contracts.operation import Operation
 from gemmery.files import device_lock_folder, digest, folder_lock
-from gemmery.model.device import DeviceInfo
-from gemmery.model.operation import Operation
-from gemmery.run.sites import baseline_names
+from gemmery.pipeline.sites import baseline_names
 from gemmery.runtime import DeviceError
 from gemmery.runtime.processor import supported_instruction_sets
 from gemmery.toolchains.discovery import toolchain_for

@@ -18,10 +18,10 @@ from distributed import get_worker
 from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.supervisor import DeviceLost, Supervisor
 from gemmery.cluster.services import Busy, raise_busy
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import DeviceInfo
+from gemmery.contracts.operation import Operation
 from gemmery.files import write_atomically
-from gemmery.model.cases import Case
-from gemmery.model.device import DeviceInfo
-from gemmery.model.operation import Operation
 from gemmery.results.measurement import FAILURES, Measurement
 
 VERIFIER = "verifier.so"

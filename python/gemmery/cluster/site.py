@@ -16,10 +16,10 @@ from gemmery.cluster.link import POLL_SECONDS, Link, WorkerGone
 from gemmery.cluster.roster import NoWorker, Offer, Roster
 from gemmery.cluster.supervisors import RemoteSupervisor, RoamingSupervisor, resource_for
 from gemmery.cluster.version import Refused
-from gemmery.model.device import DeviceInfo
+from gemmery.contracts.device import DeviceInfo
+from gemmery.pipeline.selection import Selection
+from gemmery.pipeline.settings import Settings
 from gemmery.progress import Progress
-from gemmery.run.selection import Selection
-from gemmery.run.settings import Settings
 from gemmery.runtime import DeviceError
 from gemmery.toolchains.dependencies import Dependencies, system_changes
 from gemmery.toolchains.scratch import Compiled

@@ -13,10 +13,10 @@ from gemmery.bench.supervisor import SETUP_SECONDS, DeviceLost, Supervisor, pick
 from gemmery.cluster import sessions
 from gemmery.cluster.link import POLL_SECONDS, Link, WorkerGone
 from gemmery.cluster.version import Refused
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import DeviceInfo
+from gemmery.contracts.operation import Operation
 from gemmery.errors import Interrupted
-from gemmery.model.cases import Case
-from gemmery.model.device import DeviceInfo
-from gemmery.model.operation import Operation
 from gemmery.results.measurement import Measurement
 from gemmery.runtime import GemmeryError
 

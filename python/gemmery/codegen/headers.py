@@ -5,7 +5,7 @@ import json
 import jinja2
 
 from gemmery.archs import Arch
-from gemmery.codegen.rendering import environment
+from gemmery.codegen.jinja import environment
 from gemmery.errors import InputError
 from gemmery.sweep.expansion import Kernel
 

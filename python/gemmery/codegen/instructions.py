@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gemmery.codegen.rendering import environment
+from gemmery.codegen.jinja import environment
 
 _PTX_TYPES = {"fp16": "f16", "bf16": "bf16", "fp8": "e4m3", "bf8": "e5m2"}
 

@@ -9,11 +9,11 @@ from gemmery.compare.timings import Timing, parse_timings
 from gemmery.compare.verdicts import compare
 from gemmery.errors import BuildError, InputError, unknown
 from gemmery.files import user_path, write_atomically
+from gemmery.pipeline.settings import read_settings
 from gemmery.report.changes import describe
 from gemmery.report.markdown import render_markdown
 from gemmery.report.terminal import print_changes
 from gemmery.results.measurement import FAILURES
-from gemmery.run.settings import read_settings
 
 _VARIABLES = ("threshold", "only", "markdown")
 _COMPARISON = re.compile(r"## `.*` against `.*`\n")

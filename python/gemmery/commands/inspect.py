@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gemmery.commands.building import build_kernels, steps_for
+from gemmery.commands.build import build_kernels, steps_for
 from gemmery.toolchains.disassembly import disassemble
 
 

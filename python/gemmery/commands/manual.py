@@ -17,7 +17,7 @@ class Page:
     own: Mapping[str, str] = field(default_factory=dict)
 
     def epilog(self) -> str:
-        from gemmery.run.settings import Settings  # only `--help` should pay for this import
+        from gemmery.pipeline.settings import Settings  # only `--help` should pay for this import
 
         meanings = {variable.name: variable.metadata["meaning"] for variable in fields(Settings)}
         listed = {name: meanings[name] for name in self.shared} | dict(self.own)

@@ -6,8 +6,8 @@ from pathlib import Path
 from gemmery.errors import InputError
 from gemmery.release.archives import make_archive, make_wheel
 from gemmery.release.folders import write_release
-from gemmery.release.merging import merge
-from gemmery.release.reading import is_merged, read_releases
+from gemmery.release.merge import merge
+from gemmery.release.reader import is_merged, read_releases
 
 
 def main(sources: Sequence[Path], output: Path, name: str, version: str) -> int:

@@ -12,12 +12,12 @@ import numpy as np
 from gemmery.bench.devices.discovery import open_device
 from gemmery.bench.verification.datasets import Dataset
 from gemmery.bench.verification.mismatches import WrongResult
-from gemmery.bench.verification.planning import PlannedCandidate
+from gemmery.bench.verification.plans import PlannedCandidate
 from gemmery.bench.workload import Workload
-from gemmery.commands.building import build_kernels, steps_for
+from gemmery.commands.build import build_kernels, steps_for
+from gemmery.contracts.operands import reference_dtype
 from gemmery.errors import InputError
 from gemmery.files import user_path, write_atomically
-from gemmery.model.operands import reference_dtype
 from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import Binary, View
 from gemmery.runtime.dtypes import numpy_type

@@ -11,16 +11,16 @@ from gemmery.bench.method import Candidate
 from gemmery.bench.supervisor import Supervisor
 from gemmery.bench.verdicts import Verdicts, passed
 from gemmery.bench.verification.trials import Scope
-from gemmery.commands.building import build_kernels, steps_for
+from gemmery.commands.build import build_kernels, steps_for
 from gemmery.commands.workspace import init_workspace
 from gemmery.errors import NoKernels
 from gemmery.files import folder_lock
 from gemmery.locations import is_shipped_family
+from gemmery.pipeline.selection import chosen_arch
+from gemmery.pipeline.settings import read_settings
 from gemmery.progress import Progress
 from gemmery.results.journal import open_journal
 from gemmery.results.measurement import Measurement, Status
-from gemmery.run.selection import chosen_arch
-from gemmery.run.settings import read_settings
 
 SHIPPED = (
     "selftest", "streamed", "multi_d", "multi_abd", "batched", "grouped", "preshuffle", "fp8",

@@ -6,9 +6,9 @@ from pathlib import Path
 from gemmery.errors import InputError
 from gemmery.families import Families, Parameter
 from gemmery.locations import search_path
+from gemmery.pipeline.selection import chosen_arch
+from gemmery.pipeline.settings import read_settings
 from gemmery.progress import Progress
-from gemmery.run.selection import chosen_arch
-from gemmery.run.settings import read_settings
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.expansion import arguments_of, kernel_name, rules_of
 from gemmery.sweep.spaces import read_parameters

@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from gemmery.commands.forking import fork_files
+from gemmery.commands.forks import fork_files
 from gemmery.errors import InputError
 from gemmery.files import write_atomically
 from gemmery.locations import DATA, search_path

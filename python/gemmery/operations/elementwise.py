@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmery.archs import Arch
-from gemmery.model.cases import Case
-from gemmery.model.operands import Array, Operand
-from gemmery.model.operation import Operation
-from gemmery.model.ops import Op
-from gemmery.model.parameters import Parameter, Value
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.cases import Case
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.ops import Op
+from gemmery.contracts.parameters import Parameter, Value
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.operations.matrices import MatrixOperation
 
 _FUNCTORS = {"convert": "PassThrough", "square": "Square", "add": "MultiDAdd"}

@@ -10,14 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmery.model.cases import Case, Shape
-from gemmery.model.checker import Checker, OperationError
-from gemmery.model.device import Device
-from gemmery.model.distributions import FOR_ANY_OPERATION
-from gemmery.model.operands import EXTREMES, Array, Operand
-from gemmery.model.operation import Operation
-from gemmery.model.signature import Signature, SizeSource
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.cases import Case, Shape
+from gemmery.contracts.checker import Checker, OperationError
+from gemmery.contracts.device import Device
+from gemmery.contracts.distributions import FOR_ANY_OPERATION
+from gemmery.contracts.operands import EXTREMES, Array, Operand
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.signature import Signature, SizeSource
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.runtime.abi import MOST_DIMENSIONS, View
 from gemmery.runtime.dtypes import DTYPES, numpy_type
 

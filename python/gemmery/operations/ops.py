@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gemmery.contracts.operands import Array
+from gemmery.contracts.ops import Op
 from gemmery.errors import InputError
-from gemmery.model.operands import Array
-from gemmery.model.ops import Op
 from gemmery.plugins import load_module
 
 __all__ = ["Array", "Op", "ops_in"]

@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-from gemmery.model.device import Device
-from gemmery.model.operands import span_of
-from gemmery.model.operation import Launch
+from gemmery.contracts.device import Device
+from gemmery.contracts.operands import span_of
+from gemmery.contracts.operation import Launch
 from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES, bytes_of

@@ -1,6 +1,6 @@
 """Gemmery's own operations that an existing kernel may implement."""
 
-from gemmery.model.operation import Operation
+from gemmery.contracts.operation import Operation
 from gemmery.operations.gemm import GEMM
 
 _OF_GEMM = {

@@ -18,8 +18,8 @@ from gemmery.calls.kernels import read_kernels
 from gemmery.locations import PACKAGE
 from gemmery.release.contents import LICENSES
 from gemmery.release.identity import Identity
+from gemmery.release.jinja import render
 from gemmery.release.manylinux import WheelPlatform
-from gemmery.release.rendering import render
 
 # The source that a wheel carries: always, for a model's layers, and for quantised kernels.
 _CORE = ("library.py", "frameworks.py", "pickles.py", "runtime", "calls", "pytorch")

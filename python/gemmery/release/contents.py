@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gemmery import __version__
-from gemmery.model.cases import Case
+from gemmery.contracts.cases import Case
 from gemmery.release.identity import Identity
-from gemmery.release.rendering import render
+from gemmery.release.jinja import render
 from gemmery.release.selection import Table
 from gemmery.results.files import Row
 from gemmery.runtime.abi import ABI_VERSION

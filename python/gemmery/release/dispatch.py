@@ -5,9 +5,9 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 
-from gemmery.model.cases import Case
-from gemmery.model.limits import Limits
-from gemmery.release.rendering import render
+from gemmery.contracts.cases import Case
+from gemmery.contracts.limits import Limits
+from gemmery.release.jinja import render
 from gemmery.release.selection import Table, Timing
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES

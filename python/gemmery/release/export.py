@@ -6,8 +6,8 @@ from pathlib import Path
 
 from gemmery.codegen.sources import SourceTree
 from gemmery.toolchains.dependencies import FileView
+from gemmery.toolchains.flag_steps import PlacedFlags
 from gemmery.toolchains.flags import FILE_OPTIONS, options_in
-from gemmery.toolchains.placing import PlacedFlags
 from gemmery.toolchains.toolchain import KERNELS, Toolchain, has_c_part
 
 _LONGEST_COMMAND = 1 << 20

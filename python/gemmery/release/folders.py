@@ -11,7 +11,7 @@ from gemmery.errors import InputError
 from gemmery.files import write_atomically
 from gemmery.release.archives import is_whole_wheel, own_wheels
 from gemmery.release.identity import Identity
-from gemmery.release.reading import MANIFEST
+from gemmery.release.reader import MANIFEST
 
 
 def own_files(release: Path) -> set[Path]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gemmery.bench.contests import Built
+from gemmery.contracts.cases import Case
+from gemmery.contracts.limits import Limits
+from gemmery.contracts.operation import Operation
 from gemmery.errors import BuildError, InputError
 from gemmery.locations import is_shipped_family
-from gemmery.model.cases import Case
-from gemmery.model.limits import Limits
-from gemmery.model.operation import Operation
 from gemmery.results.files import Row
 from gemmery.results.measurement import FAILURES, Status
 from gemmery.sweep.documents import Entry

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gemmery.model.parameters import Value
+from gemmery.contracts.parameters import Value
 
 Indices = tuple[int, ...]  # one for each axis, into its values
 _MOST_LISTED = 2000  # a grid with no more points than this is listed, as is a nearly empty one

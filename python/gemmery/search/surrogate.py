@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmery.model.parameters import Value
+from gemmery.contracts.parameters import Value
 from gemmery.search.space import Axis, Candidate, Grid, SearchSpace
 
 Table = NDArray[np.float32]

@@ -19,7 +19,7 @@ from gemmery.sweep.expansion import (
     require_same_kernel,
     rules_by_depth,
 )
-from gemmery.sweep.routing import Kind
+from gemmery.sweep.routes import Kind
 from gemmery.sweep.spaces import Space
 from gemmery.sweep.sweeps import Sweep
 

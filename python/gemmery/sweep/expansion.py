@@ -12,9 +12,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from gemmery.archs import Arch
+from gemmery.contracts.operation import Operation
 from gemmery.errors import InputError, NoKernels
 from gemmery.families import Family, Options, Point
-from gemmery.model.operation import Operation
 from gemmery.progress import Progress
 from gemmery.sweep.spaces import Space
 from gemmery.sweep.sweeps import Sweep

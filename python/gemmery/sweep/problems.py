@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gemmery.contracts.cases import Case, Shape
+from gemmery.contracts.signature import Signature
 from gemmery.errors import InputError
 from gemmery.files import user_path
-from gemmery.model.cases import Case, Shape
-from gemmery.model.signature import Signature
 from gemmery.sweep.documents import Entry, read_document, read_text
 from gemmery.sweep.records import LABELS, Demand, Records
 from gemmery.sweep.tables import Columns, cells_of, find_header, read_table

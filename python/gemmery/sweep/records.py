@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from gemmery.contracts.problem_formats import dtype_called
+from gemmery.contracts.signature import Signature
 from gemmery.errors import InputError
-from gemmery.model.problem_formats import dtype_called
-from gemmery.model.signature import Signature
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.ignored import Ignored
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.signature import Signature
 from gemmery.errors import InputError, NoKernels, unknown
 from gemmery.families import DECLARATIONS, Families, Parameter
 from gemmery.files import user_path
 from gemmery.locations import DATA
-from gemmery.model.operation import Operation
-from gemmery.model.signature import Signature
 from gemmery.sweep.documents import Entry, read_document
 from gemmery.sweep.existing.block import read_kernel
 from gemmery.sweep.problems import Problem, read_problems

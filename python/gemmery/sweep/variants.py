@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 
 from gemmery.archs import Arch
+from gemmery.contracts.operation import Operation
 from gemmery.errors import InputError
-from gemmery.model.operation import Operation
 from gemmery.operations.ops import Op
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.spaces import read_parameters

@@ -22,10 +22,10 @@ from gemmery.cluster import cluster_at
 from gemmery.errors import InputError, unknown
 from gemmery.locations import search_path
 from gemmery.machine import usable_cores
+from gemmery.pipeline.selection import select
+from gemmery.pipeline.settings import Settings, describe_variables, read_settings
+from gemmery.pipeline.steps import Steps
 from gemmery.progress import Progress
-from gemmery.run.selection import select
-from gemmery.run.settings import Settings, describe_variables, read_settings
-from gemmery.run.steps import Steps
 from gemmery.sweep.sweeps import sweeps_in
 
 from .folders import build_folder

@@ -14,7 +14,7 @@ import SCons.SConsign
 
 from gemmery.errors import BuildError
 from gemmery.files import folder_lock
-from gemmery.run.steps import Steps
+from gemmery.pipeline.steps import Steps
 
 
 class BuildFolder:

@@ -10,8 +10,8 @@ from SCons.Script import GetOption
 from gemmery import DeviceError
 from gemmery.errors import BuildError
 from gemmery.files import LOCK_FILE, digest, write_atomically
-from gemmery.run import closing
-from gemmery.run.cleaning import files_to_clean, is_anothers_compile_commands
+from gemmery.pipeline import exit_status
+from gemmery.pipeline.cleanup import files_to_clean, is_anothers_compile_commands
 
 from .actions import Step
 from .graph import Graph
@@ -50,7 +50,7 @@ def _goals(graph: Graph, targets: Sequence[str], compile_commands: Path | None) 
     return _Goals(
         nodes + made,
         products + made,
-        lambda: closing.close(graph.steps, wanted, measured, outputs),
+        lambda: exit_status.close(graph.steps, wanted, measured, outputs),
     )
 
 

@@ -11,18 +11,18 @@ from typing import Any
 from SCons.Script import Builder, GetOption
 
 from gemmery import DeviceError, __version__
-from gemmery.bench.judges import judge_of
+from gemmery.bench.checker_hash import judge_of
 from gemmery.bench.method import METHOD_VERSION
 from gemmery.codegen.headers import render_header
 from gemmery.codegen.sources import read_source
 from gemmery.errors import BuildError, InputError
 from gemmery.files import digest, write_atomically
 from gemmery.locations import PACKAGE, VERIFIER_SOURCE
+from gemmery.pipeline import package
+from gemmery.pipeline.compilation import Unit
+from gemmery.pipeline.libraries import OBJECT, RECORD
+from gemmery.pipeline.steps import Steps
 from gemmery.release.archives import WHEEL_SOURCES, own_wheels, source_files
-from gemmery.run import shipping
-from gemmery.run.compilation import Unit
-from gemmery.run.libraries import OBJECT, RECORD
-from gemmery.run.steps import Steps
 from gemmery.sweep.expansion import Kernel
 
 from .actions import Step, StepAction
@@ -202,7 +202,7 @@ class Graph:
         sources = [
             self.fact("kernels", selected[:12]),
             *self.compiler,
-            self.file(PACKAGE / "run/libraries.py"),
+            self.file(PACKAGE / "pipeline/libraries.py"),
         ]
         write = functools.partial(
             self.steps.libraries.write_compile_commands, path, self.steps.kernel_roots
@@ -241,8 +241,8 @@ class Graph:
             self.fact("variables", " ".join(steps.reproducer.variables)),
             self.fact("inputs", f"{settings.init}, seed {settings.seed}"),
             self.fact("method", f"{METHOD_VERSION}, {settings.timing}, {device.method}"),
-            self.file(PACKAGE / "bench/publishing.py"),
-            self.file(PACKAGE / "run/reproducing.py"),
+            self.file(PACKAGE / "bench/result_files.py"),
+            self.file(PACKAGE / "pipeline/reproducers.py"),
         ]
         sources = [*facts, self.compiler[0], *self.verifier, *self.libraries]
         nodes = self.make_whole(
@@ -256,8 +256,8 @@ class Graph:
         return nodes
 
     def package(self, measured: bool, after: Sequence[Any]) -> list[Any]:
-        shipping.require_own_folder(self.steps)
-        identity = shipping.release_identity(self.steps)
+        package.require_own_folder(self.steps)
+        identity = package.release_identity(self.steps)
         results = self.results[1] if measured else self.file(self.selection.result_files.results)
         sources = [
             self.fact("release", f"{identity}, by Gemmery {__version__}"),
@@ -266,27 +266,27 @@ class Graph:
             self.fact("checked on a device", measured),
             *self.compiler, self.files_read, results, *self.libraries, *self.objects,
             *self.room("release"), *map(self.file, source_files(WHEEL_SOURCES)),
-            self.file(PACKAGE / "run/shipping.py"),
+            self.file(PACKAGE / "pipeline/package.py"),
         ]  # fmt: skip
         paths = identity.files_in(self.selection.folder)
-        run = self._in_turn(lambda: shipping.package(self.steps, measured))
+        run = self._in_turn(lambda: package.package(self.steps, measured))
         nodes = self.make_whole(paths, sources, "package", run)
         # With no device, no node stands for the verdicts, so they are looked up each time.
         if not measured or not own_wheels(identity, self.selection.folder / "dist"):
             self.env.AlwaysBuild(nodes[0])
-        nodes[0].attributes.changes = lambda: shipping.dispatch_changes(self.steps)
+        nodes[0].attributes.changes = lambda: package.dispatch_changes(self.steps)
         self.env.Requires(nodes, after)
         return nodes
 
     def exports(self) -> list[Any]:
         exports = [
             self._generated(
-                self.file(shipping.export_path(self.steps, kernel)),
+                self.file(package.export_path(self.steps, kernel)),
                 "export",
-                shipping.export_text(self.steps, unit),
+                package.export_text(self.steps, unit),
             )
             for kernel, unit in zip(self.kernels, self.units, strict=True)
         ]
         if not GetOption("no_exec"):
-            shipping.drop_unselected_exports(self.steps)
+            package.drop_unselected_exports(self.steps)
         return exports

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from SCons.Script import GetOption
 
 from gemmery.locations import PACKAGE
-from gemmery.run import comparing, racing, reporting
+from gemmery.pipeline import comparison, races, reports
 
 if TYPE_CHECKING:
     from .graph import Graph
@@ -19,11 +19,11 @@ def declare_reports(graph: Graph, wanted: Set[str]) -> list[Any]:
     if not wanted & {"report", "compare"}:
         return []
     sources = [*graph.results, *graph.room("report")]
-    writers = {"report.html": reporting.write_report}
+    writers = {"report.html": reports.write_report}
     if "compare" in wanted or graph.steps.settings.against:
         sources += _comparison_sources(graph)
     if "compare" in wanted:
-        writers["compare.md"] = reporting.write_markdown
+        writers["compare.md"] = reports.write_markdown
     nodes = []
     for name, write in writers.items():
         path = graph.selection.folder / name
@@ -35,23 +35,23 @@ def declare_reports(graph: Graph, wanted: Set[str]) -> list[Any]:
 def _comparison_sources(graph: Graph) -> list[Any]:
     """The earlier file is a value rather than a node, since it may be this run's own target."""
     steps = graph.steps
-    earlier = comparing.earlier_results(steps)
+    earlier = comparison.earlier_results(steps)
     if not GetOption("no_exec"):
-        comparing.keep_earlier_results(steps)
+        comparison.keep_earlier_results(steps)
     sources = [
         graph.fact("against", f"{steps.settings.against!r} ({earlier.sha256[:12]})"),
         graph.fact("threshold", steps.settings.threshold),
-        graph.fact("narrowed", comparing.is_narrowed(steps)),
+        graph.fact("narrowed", comparison.is_narrowed(steps)),
         *graph.room("compare"),
     ]
     if not earlier.is_build:
         return sources
-    races = graph.make_whole(
-        [comparing.races_file(steps)],
-        [*sources, *graph.results, *graph.libraries, graph.file(PACKAGE / "run/racing.py")],
+    turns = graph.make_whole(
+        [comparison.races_file(steps)],
+        [*sources, *graph.results, *graph.libraries, graph.file(PACKAGE / "pipeline/races.py")],
         "time by turns for",
-        functools.partial(racing.race_winners, steps),
+        functools.partial(races.race_winners, steps),
     )
     if steps.settings.remeasure:
-        graph.env.AlwaysBuild(races)
-    return [*sources, *races]
+        graph.env.AlwaysBuild(turns)
+    return [*sources, *turns]

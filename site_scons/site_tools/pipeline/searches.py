@@ -8,8 +8,8 @@ from SCons.Script import GetOption
 
 from gemmery import DeviceError
 from gemmery.errors import InputError, Interrupted
-from gemmery.run.searching import search
-from gemmery.run.steps import Steps
+from gemmery.pipeline.search import search
+from gemmery.pipeline.steps import Steps
 
 _MEASURING = {"bench", "report", "compare", "package"}
 

@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.bench.verification.mismatches import judge
+from gemmery.contracts.device import Comparison, Device, DeviceInfo, Enqueue, Region, Timer
+from gemmery.contracts.method import METHODS
+from gemmery.contracts.operands import span_of
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.machine import available_memory, usable_cores
-from gemmery.model.device import Comparison, Device, DeviceInfo, Enqueue, Region, Timer
-from gemmery.model.method import METHODS
-from gemmery.model.operands import span_of
-from gemmery.model.tolerance import Tolerance
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import numpy_type
 from gemmery.runtime.processor import cpu_field

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from gemmery.bench.devices import nvml
 from gemmery.bench.devices.gpu import VISIBILITY, GpuDevice
-from gemmery.model.device import DeviceInfo, Enqueue, Region, Timer
-from gemmery.model.method import METHODS
+from gemmery.contracts.device import DeviceInfo, Enqueue, Region, Timer
+from gemmery.contracts.method import METHODS
 from gemmery.runtime import DeviceError
 from gemmery.runtime.dtypes import numpy_type
 

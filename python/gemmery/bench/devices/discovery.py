@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gemmery.archs import Arch
 from gemmery.bench.devices.cpu import CpuDevice, describe_cpu
+from gemmery.contracts.device import Device, DeviceInfo
 from gemmery.locations import rocm_roots
-from gemmery.model.device import Device, DeviceInfo
 from gemmery.runtime import DeviceError
 from gemmery.runtime.processor import supported_instruction_sets
 

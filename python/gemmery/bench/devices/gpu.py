@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from ctypes import c_double, c_float, c_int64, c_uint64, c_void_p
 from pathlib import Path
 
-from gemmery.model.device import Comparison, Device
-from gemmery.model.operands import span_of
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.device import Comparison, Device
+from gemmery.contracts.operands import span_of
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.runtime import DeviceError
 from gemmery.runtime.abi import MOST_DIMENSIONS, View
 from gemmery.runtime.dtypes import DTYPES

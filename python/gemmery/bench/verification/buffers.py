@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gemmery.model.device import Device
+from gemmery.contracts.device import Device
 from gemmery.runtime import UnsupportedError
 
 POISON = 0xFF  # NaN in most floating-point types, and -1 in a signed integer

@@ -21,12 +21,12 @@ from gemmery.bench.verification.mismatches import (
 )
 from gemmery.bench.verification.review import Review
 from gemmery.bench.verification.truncation import SAMPLED_ELEMENTS, Roundings
-from gemmery.model.cases import Case
-from gemmery.model.checker import OperationError
-from gemmery.model.device import Comparison, Device
-from gemmery.model.operands import Operand
-from gemmery.model.operation import Operation
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import OperationError
+from gemmery.contracts.device import Comparison, Device
+from gemmery.contracts.operands import Operand
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.runtime import DeviceError, GemmeryError
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES

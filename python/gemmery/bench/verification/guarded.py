@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from gemmery.bench.verification.buffers import POISON, Buffer, padded
 from gemmery.bench.verification.datasets import Dataset, place
 from gemmery.bench.verification.mismatches import WrongResult
-from gemmery.bench.verification.planning import PlannedCandidate
-from gemmery.model.device import Device, Region
-from gemmery.model.operands import Operand, span_of
+from gemmery.bench.verification.plans import PlannedCandidate
+from gemmery.contracts.device import Device, Region
+from gemmery.contracts.operands import Operand, span_of
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import bytes_of
 

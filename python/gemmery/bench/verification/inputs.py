@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmery.model.cases import Case
-from gemmery.model.checker import HardInputs, OperationError
-from gemmery.model.device import Device
-from gemmery.model.distributions import ORDINARY, Distribution
-from gemmery.model.operands import Operand
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import HardInputs, OperationError
+from gemmery.contracts.device import Device
+from gemmery.contracts.distributions import ORDINARY, Distribution
+from gemmery.contracts.operands import Operand
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES, bytes_of, limits_of, numpy_type
 

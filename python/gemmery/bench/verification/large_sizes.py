@@ -28,9 +28,9 @@ from gemmery.bench.verification.trials import (
     with_equal_integers,
     without_edge_cases,
 )
+from gemmery.contracts.cases import Case
+from gemmery.contracts.limits import Limits
 from gemmery.machine import available_memory
-from gemmery.model.cases import Case
-from gemmery.model.limits import Limits
 
 _STEP = 4
 _FAR = 16  # times the tuned problems, unless these goals are higher:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from gemmery.model.operands import Array
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.operands import Array
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.runtime.dtypes import has_infinity, limits_of
 
 _SHOWN_ELEMENTS = 3

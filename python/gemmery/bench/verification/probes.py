@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from gemmery.bench.verification.datasets import blaming
 from gemmery.bench.verification.session import Record, Session
 from gemmery.bench.verification.trials import Trial
-from gemmery.model.cases import Case
-from gemmery.model.checker import OperationError
-from gemmery.model.operands import Operand
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import OperationError
+from gemmery.contracts.operands import Operand
 from gemmery.runtime import UnsupportedError
 
 

@@ -14,12 +14,12 @@ import numpy as np
 
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import judge, root_mean_square
-from gemmery.model.cases import Case
-from gemmery.model.checker import Checker
-from gemmery.model.device import Device
-from gemmery.model.distributions import ORDINARY
-from gemmery.model.operands import Array, Operand
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import Checker
+from gemmery.contracts.device import Device
+from gemmery.contracts.distributions import ORDINARY
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.runtime.dtypes import DTYPES, limits_of, numpy_type
 
 _NUDGE = 2.0**-20  # the share by which an input is moved: a few roundings of fp32

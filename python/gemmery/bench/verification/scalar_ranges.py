@@ -12,10 +12,10 @@ from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.probes import Cost, operands_of, probe, resized, smaller_cases
 from gemmery.bench.verification.session import Session
 from gemmery.bench.verification.trials import AT_START, Trial
-from gemmery.model.cases import Case
-from gemmery.model.distributions import ORDINARY
-from gemmery.model.limits import Limits, Range
-from gemmery.model.signature import Scalar
+from gemmery.contracts.cases import Case
+from gemmery.contracts.distributions import ORDINARY
+from gemmery.contracts.limits import Limits, Range
+from gemmery.contracts.signature import Scalar
 
 _FLOATS = (0.0, *(2.0**n for n in (-40, -20, -10, -3, -1, 0, 1, 3, 5, 8, 12, 20, 40)), math.inf)
 _INTEGERS = (0, 1, 2, 3, 4, 5, 7, 8, *(2**n - 1 for n in (4, 5, 6, 8, 10, 13, 16, 20, 24, 31)))

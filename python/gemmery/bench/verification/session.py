@@ -11,13 +11,13 @@ from gemmery.bench.verification.datasets import Dataset, blaming
 from gemmery.bench.verification.guarded import GuardedOperands, Placement
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import NearMiss, WrongResult
-from gemmery.bench.verification.planning import PlannedCandidate
+from gemmery.bench.verification.plans import PlannedCandidate
 from gemmery.bench.verification.trials import AT_START, Trial
 from gemmery.bench.verification.truncation import Roundings
-from gemmery.model.cases import Case
-from gemmery.model.checker import OperationError
-from gemmery.model.device import Device
-from gemmery.model.operation import Operation
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import OperationError
+from gemmery.contracts.device import Device
+from gemmery.contracts.operation import Operation
 from gemmery.runtime import OperandError, UnsupportedError
 from gemmery.runtime.abi import Binary
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from gemmery.bench.verification.datasets import blaming
 from gemmery.bench.verification.guarded import Placement
 from gemmery.bench.verification.inputs import Recipe
-from gemmery.model.cases import Case
-from gemmery.model.distributions import FAR_FROM_ZERO, Distribution
-from gemmery.model.operands import Operand
-from gemmery.model.operation import Operation
-from gemmery.model.signature import Scalar
+from gemmery.contracts.cases import Case
+from gemmery.contracts.distributions import FAR_FROM_ZERO, Distribution
+from gemmery.contracts.operands import Operand
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.signature import Scalar
 from gemmery.runtime.dtypes import DTYPES, has_infinity, numpy_type
 
 AT_START, AT_END = Placement(), Placement(at_end=True)

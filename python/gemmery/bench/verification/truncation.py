@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gemmery.bench.verification.mismatches import NearMiss
-from gemmery.model.operands import Array
+from gemmery.contracts.operands import Array
 
 SAMPLED_ELEMENTS = 512
 _LEAST_EVIDENCE, _LEAST_SHARE = 12, 0.97

@@ -5,12 +5,12 @@ import functools
 import numpy as np
 
 from gemmery.calls.attention import HEAD_DIMS
-from gemmery.model.cases import Shape
-from gemmery.model.checker import Checker
-from gemmery.model.operands import Array
-from gemmery.model.operation import Operation
-from gemmery.model.parameters import Parameter
-from gemmery.model.signature import Scalar
+from gemmery.contracts.cases import Shape
+from gemmery.contracts.checker import Checker
+from gemmery.contracts.operands import Array
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.parameters import Parameter
+from gemmery.contracts.signature import Scalar
 from gemmery.operations.attention import hard_inputs
 from gemmery.operations.attention.baseline import BACKENDS, through_backend
 from gemmery.operations.attention.reference import reference, tolerance

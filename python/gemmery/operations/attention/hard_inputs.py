@@ -5,7 +5,7 @@ With random inputs and many keys, every output is near zero and no single key ma
 
 import numpy as np
 
-from gemmery.model.operands import Array
+from gemmery.contracts.operands import Array
 
 Inputs = dict[str, Array]
 

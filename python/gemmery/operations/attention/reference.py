@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.tolerance import Tolerance
 
 # Of the scores that are held at once, so that memory does not grow with the square of the length.
 _MOST_SCORES_ON_A_GPU, _MOST_SCORES = 1 << 26, 1 << 20

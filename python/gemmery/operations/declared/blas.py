@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import OperationError
+from gemmery.contracts.device import Device
+from gemmery.contracts.operation import Baseline, Launch, Operation
 from gemmery.errors import InputError
-from gemmery.model.cases import Case
-from gemmery.model.checker import OperationError
-from gemmery.model.device import Device
-from gemmery.model.operation import Baseline, Launch, Operation
 from gemmery.operations.declared.operation import Declared
 from gemmery.operations.gemm.baselines import BASELINES
 from gemmery.runtime.abi import View

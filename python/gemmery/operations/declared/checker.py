@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.model.cases import Case
-from gemmery.model.checker import Checker, HardInputs, OperationError
-from gemmery.model.device import Device
-from gemmery.model.distributions import FOR_ANY_OPERATION, Distribution
-from gemmery.model.operands import Array, Operand
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import Checker, HardInputs, OperationError
+from gemmery.contracts.device import Device
+from gemmery.contracts.distributions import FOR_ANY_OPERATION, Distribution
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.tolerance import Tolerance
+from gemmery.operations.declared.default_tolerance import GaugedReference
 from gemmery.operations.declared.functions import PyTorch, bound
-from gemmery.operations.declared.gauging import GaugedReference
 from gemmery.operations.declared.signature import DeclaredSignature
 from gemmery.operations.pytorch import (
     pytorch_reaches,

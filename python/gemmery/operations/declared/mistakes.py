@@ -9,10 +9,10 @@ from numbers import Integral, Real
 from typing import Any
 
 from gemmery.calls.expressions import names_in
+from gemmery.contracts.operands import KNOWN_EXTREMES, ROLES
+from gemmery.contracts.signature import MOST_SIZES, Scalar
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.errors import unknown
-from gemmery.model.operands import KNOWN_EXTREMES, ROLES
-from gemmery.model.signature import MOST_SIZES, Scalar
-from gemmery.model.tolerance import Tolerance
 from gemmery.operations.declared.functions import PyTorch, unknown_arguments
 from gemmery.operations.declared.tensors import Free, Indices, Tensor
 from gemmery.operations.pytorch import pytorch_name

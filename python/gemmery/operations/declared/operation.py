@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from gemmery.archs import KINDS
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import Device
+from gemmery.contracts.operands import EXTREMES, Array
+from gemmery.contracts.operation import Baseline, Launch, Operation
+from gemmery.contracts.signature import Scalar
 from gemmery.errors import InputError
-from gemmery.model.cases import Case
-from gemmery.model.device import Device
-from gemmery.model.operands import EXTREMES, Array
-from gemmery.model.operation import Baseline, Launch, Operation
-from gemmery.model.signature import Scalar
 from gemmery.operations.declared.checker import DeclaredChecker, Tolerances
 from gemmery.operations.declared.functions import PyTorch, bound
 from gemmery.operations.declared.mistakes import mistakes_in

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gemmery.calls.expressions import as_cpp, evaluate, names_in
-from gemmery.model.cases import Case, Shape
-from gemmery.model.operands import EXTREMES, Array, Fill, Operand
-from gemmery.model.problem_formats import ProblemFormats
-from gemmery.model.signature import Call, Scalar, Signature, SizeSource
+from gemmery.contracts.cases import Case, Shape
+from gemmery.contracts.operands import EXTREMES, Array, Fill, Operand
+from gemmery.contracts.problem_formats import ProblemFormats
+from gemmery.contracts.signature import Call, Scalar, Signature, SizeSource
 from gemmery.operations.declared.functions import bound
 from gemmery.operations.declared.tensors import Free, Indices, Tensor, Uniform
 from gemmery.runtime.abi import View, declared_arguments

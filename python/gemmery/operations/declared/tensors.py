@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemmery.calls.expressions import evaluate
-from gemmery.model.cases import Shape
-from gemmery.model.operands import Array
+from gemmery.contracts.cases import Shape
+from gemmery.contracts.operands import Array
 
 
 @dataclass(frozen=True)

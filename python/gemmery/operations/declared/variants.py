@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gemmery.archs import Arch
+from gemmery.contracts.operation import Operation
+from gemmery.contracts.ops import Op
+from gemmery.contracts.parameters import Parameter, Value
+from gemmery.contracts.problem_formats import ProblemFormats, Record, Translation
 from gemmery.errors import InputError, unknown
-from gemmery.model.operation import Operation
-from gemmery.model.ops import Op
-from gemmery.model.parameters import Parameter, Value
-from gemmery.model.problem_formats import ProblemFormats, Record, Translation
 from gemmery.operations.declared.checker import DeclaredChecker
 from gemmery.operations.declared.operation import Declared
 from gemmery.operations.declared.signature import DeclaredSignature

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gemmery.calls.gemm_abi import SCALE_BLOCK
-from gemmery.model.cases import Case
-from gemmery.model.checker import Checker
-from gemmery.model.device import Device
-from gemmery.model.distributions import NEGATIVE, POSITIVE, SMALLEST, Distribution
-from gemmery.model.operands import Operand
-from gemmery.model.ops import Op
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import Checker
+from gemmery.contracts.device import Device
+from gemmery.contracts.distributions import NEGATIVE, POSITIVE, SMALLEST, Distribution
+from gemmery.contracts.operands import Operand
+from gemmery.contracts.ops import Op
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.operations.gemm.fusion import Fusion, fusions_of
 from gemmery.operations.gemm.products import products
 from gemmery.operations.gemm.reference import Reference

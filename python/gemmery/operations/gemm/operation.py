@@ -8,11 +8,11 @@ from typing import Any, Self
 
 from gemmery.archs import Arch
 from gemmery.calls.gemm_abi import ACTIVATIONS, SCALINGS
+from gemmery.contracts.cases import Case
+from gemmery.contracts.operation import Baseline, Operation
+from gemmery.contracts.ops import Op
+from gemmery.contracts.parameters import Parameter, Value
 from gemmery.errors import InputError
-from gemmery.model.cases import Case
-from gemmery.model.operation import Baseline, Operation
-from gemmery.model.ops import Op
-from gemmery.model.parameters import Parameter, Value
 from gemmery.operations.gemm.baselines import BASELINES
 from gemmery.operations.gemm.baselines.layers import layer_baselines
 from gemmery.operations.gemm.checker import GemmChecker

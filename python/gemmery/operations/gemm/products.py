@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gemmery.model.cases import Case
+from gemmery.contracts.cases import Case
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import bytes_of

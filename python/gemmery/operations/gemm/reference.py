@@ -12,10 +12,10 @@ import numpy as np
 
 from gemmery.calls.gemm_abi import SCALE_BLOCK
 from gemmery.calls.preshuffle import unshuffle
-from gemmery.model.checker import OperationError
-from gemmery.model.device import Device
-from gemmery.model.operands import Array
-from gemmery.model.ops import Op
+from gemmery.contracts.checker import OperationError
+from gemmery.contracts.device import Device
+from gemmery.contracts.operands import Array
+from gemmery.contracts.ops import Op
 from gemmery.operations.gemm.products import Product
 from gemmery.operations.gemm.variant import Variant
 from gemmery.runtime.abi import View

@@ -14,9 +14,9 @@ from gemmery.calls.gemm_abi import (
     scale_shapes,
     variant_arguments,
 )
-from gemmery.model.cases import Case, Shape
-from gemmery.model.operands import Array, Operand
-from gemmery.model.signature import Call, Scalar, Signature, SizeSource
+from gemmery.contracts.cases import Case, Shape
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.signature import Call, Scalar, Signature, SizeSource
 from gemmery.operations.gemm.fusion import Fusion
 from gemmery.operations.gemm.shape_files import GemmFormats
 from gemmery.operations.gemm.variant import Variant

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gemmery.calls.gemm_abi import SCALINGS
-from gemmery.model.ops import Op
+from gemmery.contracts.ops import Op
 
 FP8 = {"fp8": "e4m3", "bf8": "e5m2"}  # by Composable Kernel's names
 PRESHUFFLES = ("32x8", "32x16", "32x32", "32x64", "16x16", "16x32", "16x64", "16x128")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.model.cases import Case
-from gemmery.model.device import Device
-from gemmery.model.operation import Baseline, Launch
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import Device
+from gemmery.contracts.operation import Baseline, Launch
 from gemmery.operations.gemm.baselines import BASELINES
 from gemmery.operations.gemm.baselines.layers import arrays_in, numpy_layer, pytorch_layer
 from gemmery.operations.pytorch import pytorch_launch, pytorch_name, pytorch_tensor

@@ -10,11 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmery.model.cases import Case
-from gemmery.model.checker import Checker
-from gemmery.model.device import Device
-from gemmery.model.operands import Array, Operand
-from gemmery.model.tolerance import Tolerance
+from gemmery.contracts.cases import Case
+from gemmery.contracts.checker import Checker
+from gemmery.contracts.device import Device
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.tolerance import Tolerance
 from gemmery.operations.gemm.checker import GemmChecker
 from gemmery.operations.gemm.fusion import Fusion, fusions_of
 from gemmery.operations.gemm.signature import GemmSignature

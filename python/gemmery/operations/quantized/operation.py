@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from gemmery.archs import Arch
-from gemmery.model.cases import Case
-from gemmery.model.operation import Baseline
-from gemmery.model.ops import Op
-from gemmery.model.parameters import Parameter, Value
+from gemmery.contracts.cases import Case
+from gemmery.contracts.operation import Baseline
+from gemmery.contracts.ops import Op
+from gemmery.contracts.parameters import Parameter, Value
 from gemmery.operations.gemm import Gemm
 from gemmery.operations.gemm.fusion import LAYERS
 from gemmery.operations.quantized.baseline import baselines_for

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.model.operands import Array
+from gemmery.contracts.operands import Array
 from gemmery.runtime.dtypes import numpy_type
 
 KEPT_SAMPLES = 12  # A problem and its trials draw five for each weight.

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from gemmery.model.cases import Case, Shape
-from gemmery.model.operands import Array, Operand
-from gemmery.model.signature import Call
+from gemmery.contracts.cases import Case, Shape
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.signature import Call
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.operations.gemm.variant import Variant
 from gemmery.operations.quantized.samples import KEPT_SAMPLES, Sample, group_of

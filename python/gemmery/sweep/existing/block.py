@@ -12,7 +12,7 @@ from gemmery.files import user_path
 from gemmery.operations.wrappable import WRAPPABLE
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.existing.arguments import SYMBOL, Argument, one_of, read_argument
-from gemmery.sweep.existing.declaring import DECLARING_KEYS, declare
+from gemmery.sweep.existing.declaration import DECLARING_KEYS, declare
 from gemmery.sweep.existing.family import ExistingFamily, Wrapping
 from gemmery.sweep.existing.macros import IDENTIFIER, Macro, read_macros, spell
 from gemmery.sweep.expressions import Expression, Vocabulary

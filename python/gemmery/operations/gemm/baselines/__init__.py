@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gemmery.model.cases import Case
-from gemmery.model.device import Device
-from gemmery.model.operation import Baseline, Launch
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import Device
+from gemmery.contracts.operation import Baseline, Launch
 from gemmery.operations.gemm.baselines import cublas, hipblas
 from gemmery.runtime.abi import View
 

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Sequence
 from ctypes import byref, c_float, c_int, c_size_t, c_void_p
 
-from gemmery.model.cases import Case
-from gemmery.model.device import Device
-from gemmery.model.operation import Launch
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import Device
+from gemmery.contracts.operation import Launch
 from gemmery.runtime import DeviceError
 
 DATA_TYPES = {"fp32": 0, "fp16": 2, "bf16": 14}  # cudaDataType

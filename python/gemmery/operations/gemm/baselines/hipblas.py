@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from ctypes import byref, c_void_p
 from pathlib import Path
 
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import Device
+from gemmery.contracts.operation import Launch
 from gemmery.locations import rocm_roots
-from gemmery.model.cases import Case
-from gemmery.model.device import Device
-from gemmery.model.operation import Launch
 from gemmery.operations.gemm.baselines.cublas import DATA_TYPES, ONE, ZERO, column_major_form
 from gemmery.operations.gemm.baselines.hipblaslt import COMPUTE_32F, OP_N, HipblasLt, Matrix
 from gemmery.runtime import DeviceError

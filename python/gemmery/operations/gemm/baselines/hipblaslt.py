@@ -7,7 +7,7 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmery.model.device import Device
+from gemmery.contracts.device import Device
 from gemmery.operations.gemm.baselines.cublas import ONE, ZERO
 from gemmery.runtime import DeviceError
 

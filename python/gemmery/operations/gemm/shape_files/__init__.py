@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from gemmery.model.problem_formats import ProblemFormats, Record, Translation
+from gemmery.contracts.problem_formats import ProblemFormats, Record, Translation
 from gemmery.operations.gemm.fusion import Fusion, fusions_of
 from gemmery.operations.gemm.shape_files import aiter, hipblaslt, tunableop
 from gemmery.operations.gemm.shape_files.cells import layer_of

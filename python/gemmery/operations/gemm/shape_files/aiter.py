@@ -1,6 +1,6 @@
 """AITER's tables of shapes, tuned or not. They are row-major, with the weight as N by K."""
 
-from gemmery.model.problem_formats import Record, Translation, dtype_called
+from gemmery.contracts.problem_formats import Record, Translation, dtype_called
 from gemmery.operations.gemm.shape_files import cells
 
 _MARKS = frozenset(

@@ -1,6 +1,6 @@
 """What the tools' formats have in common: switches, numbers, and BLAS's column-major convention."""
 
-from gemmery.model.problem_formats import Record, dtype_called
+from gemmery.contracts.problem_formats import Record, dtype_called
 from gemmery.operations.gemm.fusion import LAYERS
 
 # C = A B in column-major order is C^T = B^T A^T in row-major order. So a BLAS call's m is our N,

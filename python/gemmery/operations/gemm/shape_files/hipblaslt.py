@@ -7,7 +7,7 @@ line of YAML for each problem. The benchmark prints a header above each row, amo
 import re
 from collections.abc import Iterator, Sequence
 
-from gemmery.model.problem_formats import Record, Translation, dtype_called
+from gemmery.contracts.problem_formats import Record, Translation, dtype_called
 from gemmery.operations.gemm.shape_files import cells
 
 _COMMAND = re.compile(r"hipblaslt-bench\b(?=.*\s(?:-[mnk]|--size[mnk])[\s=])(.*)", re.S)

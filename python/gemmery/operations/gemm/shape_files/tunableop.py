@@ -8,7 +8,7 @@ A file of results adds rows named Validator, and a solution and a time to each o
 import re
 from collections.abc import Sequence
 
-from gemmery.model.problem_formats import Record, Translation, dtype_called
+from gemmery.contracts.problem_formats import Record, Translation, dtype_called
 from gemmery.operations.gemm.shape_files import cells
 
 _ROW = re.compile(

@@ -1,0 +1,61 @@
+"""What decides whether a kernel's results are right."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from gemmery.contracts.cases import Case
+from gemmery.contracts.device import Device
+from gemmery.contracts.distributions import NEGATIVE, POSITIVE, Distribution
+from gemmery.contracts.operands import Array, Operand
+from gemmery.contracts.tolerance import Tolerance
+from gemmery.runtime import GemmeryError
+from gemmery.runtime.abi import View
+
+
+class OperationError(GemmeryError):
+    """An operation's own code failed, which says nothing about any kernel."""
+
+
+@dataclass(frozen=True)
+class HardInputs:
+    """Turns a case's random inputs, one for each operand that is read, into harder ones."""
+
+    name: str
+    make: Callable[[Case, Sequence[Array]], Sequence[Array]]
+
+
+class Checker(ABC):
+    hard_inputs: tuple[HardInputs, ...] = ()
+    distributions: tuple[Distribution, ...] = (POSITIVE, NEGATIVE)
+    # A user's operation has no proven error bound. So its tolerance is tested, and the misses are
+    # reviewed with `evaluate`.
+    is_users = False
+    states_tolerance = True  # If not, it has a default, which the review may widen for long sums.
+
+    @abstractmethod
+    def write_reference(
+        self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]
+    ) -> None:
+        """From the operands that are read, computes those that are written. All are dense."""
+
+    @abstractmethod
+    def tolerance(self, case: Case, output: Operand) -> Tolerance | None:
+        """For inputs of zero mean and unit variance. None asks for the reference, rounded."""
+
+    @abstractmethod
+    def edge_cases(self, dtype: str, layout: str) -> list[Case]:
+        """Small problems. The first has round sizes, and the second has odd ones."""
+
+    def evaluate(self, device: Device, case: Case, inputs: Sequence[Array]) -> Sequence[Array]:
+        """A user's reference on arrays of any precision. Its results are not rounded."""
+        raise NotImplementedError
+
+    def is_exact(self, case: Case, init: str) -> bool:
+        """Whether on that kind of input no tolerance applies."""
+        return False
+
+    def audit(  # noqa: B027 (a reference that NumPy or PyTorch computes needs none)
+        self, device: Device, case: Case, inputs: Sequence[View], scratch: Sequence[View]
+    ) -> None:
+        """Raises OperationError unless a reference kernel agrees with NumPy on these inputs."""

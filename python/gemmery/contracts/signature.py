@@ -1,0 +1,118 @@
+"""What an operation's calls look like: its sizes, its tensors and its scalars."""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from gemmery.contracts.cases import Case, Shape
+from gemmery.contracts.operands import Operand
+from gemmery.contracts.problem_formats import ProblemFormats
+from gemmery.runtime.abi import View
+from gemmery.runtime.dtypes import DTYPES
+
+MOST_SIZES = 8
+Call = tuple[Sequence[View], ctypes.Structure | None]  # the C ABI's operands and arguments
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """Kernels are timed with the default, and verified with the `others` too."""
+
+    name: str
+    default: float
+    dtype: str = "fp32"
+    others: tuple[float, ...] | None = None
+    limits: tuple[int, int] | None = None  # of an integer whose own type is not its dtype
+
+    @property
+    def is_float(self) -> bool:
+        return DTYPES[self.dtype].is_float
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the most that an integer can be."""
+        half = 2 ** (DTYPES[self.dtype].bits - 1)
+        return self.limits or (-half, half - 1)
+
+    @property
+    def is_guessed(self) -> bool:
+        """Whether the operation may not exist for the values that are `tried`."""
+        return self.others is None and not self.is_float and not isinstance(self.default, bool)
+
+    @property
+    def tried(self) -> tuple[float, ...]:
+        """By default a flag is flipped and a count is halved. A float is tried as a half, which is
+        in the range of most scales, rates and epsilons.
+        """
+        if self.others is not None:
+            return self.others
+        if isinstance(self.default, bool):
+            return (not self.default,)
+        if self.is_float:
+            return (0.25 if self.default == 0.5 else 0.5,)
+        return (int(self.default) // 2 + (self.default <= 0),)
+
+
+@dataclass(frozen=True)
+class SizeSource:
+    """Where dispatch reads a size from a call. Negative positions count from the end."""
+
+    operand: int
+    axis: int
+
+    def read(self, views: Sequence[View]) -> int:
+        return views[self.operand].shape[self.axis]
+
+
+class Signature(ABC):
+    sizes: tuple[str, ...]  # a problem's columns
+    size_defaults: Mapping[str, int] = MappingProxyType({})  # for those that it may leave out
+    scalars: tuple[Scalar, ...] = ()
+    # The run-time options that a problem may fix, each with its value in a family that lacks it.
+    pins: Mapping[str, int] = MappingProxyType({})
+    size_sources: tuple[SizeSource, ...]
+    # The offset in its arguments of an int32 that tells problems apart too, or 0 for none.
+    setting_offset = 0
+    ordered: tuple[int, ...] = ()  # the operands whose order a layout's letters give
+    implementation = "Implementation"  # the C++ type with a kernel's `plan` and `run`
+    exports_template = ""  # of further functions that a library of one kernel exports
+
+    @abstractmethod
+    def operands(self, case: Case) -> tuple[Operand, ...]: ...
+
+    @property
+    def formats(self) -> ProblemFormats:
+        """The other tools' files that its problems can come from."""
+        return ProblemFormats()
+
+    def case(self, dtype: str, layout: str, *extents: int) -> Case:
+        given: Shape = (*extents, *(self.size_defaults[n] for n in self.sizes[len(extents) :]))
+        return Case(dtype, layout, self.sizes, given)
+
+    def scalars_of(self, case: Case) -> dict[str, float]:
+        return {scalar.name: scalar.default for scalar in self.scalars} | dict(case.scalars)
+
+    def call(self, case: Case, views: Sequence[View]) -> Call:
+        """For the case's operands, lying as `views` say."""
+        return views, None
+
+    def refusal(self, case: Case) -> str | None:
+        """Why the operation does not exist at these sizes."""
+        return "it takes neither groups nor a batch" if case.groups or case.batch > 1 else None
+
+    def headers(self) -> list[str]:
+        return ["common/operands.hpp"]
+
+    def definition(self, dtype: str, layout: str) -> str:
+        """The C++ that precedes a family's own, in a kernel's namespace."""
+        return f"using Element = gemmery::{dtype.capitalize()};\n"
+
+    def c_declarations(self) -> str:
+        """What a C caller needs besides gemmery.h."""
+        return ""
+
+    def traits(self, dtype: str) -> dict[str, object]:
+        """The fields of a kernel's description that the name and the variant do not give."""
+        return {}

@@ -1,0 +1,103 @@
+"""The `compare` step: this run's results against those that `against=` names."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from gemmery.compare.timings import Timing, parse_timings
+from gemmery.compare.turns import PairedSeries, Series, by_turns
+from gemmery.compare.verdicts import Comparison, compare
+from gemmery.errors import InputError
+from gemmery.files import user_path, write_atomically
+from gemmery.pipeline.steps import Steps
+
+
+@dataclass(frozen=True)
+class Earlier:
+    path: Path
+    content: bytes
+    timings: list[Timing]
+    is_rewritten: bool  # it is the very results.csv that this run writes
+    is_build: bool  # against= named a folder, so its libraries are at hand
+
+    @property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
+@functools.cache
+def earlier_results(steps: Steps) -> Earlier:
+    """Read once, while the graph is declared: before any measuring can replace the file."""
+    against, results = steps.settings.against, steps.selection.result_files.results
+    if not against:
+        raise InputError("`compare` needs earlier results, as in against=old/results.csv")
+    path = user_path(against).resolve()
+    if is_build := path.is_dir():
+        path = _results_in(path, steps)
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"against={against}: {error.strerror}") from None
+    timings = parse_timings(content, f"against={against}")
+    return Earlier(path, content, timings, path == results.resolve(), is_build)
+
+
+def _results_in(folder: Path, steps: Steps) -> Path:
+    """It is a build folder, an arch's folder in that, or a sweep's."""
+    results, against = steps.selection.result_files.results, steps.settings.against
+    tails = [Path(*results.parts[-depth:]) for depth in (3, 2, 1)]
+    found = next((folder / tail for tail in tails if (folder / tail).is_file()), None)
+    if found is None:
+        raise InputError(f"against={against}: it has no {tails[0]}; run the sweep there first")
+    if found.resolve() == results.resolve():
+        raise InputError(
+            f"against={against}: this run replaces the libraries there; "
+            "give it another build=, or name a copy of that folder"
+        )
+    return found
+
+
+def keep_earlier_results(steps: Steps) -> None:
+    """Named by content, so that running the command again cannot lose the first copy."""
+    earlier = earlier_results(steps)
+    if earlier.is_rewritten:
+        copy = steps.selection.folder / f"results-{earlier.sha256[:8]}.csv"
+        write_atomically(copy, earlier.content)
+        steps.progress.note(f"This run may rewrite {steps.settings.against}; a copy is {copy}")
+
+
+def is_narrowed(steps: Steps) -> bool:
+    settings = steps.settings
+    return settings.only != "*" or bool(settings.max_kernels or settings.budget)
+
+
+def races_file(steps: Steps) -> Path:
+    return steps.selection.folder / "races.json"
+
+
+@functools.cache
+def comparison_of(steps: Steps) -> Comparison:
+    if not earlier_results(steps).is_build:
+        return _compared(steps, by_turns=False)
+    races = {
+        key: PairedSeries(**{side: series and Series(**series) for side, series in race.items()})
+        for key, race in json.loads(races_file(steps).read_bytes()).items()
+    }
+    return by_turns(untimed_comparison(steps), races)
+
+
+def untimed_comparison(steps: Steps) -> Comparison:
+    return _compared(steps, by_turns=True)
+
+
+def _compared(steps: Steps, by_turns: bool) -> Comparison:
+    settings, results = steps.settings, steps.selection.result_files.results
+    before, after = (
+        earlier_results(steps).timings,
+        parse_timings(results.read_bytes(), str(results)),
+    )
+    return compare(
+        before, after, settings.against, settings.threshold, is_narrowed(steps), by_turns
+    )

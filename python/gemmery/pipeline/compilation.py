@@ -1,0 +1,263 @@
+"""Turns a source into an object and a library, from the cache if it can."""
+
+import functools
+import hashlib
+import posixpath
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gemmery.codegen.c_types import with_probe, with_types
+from gemmery.codegen.rejections import as_declining
+from gemmery.codegen.sources import SourceTree, with_real_path
+from gemmery.errors import InputError
+from gemmery.files import digest
+from gemmery.pipeline.settings import Settings
+from gemmery.pipeline.sites import Site
+from gemmery.progress import Progress
+from gemmery.toolchains.cache import Cache, CacheEntry
+from gemmery.toolchains.dependencies import Dependencies, FileView
+from gemmery.toolchains.diagnostics import missing_headers
+from gemmery.toolchains.flag_steps import PlacedFlags, place_flags
+from gemmery.toolchains.flags import anchored
+from gemmery.toolchains.inputs import thin_members
+from gemmery.toolchains.machine_code import shares_memory
+from gemmery.toolchains.scratch import SENT, Compiled
+from gemmery.toolchains.symbols import public_symbols
+from gemmery.toolchains.toolchain import KERNELS, CompileRequest, Toolchain, has_c_part
+from gemmery.toolchains.trailer import seal
+
+_MOST_TRIES = 3
+_IN_TURN = "GEMMERY_IN_TURN"  # makes the calls to an existing kernel take turns
+_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One source file to compile."""
+
+    path: Path
+    text: str
+    kernel: str = ""  # the one that it defines, whose symbols are then kept to itself
+    flags: tuple[str, ...] = ()  # declared for it
+    is_dispatch: bool = False  # a release's entry code, which gets no library of its own
+
+
+@dataclass(frozen=True)
+class Outcome:
+    entry: CacheEntry | None  # None if it failed
+    log: str = ""
+    is_cached: bool = False
+
+
+class Compilation:
+    def __init__(
+        self,
+        settings: Settings,
+        kernel_roots: Sequence[Path],
+        cache_folder: Path,
+        site: Site,
+        progress: Progress,
+    ) -> None:
+        self._settings, self._roots, self._site = settings, kernel_roots, site
+        self._progress = progress
+        self.cache = Cache(cache_folder)
+        self.reads_cache = self.writes_cache = True
+        try:
+            self.common_flags = anchored(settings.flags, Path())
+        except InputError as error:
+            raise InputError(f"flags=: {error}") from None
+        self.placed = functools.cache(lambda own: place_flags((*own, *self.common_flags)))
+        self._changes: dict[tuple[str, tuple[str, ...]], list[str]] = {}
+        self._views: dict[tuple[str, ...], FileView] = {}
+        self._found_needed: set[str] = set()  # files that no plain #include leads to
+        self._turn = threading.Lock()
+
+    @functools.cached_property
+    def toolchain(self) -> Toolchain:
+        return self._site.toolchain()
+
+    def view(self, flags: PlacedFlags) -> FileView:
+        return FileView({KERNELS: self._roots} | {n: [path] for n, path in flags.mounts.items()})
+
+    def bare_request(self, unit: Unit) -> CompileRequest:
+        """The commands, with no files yet."""
+        toolchain, flags = self.toolchain, self.placed(unit.flags)
+        as_c = toolchain.c_arguments(unit.path.name, flags.compile) if has_c_part(unit.text) else ()
+        return toolchain.request(
+            source=unit.path.name,
+            compile=toolchain.compile_arguments(unit.path.name, flags.compile, unit.is_dispatch),
+            compile_c=as_c,
+            searched=(KERNELS, *flags.searched),
+            public_symbols=public_symbols(unit.kernel) if unit.kernel else (),
+            archives=tuple(flags.archives),
+            link=() if unit.is_dispatch else toolchain.link_arguments(flags.link),
+            users_link_flags=tuple(flags.link),
+            debug=self._settings.debug,
+        )
+
+    def key(self, unit: Unit) -> str:
+        """Stands for all but the dependencies. Only a debug build's has a checkout's path in it."""
+        request, mounts = self.bare_request(unit), self.placed(unit.flags).mounts
+        paths = [*map(str, (unit.path, *self._roots, *mounts.values()))] if request.debug else []
+        commands = request.compile, request.public_symbols, request.archives, request.link
+        return digest(self.toolchain.identity, self.toolchain.variables, commands, unit.text, paths)
+
+    def known_changes(self, unit: Unit, dependencies_id: str) -> list[str] | None:
+        """Kernels mostly share their dependencies, so each list is checked once in a build."""
+        return self._changes.get((dependencies_id, unit.flags))
+
+    def changes(self, unit: Unit, dependencies: Dependencies) -> list[str]:
+        """The real paths of the files that were edited, added or removed since."""
+        with self._turn:
+            if (known := self.known_changes(unit, dependencies.id)) is not None:
+                return known
+            view = self._views.setdefault(unit.flags, self.view(self.placed(unit.flags)))
+            names = dependencies.changes_here(view) or self._site.system_changes(dependencies)
+            paths = [view.locate(name) or name for name in names]
+            self._changes[dependencies.id, unit.flags] = paths
+            return paths
+
+    def included_files(self, unit: Unit, entry: CacheEntry) -> Iterator[str]:
+        """The paths of the user's files that the unit includes under any condition, and then of
+        the others that the compiler read. Gemmery's own are left out.
+        """
+        flags = self.placed(unit.flags)
+        view = self.view(flags)
+        read = Dependencies.parse(entry.dependencies).files
+        users = [name for name in read if name[0] != "/"]
+
+        def paths(names: Iterable[str]) -> Iterator[str]:
+            others = (n for n in names if n != unit.path.name and not n.startswith(f"{KERNELS}/"))
+            return filter(None, map(view.locate, others))
+
+        yield from paths(users)
+        yield from paths(sorted(SourceTree(view, list(flags.searched)).reached_from(unit.text)))
+        yield from paths(name for name in read if name[0] == "/")
+
+    def cached(self, unit: Unit) -> CacheEntry | None:
+        key = self.key(unit)
+        for candidate in self.cache.ids(key) if self.reads_cache else ():
+            entry = None if self.known_changes(unit, candidate) else self.cache.read(key, candidate)
+            if entry and not self.changes(unit, Dependencies.parse(entry.dependencies)):
+                return entry
+        return None
+
+    def share(self, unit: Unit, entry: CacheEntry) -> None:
+        try:
+            if self.writes_cache:
+                self.cache.write(self.key(unit), entry)
+        except OSError as error:
+            self._progress.note_once(
+                f"Cannot add to the cache {self.cache.folder}: {error.strerror}"
+            )
+
+    def compile(self, unit: Unit) -> Outcome:
+        typed = unit
+        if probe := with_probe(unit.text):
+            log = self._compile_settled(replace(unit, text=probe)).log
+            typed = replace(unit, text=with_types(unit.text, log))
+        compiled = self._compile_settled(typed)
+        if compiled.dependencies is None and (declining := as_declining(unit.text, compiled.log)):
+            text, more = declining
+            compiled = self._compile_settled(replace(unit, text=text, flags=(*unit.flags, *more)))
+        elif (
+            compiled.dependencies
+            and f"The build defines {_IN_TURN}" in unit.text
+            and shares_memory(compiled.object_file, unit.kernel)
+        ):
+            compiled = self._compile_settled(replace(typed, flags=(*unit.flags, f"-D{_IN_TURN}")))
+        flags = self.placed(unit.flags)
+        log = compiled.log
+        for name, path in flags.mounts.items():
+            log = log.replace(name, str(path))
+        if compiled.dependencies is None:
+            return Outcome(None, log)
+        # A shared library is no part of these bytes, but a measurement is of it too.
+        hashes = (compiled.dependencies.files.get(name) for name in compiled.linked)
+        resources = self.toolchain.read_resources(log)
+        library = compiled.library and seal(compiled.library, resources, [*filter(None, hashes)])
+        entry = CacheEntry(compiled.dependencies.text, compiled.object_file, library)
+        self.share(unit, entry)
+        return Outcome(entry, log)
+
+    def _compile_settled(self, unit: Unit) -> Compiled:
+        """Compiles until what the compiler saw is what this machine has.
+
+        It differs if a file was saved meanwhile, or if the request lacked one that a macro names.
+        """
+        flags, tries = self.placed(unit.flags), 0
+        while True:
+            request, tree, by_absolute_path = self._request(unit)
+            compiled = self._site.compile(request)
+            if compiled.dependencies is None:
+                folders = {posixpath.dirname(name) for name in request.files} - {""}
+                spellings = missing_headers(compiled.log)
+                differing = [name for s in spellings for name in tree.find(s, sorted(folders))]
+            else:
+                files = dict(compiled.dependencies.files)
+                for name in [name for name, sha256 in files.items() if sha256 == SENT]:
+                    files[name] = hashlib.sha256(tree.content(name)).hexdigest()
+                ours = by_absolute_path | set(map(str, flags.shared_libraries))
+                also_here = tuple(sorted(n for n in files if posixpath.normpath(n) in ours))
+                dependencies = replace(compiled.dependencies, files=files, also_here=also_here)
+                compiled = replace(compiled, dependencies=dependencies)
+                differing = [*dependencies.changes_here(self.view(flags)), *compiled.unsettled]
+            view = self.view(flags)
+            lacking = {
+                view.normalized(name)
+                for name in self._sendable(differing, request)
+                if view.locate(name) and posixpath.normpath(name) not in request.files
+            }
+            if lacking:
+                self._found_needed = self._found_needed | lacking
+            elif compiled.dependencies is None or not differing:
+                return compiled
+            elif (tries := tries + 1) == _MOST_TRIES:
+                where = "keeps changing" if self._site.shares_files else "differs on the worker"
+                return Compiled(f"error: {view.locate(differing[0]) or differing[0]} {where}\n")
+
+    @staticmethod
+    def _sendable(names: Iterable[str], request: CompileRequest) -> list[str]:
+        """Those that lie within the scratch folder, and not behind one of its links."""
+        in_place = tuple(f"{link}/" for link in request.links)
+        return [
+            name
+            for name in names
+            if not name.startswith(in_place)
+            and not posixpath.normpath(name).startswith(("/", "../"))
+        ]
+
+    def _request(self, unit: Unit) -> tuple[CompileRequest, SourceTree, set[str]]:
+        """With the tree that its files were read from, and those that absolute includes name."""
+        flags, request = self.placed(unit.flags), self.bare_request(unit)
+        view = self.view(flags)
+        # For debug information, each file needs a first line that says where it really is.
+        if self._site.shares_files and not request.debug:
+            request = replace(request, links=flags.mounts)
+        tree = SourceTree(view, [name for name in request.searched if name not in request.links])
+        forced = [name for spelling in flags.forced for name in (spelling, *tree.find(spelling))]
+        reached = tree.reached_from(
+            unit.text, self._sendable((*forced, *self._found_needed), request)
+        )
+        # The headers beside them go too, which spares most second tries.
+        reached |= {
+            f"{folder}/{name}"
+            for folder in {posixpath.dirname(n) for n in reached if n.startswith(f"{KERNELS}/")}
+            for name in view.entries(folder)
+            if name.endswith(_HEADER_SUFFIXES) and view.locate(f"{folder}/{name}")
+        }
+        sources = {unit.path.name: (unit.text.encode(), str(unit.path))} | {
+            posixpath.normpath(name): (tree.content(name), view.locate(name) or name)
+            for name in sorted(self._sendable(reached, request))
+        }
+        files = {
+            name: with_real_path(content, path) if request.debug else content
+            for name, (content, path) in sources.items()
+        }
+        for archive in self._sendable(filter(view.locate, flags.archives), request):
+            members = thin_members(archive, Path(view.locate(archive) or archive))
+            names = self._sendable(filter(view.locate, (archive, *members)), request)
+            files |= {posixpath.normpath(name): tree.content(name) for name in names}
+        return replace(request, files=files), tree, {n for n in reached if n.startswith("/")}

@@ -1,0 +1,167 @@
+"""The object and the library of each kernel: whether they are current, and making them."""
+
+import json
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from gemmery.bench.contests import Built
+from gemmery.errors import InputError
+from gemmery.files import write_atomically
+from gemmery.pipeline.compilation import Compilation, Outcome, Unit
+from gemmery.pipeline.parameter_use import own_declaration, require_effects, require_named
+from gemmery.pipeline.selection import Selection
+from gemmery.progress import Progress
+from gemmery.sweep.existing.family import VIEW_MARK
+from gemmery.sweep.expansion import Kernel
+from gemmery.toolchains.cache import CacheEntry, id_of
+from gemmery.toolchains.dependencies import Dependencies
+from gemmery.toolchains.diagnostics import errors_in, warnings_in
+from gemmery.toolchains.trailer import read_sealed
+
+# Beside a library: its object, the files that they were made from, and the log of a failure.
+OBJECT, RECORD, LOG = ".o", ".deps", ".log"
+
+
+class Libraries:
+    def __init__(self, compilation: Compilation, selection: Selection, progress: Progress) -> None:
+        self._compilation, self._selection, self._progress = compilation, selection, progress
+        self.errors: dict[Path, str] = {}
+        self._counted: set[Path] = set()  # a search makes a library before the graph asks for it
+
+    def forget_unselected(self) -> None:
+        """A search may have compiled kernels that it had no time to try."""
+        selected = {self._selection.kernel_file(k, ".so") for k in self._selection.kernels}
+        for library in self.errors.keys() - selected:
+            del self.errors[library]
+
+    def check_shared_libraries(self) -> None:
+        """A process loads one library of each name, so a kernel could be timed with another's."""
+        by_name: dict[str, Path] = {}
+        for flags in dict.fromkeys(kernel.flags for kernel in self._selection.kernels):
+            for path in self._compilation.placed(flags).shared_libraries:
+                if (first := by_name.setdefault(path.name, path)).resolve() != path.resolve():
+                    raise InputError(
+                        f"{first} and {path} have one name, so they cannot be loaded together; "
+                        "rename one, or link static libraries"
+                    )
+
+    def check_parameters(self, is_whole: bool) -> None:
+        """Once the kernels are built. `is_whole` says that they are all of the sweep's."""
+
+        def object_of(kernel: Kernel) -> Path | None:
+            path = self._selection.kernel_file(kernel, OBJECT)
+            return path if path.exists() and path.with_suffix(".so") not in self.errors else None
+
+        require_effects(self._selection.kernels, object_of, is_whole)
+
+    def views(self, kernel: Kernel) -> list[str]:
+        """A note on each argument that an existing kernel reads as another type than its dtype."""
+        sealed = read_sealed(self._selection.kernel_file(kernel, ".so"))
+        notes = re.findall(VIEW_MARK.encode() + rb"([^\0]+)", sealed.content if sealed else b"")
+        return sorted(note.decode(errors="replace") for note in notes)
+
+    def changes(self, unit: Unit, record: Path, *, same_source: bool = True) -> list[str]:
+        """The files that have changed since the record was written. Itself, if it is of no use."""
+        try:
+            with record.open("rb") as file:
+                key, _, identifier = file.readline().decode().strip().partition(" ")
+                if same_source and key != self._compilation.key(unit):
+                    return [str(record)]
+                if (known := self._compilation.known_changes(unit, identifier)) is not None:
+                    return known
+                text = file.read()
+        except (OSError, ValueError):
+            return [str(record)]
+        if id_of(text) != identifier:
+            return [str(record)]
+        return self._compilation.changes(unit, Dependencies.parse(text))
+
+    def write_record(self, unit: Unit, record: Path, entry: CacheEntry) -> None:
+        head = f"{self._compilation.key(unit)} {id_of(entry.dependencies)}\n"
+        write_atomically(record, head.encode() + entry.dependencies)
+
+    def make(self, unit: Unit, library: Path) -> None:
+        """A failure leaves no library but raises nothing, so the rest of the build goes on."""
+        if library in self.errors:
+            return
+        if entry := self._compilation.cached(unit):
+            outcome = Outcome(entry, is_cached=True)
+        else:
+            self._show_compiling()
+            outcome = self._compilation.compile(unit)
+        if outcome.entry is None:
+            self._record_failure(unit, library, outcome.log)
+            return
+        require_named(unit.text, partial(self._compilation.included_files, unit, outcome.entry))
+        library.with_suffix(LOG).unlink(missing_ok=True)
+        self.write_record(unit, library.with_suffix(RECORD), outcome.entry)
+        if unit.kernel:
+            write_atomically(library.with_suffix(OBJECT), outcome.entry.object_file)
+        write_atomically(library, outcome.entry.library)
+        self.count(unit, "cached" if outcome.is_cached else "compiled")
+        for warning in warnings_in(outcome.log):
+            self._progress.note_once(warning, key=re.sub(r"\w*gemm\w*", "", warning))
+        if (sealed := read_sealed(library)) and (note := sealed.resources.compiler_note):
+            self._progress.note_once(
+                f"{unit.kernel}: {note}. The column compiler_note marks each such kernel.", key=note
+            )
+
+    def share(self, unit: Unit, library: Path) -> None:
+        """Adds a library that was up to date already to a shared cache."""
+        head, _, dependencies = library.with_suffix(RECORD).read_bytes().partition(b"\n")
+        if self._compilation.cache.read(*head.decode().split()) is None:
+            object_file = library.with_suffix(OBJECT).read_bytes() if unit.kernel else b""
+            entry = CacheEntry(dependencies, object_file, library.read_bytes())
+            self._compilation.share(unit, entry)
+
+    def count(self, unit: Unit, outcome: str) -> None:
+        """As compiled, cached or current."""
+        if unit.kernel and unit.path not in self._counted:
+            self._counted.add(unit.path)
+            self._progress.count(outcome)
+        if outcome == "compiled":
+            self._show_compiling()
+
+    def _show_compiling(self) -> None:
+        counts = self._progress.counts
+        total = len(self._selection.expansion.kernels) - counts["current"] - counts["cached"]
+        self._progress.advance("Compiling", counts["compiled"] + len(self.errors), total)
+
+    def _record_failure(self, unit: Unit, library: Path, log: str) -> None:
+        lines, path = errors_in(log), library.with_suffix(LOG)
+        lines = [*own_declaration(unit.text, lines), *lines]
+        write_atomically(path, log)
+        self.errors[library] = cause = lines[0].strip()
+        # The same mistake, whichever kernel's name, line numbers and sizes it comes with.
+        mistake = re.sub(r"\d+", "", cause.replace(unit.path.stem, ""))
+        shown = [f"{unit.path.stem} failed to compile:", *lines, f"The whole log is in {path}"]
+        self._progress.note_once("\n".join(shown), key=mistake)
+
+    def built(self, kernel: Kernel) -> Built:
+        path = self._selection.kernel_file(kernel, ".so")
+        sealed = read_sealed(path)
+        if sealed is None:
+            return Built(kernel, path, error=self.errors.get(path, "its library is damaged"))
+        resources = sealed.resources
+        if resources.shared_bytes is not None:
+            dynamic = kernel.family.dynamic_shared_bytes(kernel.point)
+            resources = replace(resources, shared_bytes=resources.shared_bytes + dynamic)
+        return Built(kernel, path, sealed.sha256, resources)
+
+    def write_compile_commands(self, path: Path, kernel_roots: list[Path]) -> None:
+        toolchain, entries = self._compilation.toolchain, []
+        command = [toolchain.compiler, *(f"-I{root}" for root in kernel_roots), *toolchain.flags]
+        for kernel in self._selection.kernels:
+            header = self._selection.kernel_file(kernel, ".hpp")
+            flags = self._compilation.placed(kernel.flags)
+            arguments = [*command, *flags.in_place(flags.compile), "-c", *toolchain.language]
+            entries.append(
+                {
+                    "directory": str(header.parent),
+                    "file": header.name,
+                    "arguments": [*arguments, header.name],
+                }
+            )
+        write_atomically(path, json.dumps(entries, indent=1) + "\n")

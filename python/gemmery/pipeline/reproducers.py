@@ -1,0 +1,67 @@
+"""The command that shows a failed row again."""
+
+import shlex
+from dataclasses import fields, replace
+from pathlib import Path
+
+import numpy as np
+
+from gemmery.archs import Arch
+from gemmery.bench.contests import Outcome, Task
+from gemmery.pipeline.settings import Settings, read_settings
+from gemmery.results.measurement import Status
+
+# Every other variable is repeated, unless it has its default.
+_NO_BEARING = {
+    "problems", "only", "max_kernels", "cache", "remeasure", "verbose", "release_name",
+    "release_version", "atomics", "batch_invariant", "against", "threshold", "budget",
+}  # fmt: skip
+_NOT_FOR_COMPILING = {"devices", "timeout", "init", "seed", "timing"}
+# `gemmery run` is for the machine that has the device.
+_NOT_FOR_RUNNING = {"dask", "dask_unencrypted"}
+
+
+class Reproducer:
+    def __init__(self, settings: Settings, arch: Arch) -> None:
+        settings, defaults = replace(settings, arch=arch.name, isa=arch.isa), read_settings({})
+        self._words = {
+            name: _word(name, _spell(name, getattr(settings, name)))
+            for name in (variable.name for variable in fields(Settings))
+            if name not in _NO_BEARING and getattr(settings, name) != getattr(defaults, name)
+        }
+
+    @property
+    def variables(self) -> list[str]:
+        """All that the commands take from the command line."""
+        return list(self._words.values())
+
+    def command(self, task: Task, outcome: Outcome) -> str:
+        only = _word("only", outcome.built.kernel.name)
+        if outcome.screen and outcome.screen.status == Status.BUILD_FAILED:
+            return " ".join(["scons", *self._without(_NOT_FOR_COMPILING), only, "kernels"])
+        row: tuple[str, ...] = (only, _word("problems", task.case.sizes))
+        if outcome.screen and outcome.screen.in_trials:
+            return " ".join(["gemmery selftest", *self._without(_NOT_FOR_RUNNING), *row])
+        row += (_word("options", outcome.options),)
+        return " ".join(["gemmery run", *self._without(_NOT_FOR_RUNNING), *row])
+
+    def _without(self, names: set[str]) -> list[str]:
+        return [word for name, word in self._words.items() if name not in names]
+
+
+def _word(name: str, text: str) -> str:
+    return f"{name}={shlex.quote(text)}"
+
+
+def _spell(name: str, value: object) -> str:
+    """As the command line takes it."""
+    match value:
+        case bool():
+            return str(int(value))
+        case float():
+            return np.format_float_positional(value, trim="-")
+        case tuple():
+            return shlex.join(value) if name == "flags" else ",".join(map(str, value))
+        case Path() if value.is_relative_to(Path.cwd()):
+            return str(value.relative_to(Path.cwd()))
+    return str(value)

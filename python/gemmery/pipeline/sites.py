@@ -1,0 +1,105 @@
+"""Where compilers and kernels run. This machine is the default."""
+
+import functools
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from gemmery.bench.placement import make_of, named_devices, visible_devices
+from gemmery.bench.pool import Pool
+from gemmery.bench.supervisor import Supervisor
+from gemmery.contracts.device import DeviceInfo
+from gemmery.contracts.operation import Operation
+from gemmery.pipeline.selection import Selection
+from gemmery.pipeline.settings import Settings
+from gemmery.progress import Progress
+from gemmery.toolchains.dependencies import Dependencies, system_changes
+from gemmery.toolchains.discovery import toolchain_for
+from gemmery.toolchains.local_compiler import LocalCompiler
+from gemmery.toolchains.scratch import Compiled
+from gemmery.toolchains.toolchain import CompileRequest, Toolchain
+
+
+class Site(Protocol):
+    stop: threading.Event
+    shares_files: bool  # whether its compilers can read this machine's folders in place
+
+    def toolchain(self) -> Toolchain: ...
+
+    def compile(self, request: CompileRequest) -> Compiled: ...
+
+    def system_changes(self, dependencies: Dependencies) -> list[str]:
+        """Among the files with absolute names, as its compilers find them."""
+
+    def device(self) -> DeviceInfo:
+        """Raises DeviceError where none runs the arch."""
+
+    def baselines(self) -> Mapping[str, str]:
+        """The vendor library beside the devices, by operation."""
+
+    def pool(self) -> Pool:
+        """All the devices."""
+
+    def supervisor(self, device: DeviceInfo) -> Supervisor:
+        """For a call outside the pool, under `claim`."""
+
+    def claim(self, device: DeviceInfo) -> AbstractContextManager[None]: ...
+
+
+def baseline_names(operations: Iterable[Operation], kind: str) -> dict[str, str]:
+    baselines = {operation.name: operation.baselines.get(kind) for operation in operations}
+    return {name: baseline.name() if baseline else "" for name, baseline in baselines.items()}
+
+
+class LocalSite:
+    shares_files = True
+
+    def __init__(self, settings: Settings, selection: Selection, progress: Progress) -> None:
+        self.stop = threading.Event()
+        self._settings, self._selection, self._progress = settings, selection, progress
+        self._compiler = LocalCompiler(progress, self.stop)
+        self._retired: list[Supervisor] = []
+
+    def toolchain(self) -> Toolchain:
+        return toolchain_for(self._selection.arch, self._settings.debug)
+
+    def compile(self, request: CompileRequest) -> Compiled:
+        return self._compiler(request)
+
+    def system_changes(self, dependencies: Dependencies) -> list[str]:
+        return system_changes(dependencies)
+
+    @functools.cached_property
+    def _devices(self) -> list[DeviceInfo]:
+        if self._settings.named_devices:
+            return named_devices(self._selection.arch, self._settings.named_devices)
+        first, *others = visible_devices(self._selection.arch)
+        for other in others:
+            if make_of(other) != make_of(first):
+                self._progress.note(
+                    f"Leaving out device {other.ordinal} ({other.model}), since times on it cannot "
+                    f"be ranked with those on device {first.ordinal} ({first.model}); see devices="
+                )
+        return [first, *(other for other in others if make_of(other) == make_of(first))]
+
+    def device(self) -> DeviceInfo:
+        retired = [supervisor.device for supervisor in self._retired]
+        return min(self._devices, key=lambda device: device in retired)
+
+    def baselines(self) -> Mapping[str, str]:
+        return baseline_names(self._selection.operations, self.device().kind)
+
+    def pool(self) -> Pool:
+        supervisors = [self.supervisor(device) for device in self._devices]
+        pool = Pool(lambda: supervisors, self._progress, self.stop)
+        self._retired = pool.retired
+        return pool
+
+    def supervisor(self, device: DeviceInfo) -> Supervisor:
+        return Supervisor(device, self._selection.verifier, self._settings.timeout, self.stop)
+
+    def claim(self, device: DeviceInfo) -> AbstractContextManager[None]:
+        supervisor = self.supervisor(device)
+        message = f"Waiting for another build to finish with {supervisor.name}"
+        return supervisor.claim(lambda: self._progress.note(message), self.stop)

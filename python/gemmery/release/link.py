@@ -1,0 +1,57 @@
+"""Links the very objects that were measured with their dispatch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from gemmery.errors import BuildError
+from gemmery.release.identity import Identity
+from gemmery.toolchains.diagnostics import errors_in
+from gemmery.toolchains.flag_steps import PlacedFlags
+from gemmery.toolchains.scratch import Compiled
+from gemmery.toolchains.symbols import needed_symbols, offered_symbols
+from gemmery.toolchains.toolchain import LIBRARY, CompileRequest, Toolchain
+
+_EXPORTS = "{ global: gemmery_*; local: *; };\n"
+
+
+@dataclass(frozen=True)
+class KernelObject:
+    content: bytes
+    flags: PlacedFlags
+
+
+def link_release(
+    release: Identity,
+    dispatch: bytes,
+    kernels: Mapping[str, KernelObject],
+    toolchain: Toolchain,
+    run_linker: Callable[[CompileRequest], Compiled],
+) -> Compiled:
+    _check_shared_libraries(kernels)
+    objects = {"dispatch.o": dispatch} | {f"{name}.o": k.content for name, k in kernels.items()}
+    users = dict.fromkeys(tuple(kernel.flags.link) for kernel in kernels.values())
+    arguments = (
+        "-shared", *objects, *(flag for flags in users for flag in flags),
+        f"-Wl,--version-script=exports.map,-Bsymbolic,-soname=lib{release.name}.so",
+        *toolchain.release_link_flags, "-o", LIBRARY,
+    )  # fmt: skip
+    files = objects | {"exports.map": _EXPORTS.encode()}
+    linked = run_linker(toolchain.request(link=arguments, files=files))
+    if not linked.library:
+        raise BuildError("\n".join(["the release failed to link:", *errors_in(linked.log)]))
+    return linked
+
+
+def _check_shared_libraries(kernels: Mapping[str, KernelObject]) -> None:
+    """Unlike a static library, a shared one cannot be kept to the kernels that name it."""
+    paths = dict.fromkeys(p for kernel in kernels.values() for p in kernel.flags.shared_libraries)
+    offered = {path: offered_symbols(path.read_bytes()) for path in paths}
+    for name, kernel in kernels.items():
+        for symbol in sorted(needed_symbols(kernel.content)) if offered else ():
+            own = next((p for p in kernel.flags.shared_libraries if symbol in offered[p]), None)
+            first = next((path for path in paths if symbol in offered[path]), None)
+            if first and (own is None or own.resolve() != first.resolve()):
+                raise BuildError(
+                    f"{name} was measured with the {symbol.decode()} of {own or 'the system'}, and "
+                    f"in a release it would get that of {first}; link static libraries instead"
+                )
