@@ -17,7 +17,7 @@ from gemmery.bench.verification.mismatches import NearMiss, WrongResult
 from gemmery.bench.verification.trials import RANDOM, Scope, Trial
 from gemmery.bench.verification.truncation import Roundings
 from gemmery.contracts.checker import OperationError
-from gemmery.operations.declared.default_tolerance import GaugedReference
+from gemmery.operations.declared.default_tolerance import MeasuredReference
 
 F = np.float32
 DEVICE = CpuDevice(describe_cpu())
@@ -27,10 +27,10 @@ def declared(reference, shape=("rows", "cols"), inputs="x", types=("fp32", "fp32
     """As a kernel block declares it."""
     tensors = [Tensor(name, ("rows", "cols"), dtype=types[0]) for name in inputs]
     tensors.append(Tensor("out", shape, "out", types[1]))
-    gauged = GaugedReference(reference, tensors, {})
-    defaults = {"tolerance": gauged.tolerances, "extremes": ("large", "tiny")}
+    measured = MeasuredReference(reference, tensors, {})
+    defaults = {"tolerance": measured.tolerances, "extremes": ("large", "tiny")}
     return declare_operation(
-        name="op", dtypes=types[:1], sizes=("rows", "cols"), tensors=tensors, reference=gauged,
+        name="op", dtypes=types[:1], sizes=("rows", "cols"), tensors=tensors, reference=measured,
         **defaults | given,
     )  # fmt: skip
 
@@ -188,7 +188,7 @@ def test_a_wrong_kernel_fails(name):
     assert re.search(words, str(failure(declared(reference, **more), kernel)))
 
 
-@pytest.mark.parametrize("tolerance", ["gauged", None])
+@pytest.mark.parametrize("tolerance", ["default", None])
 def test_the_textbook_softmax_needs_no_tolerance(tolerance):
     operation = declared(softmax, **{} if tolerance else {"tolerance": None})
     assert failure(operation, softmax, (1, 128256)) is None

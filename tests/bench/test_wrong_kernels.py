@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gemmery.authoring import GEMM, Case
-from judging import EITHER_ARCH, first_failure, project_with, supervisor_for
+from trial_projects import EITHER_ARCH, first_failure, project_with, supervisor_for
 
 TALL = Case("bf16", "rcr", 1024, 96, 64)
 FAULTED = r"SIGSEGV|ILLEGAL_ADDRESS|error 700"

@@ -1,18 +1,20 @@
-"""Sound fp32 arithmetic passes the tolerance gauged from a reference, and a lost term fails."""
+"""Sound fp32 arithmetic passes the default tolerance, and a lost term fails."""
 
 import numpy as np
 import pytest
 
-from gemmery.bench.verification.mismatches import judge
-from gemmery.operations.declared.default_tolerance import GaugedReference
+from gemmery.bench.verification.mismatches import within_tolerance
+from gemmery.operations.declared.default_tolerance import MeasuredReference
 from gemmery.operations.declared.tensors import Tensor
 
 
 def passes(reference, found, **inputs):
     tensors = [Tensor(name, x.shape, dtype="fp32") for name, x in inputs.items()]
-    gauged = GaugedReference(reference, [*tensors, Tensor("out", found.shape, "out", "fp32")], {})
-    [expected] = gauged(**{name: x.astype(np.float64) for name, x in inputs.items()})
-    return judge(found, expected.astype(np.float32), gauged.tolerances()["out"]).all()
+    measured = MeasuredReference(
+        reference, [*tensors, Tensor("out", found.shape, "out", "fp32")], {}
+    )
+    [expected] = measured(**{name: x.astype(np.float64) for name, x in inputs.items()})
+    return within_tolerance(found, expected.astype(np.float32), measured.tolerances()["out"]).all()
 
 
 def normal(*shape, seed=0):

@@ -12,8 +12,8 @@ from gemmery.authoring import declare_operation
 from gemmery.bench.method import Candidate
 from gemmery.plugins import load_module
 from gemmery.runtime.dtypes import numpy_type
-from judging import EITHER_ARCH, first_failure, project_with, supervisor_for
 from support import ROOT, Project, output_of
+from trial_projects import EITHER_ARCH, first_failure, project_with, supervisor_for
 
 GATHER = load_module(ROOT / "tests/gather/family.py")[0]
 OPERATION = GATHER.FAMILY.operation

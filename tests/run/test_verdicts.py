@@ -1,4 +1,4 @@
-"""A verdict belongs to the judge that gave it, and stands until that judge changes."""
+"""A verdict belongs to the checker that gave it, and stands until that checker changes."""
 
 import signal
 import sqlite3
@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from gemmery.errors import BuildError
-from gemmery.results.journal import FIRST_JUDGE, open_journal
+from gemmery.results.journal import UNRECORDED_CHECKER, open_journal
 from gemmery.results.measurement import Measurement
 from support import faulty, finish
 
@@ -96,9 +96,9 @@ def test_a_journal_of_format_1_opens_whole(tmp_path):
     with open_journal(tmp_path / "journal.sqlite") as journal:
         assert journal.screens("s") == {("lib", ""): Measurement("wrong")}
         assert (journal.final("s", "f")[0].latency_ms, journal.revision()) == (2, 7)
-        assert journal.wrong_libraries([FIRST_JUDGE]) == {"lib": "8x8x8"}
-        assert journal.wrong_libraries(["a later judge"]) == {}
+        assert journal.wrong_libraries([UNRECORDED_CHECKER]) == {"lib": "8x8x8"}
+        assert journal.wrong_libraries(["a later checker"]) == {}
         journal.record_trial(
-            "a later judge", "edges", "cpu", ("lib", ""), Measurement("wrong", "x")
+            "a later checker", "edges", "cpu", ("lib", ""), Measurement("wrong", "x")
         )
-        assert journal.wrong_libraries(["a later judge"]) == {"lib": "edges"}
+        assert journal.wrong_libraries(["a later checker"]) == {"lib": "edges"}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
 
-from gemmery.bench.checker_hash import judge_of
+from gemmery.bench.checker_hash import checker_hash_of
 from gemmery.bench.contests import Built, Contest, Outcome, Task, outcomes_for
 from gemmery.bench.finals import Finals
 from gemmery.bench.health import Health
@@ -67,10 +67,10 @@ class Campaign:
         self.progress.finish()
 
     def contest(self, task: Task, outcomes: list[Outcome], baselines: Mapping[str, str]) -> Contest:
-        device, judge = self.device, judge_of(task.operation)
+        device, checker_hash = self.device, checker_hash_of(task.operation)
         method = METHOD_VERSION, astuple(device.method), astuple(self.inputs)
-        setting = digest(judge, str(task.case), method, device.model, device.driver)[:32]
+        setting = digest(checker_hash, str(task.case), method, device.model, device.driver)[:32]
         baseline = task.operation.baselines.get(device.kind)
         has_baseline = baseline and task.case.dtype in (baseline.dtypes or task.operation.dtypes)
         name = baselines[task.operation.name] if has_baseline else ""
-        return Contest(task, judge, setting, outcomes, name)
+        return Contest(task, checker_hash, setting, outcomes, name)

@@ -23,5 +23,5 @@ def _verifier_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def judge_of(operation: Operation) -> str:
+def checker_hash_of(operation: Operation) -> str:
     return digest(operation.name, operation.source_digest, _verifier_digest())[:32]

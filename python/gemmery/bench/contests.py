@@ -66,7 +66,7 @@ class Outcome:
 @dataclass(eq=False)
 class Contest:
     task: Task
-    judge: str
+    checker_hash: str
     setting: str
     outcomes: list[Outcome]
     baseline_name: str = ""  # as the machine that measures reports it

@@ -118,5 +118,5 @@ class Finals:
         outcome.screen = result = replace(failure, detail=f"in the final round: {failure.detail}")
         if failure.status == Status.WRONG:
             self.journal.record_screen(
-                contest.judge, contest.setting, outcome.key, problem, result, True
+                contest.checker_hash, contest.setting, outcome.key, problem, result, True
             )

@@ -137,7 +137,7 @@ class Screening:
         if result.is_final:
             problem = str(contest.task.case)
             self._journal.record_screen(
-                contest.judge, contest.setting, key, problem, result, self._again
+                contest.checker_hash, contest.setting, key, problem, result, self._again
             )
         with self._turn:
             screen.settle(result)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from gemmery.bench.checker_hash import judge_of
+from gemmery.bench.checker_hash import checker_hash_of
 from gemmery.bench.method import Candidate
 from gemmery.bench.placement import make_of
 from gemmery.bench.supervisor import SetupFailure, Supervisor, WorkerFailure
@@ -50,7 +50,7 @@ class Verdicts:
         self._held: dict[tuple[str, str], dict[Key, Measurement]] = {}
 
     def known(self, operation: Operation, scope: Scope) -> dict[Key, Measurement]:
-        place = judge_of(operation), str(scope)
+        place = checker_hash_of(operation), str(scope)
         stored = {} if self._again else self._journal.trials(*place, self._device)
         return stored | self._held.get(place, {})
 
@@ -77,7 +77,7 @@ class Verdicts:
         return {key: known[key] for key in candidates}
 
     def record(self, operation: Operation, scope: Scope, key: Key, verdict: Measurement) -> None:
-        place = judge_of(operation), str(scope)
+        place = checker_hash_of(operation), str(scope)
         self._held.setdefault(place, {})[key] = verdict
         if verdict.is_final:
             self._journal.record_trial(*place, self._device, key, verdict)

@@ -55,7 +55,7 @@ class WinnersTrials:
     def _findings(self, contest: Contest) -> Iterable[tuple[Scope, Outcome, Finding]]:
         """Those on its problem or on the edge cases, each with the rows that it concerns."""
         scopes = {str(scope): scope for scope in _scopes(contest)}
-        for finding in self.journal.findings(contest.judge):
+        for finding in self.journal.findings(contest.checker_hash):
             if finding.scope in scopes:
                 its = [each for each in contest.outcomes if each.built.sha256 == finding.key[0]]
                 for outcome in [each for each in its if each.key == finding.key] or its:
@@ -70,11 +70,14 @@ class WinnersTrials:
 
     def apply_findings(self, contests: Sequence[Contest]) -> None:
         """Whoever made them: this sweep, another one, `package` or `selftest`."""
-        judges = {contest.judge for contest in contests}
-        wrong = {judge: self.journal.wrong_libraries([judge]) for judge in judges}
-        for contest in (each for each in contests if wrong[each.judge]):
+        checker_hashes = {contest.checker_hash for contest in contests}
+        wrong = {
+            checker_hash: self.journal.wrong_libraries([checker_hash])
+            for checker_hash in checker_hashes
+        }
+        for contest in (each for each in contests if wrong[each.checker_hash]):
             for outcome in contest.outcomes:
-                if problem := wrong[contest.judge].get(outcome.built.sha256):
+                if problem := wrong[contest.checker_hash].get(outcome.built.sha256):
                     outcome.barred = f"wrong on {problem}"
             for _, outcome, finding in self._findings(contest):
                 if outcome.screen and outcome.screen.status == Status.OK:
@@ -83,7 +86,7 @@ class WinnersTrials:
     def _hold(self, requests: Iterable[_Request]) -> None:
         batches: dict[tuple[str, Scope], list[_Request]] = defaultdict(list)
         for request in requests:
-            batches[request[0].judge, request[1]].append(request)
+            batches[request[0].checker_hash, request[1]].append(request)
         finished: list[Scope] = []
 
         def hold(batch: Sequence[_Request], supervisor: Supervisor) -> None:

@@ -119,7 +119,7 @@ class Device(ABC):
     def compare(
         self, outputs: Sequence[int], dtype: str, expected: View, tolerance: Tolerance | None
     ) -> Comparison:
-        """Of each dense output with the one reference, by the rule of `mismatches.judge`."""
+        """Compares each dense output with the reference, as `within_tolerance` does."""
 
     @abstractmethod
     def checksum(self, address: int, size: int) -> int:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gemmery.bench.campaign import Campaign
-from gemmery.bench.checker_hash import judge_of
+from gemmery.bench.checker_hash import checker_hash_of
 from gemmery.bench.contests import Built, Outcome
 from gemmery.codegen.headers import render_header
 from gemmery.codegen.sources import read_source
@@ -39,7 +39,7 @@ class BuildLaboratory:
         self._held = ExitStack()
         self._campaign: Campaign | None = None
         self._baselines = steps.site.baselines()
-        self._barred = journal.wrong_libraries({judge_of(t.operation) for t in search.tasks})
+        self._barred = journal.wrong_libraries({checker_hash_of(t.operation) for t in search.tasks})
         self._recorded = set(search.record.tries)
         self.kinds_tried: set[Hashable] = set()
         self._is_reversed = False

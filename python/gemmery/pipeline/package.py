@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from gemmery.bench.checker_hash import judge_of
+from gemmery.bench.checker_hash import checker_hash_of
 from gemmery.bench.contests import Built
 from gemmery.bench.verdicts import Verdicts
 from gemmery.codegen.headers import traits
@@ -30,7 +30,7 @@ from gemmery.release.link import KernelObject, link_release
 from gemmery.release.manylinux import wheel_platform
 from gemmery.release.selection import Table, select_tables
 from gemmery.results.files import BEST_COLUMNS, RESULT_COLUMNS, Row, read_rows
-from gemmery.results.journal import FIRST_JUDGE, open_journal
+from gemmery.results.journal import UNRECORDED_CHECKER, open_journal
 from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.cache import CacheEntry
 from gemmery.toolchains.dependencies import Dependencies
@@ -73,10 +73,12 @@ def package(steps: Steps, check: bool) -> None:
     steps.progress.finish()
     steps.progress.note("Packaging...")
     libraries = {kernel.name: steps.built(kernel) for kernel in selection.kernels}
-    judges = {judge_of(kernel.operation) for kernel in selection.kernels}
+    checker_hashes = {checker_hash_of(kernel.operation) for kernel in selection.kernels}
     with open_journal(selection.journal) as journal:
         # With no device, nothing can overrule a verdict that an earlier Gemmery gave.
-        wrong = journal.wrong_libraries(judges if check else {*judges, FIRST_JUDGE})
+        wrong = journal.wrong_libraries(
+            checker_hashes if check else {*checker_hashes, UNRECORDED_CHECKER}
+        )
     rows = read_rows(selection.result_files.results, RESULT_COLUMNS)
     settings, note = steps.settings, steps.progress.note
     tables = select_tables(rows, libraries, wrong, settings.atomics, note, settings.batch_invariant)

@@ -15,11 +15,11 @@ from gemmery.plugins import reads
 from gemmery.results.measurement import Measurement, Status
 
 Key = tuple[str, str]  # a library's hash, and run-time options
-FIRST_JUDGE = ""  # of the rows from format 1, which did not record theirs
+UNRECORDED_CHECKER = ""  # of the rows from format 1, which did not record theirs
 
-# A `judge` is a hash of the reference, the tolerance and the verifier. A `setting` is a hash of the
-# judge, the problem, the inputs, the method, the device model and the driver. Each script takes a
-# journal to the next format.
+# The column `judge` holds the checker hash, which covers the reference, the tolerance and the
+# verifier. A `setting` is a hash of that, the problem, the inputs, the method, the device model and
+# the driver. Each script takes a journal to the next format.
 _MIGRATIONS = (
     """
     CREATE TABLE screens (
@@ -107,12 +107,18 @@ class Journal:
         return {(row[1], row[2]): result for row, result in self._results(rows, 5)}
 
     def record_screen(
-        self, judge: str, setting: str, key: Key, problem: str, result: Measurement, again: bool
+        self,
+        checker_hash: str,
+        setting: str,
+        key: Key,
+        problem: str,
+        result: Measurement,
+        again: bool,
     ) -> None:
         """`again` says that it may replace a row, which an earlier view then shows wrongly."""
         with self._turn, self._database:
             text = json.dumps(self._stored(result))
-            self._put("screens", setting, *key, problem, result.status, text, judge)
+            self._put("screens", setting, *key, problem, result.status, text, checker_hash)
             if again or result.status == Status.WRONG:
                 self._revise()
 
@@ -139,38 +145,40 @@ class Journal:
                 self._revise()
             self._put("finals", setting, finalists, json.dumps(list(map(self._stored, results))))
 
-    def trials(self, judge: str, scope: str, device: str) -> dict[Key, Measurement]:
-        rows = self._rows("trials", "judge = ? AND scope = ? AND device = ?", judge, scope, device)
+    def trials(self, checker_hash: str, scope: str, device: str) -> dict[Key, Measurement]:
+        rows = self._rows(
+            "trials", "judge = ? AND scope = ? AND device = ?", checker_hash, scope, device
+        )
         return {(row[3], row[4]): result for row, result in self._results(rows, 6)}
 
     def record_trial(
-        self, judge: str, scope: str, device: str, key: Key, result: Measurement
+        self, checker_hash: str, scope: str, device: str, key: Key, result: Measurement
     ) -> None:
         """It also replaces a finding of the same trials, on whichever device that was made."""
         with self._turn, self._database:
             cleared = self._database.execute(
                 "DELETE FROM trials WHERE judge = ? AND scope = ? AND library = ? AND options = ? "
                 "AND status = 'wrong'",
-                (judge, scope, *key),
+                (checker_hash, scope, *key),
             ).rowcount
             text = json.dumps(self._stored(result))
-            self._put("trials", judge, scope, device, *key, result.status, text)
+            self._put("trials", checker_hash, scope, device, *key, result.status, text)
             if cleared or result.status == Status.WRONG:
                 self._revise()
 
-    def findings(self, judge: str) -> list[Finding]:
-        rows = self._rows("trials", "judge = ? AND status = 'wrong'", judge)
+    def findings(self, checker_hash: str) -> list[Finding]:
+        rows = self._rows("trials", "judge = ? AND status = 'wrong'", checker_hash)
         return [Finding((row[3], row[4]), row[1], x.detail) for row, x in self._results(rows, 6)]
 
-    def wrong_libraries(self, judges: Iterable[str]) -> dict[str, str]:
-        """Each library that these judges found wrong, in any sweep, with one such problem."""
+    def wrong_libraries(self, checker_hashes: Iterable[str]) -> dict[str, str]:
+        """Each library that these checkers found wrong, in any sweep, with one such problem."""
         found: list[tuple[str, str]] = []
-        for judge in judges:
+        for checker_hash in checker_hashes:
             screens = self._rows(
-                "screens INDEXED BY wrong", "status = 'wrong' AND judge = ?", judge
+                "screens INDEXED BY wrong", "status = 'wrong' AND judge = ?", checker_hash
             )
             found += [(row[1], row[3]) for row, _ in self._results(screens, 5)]
-            found += [(finding.key[0], finding.scope) for finding in self.findings(judge)]
+            found += [(finding.key[0], finding.scope) for finding in self.findings(checker_hash)]
         return dict(sorted(found, reverse=True))
 
     def revision(self) -> int:

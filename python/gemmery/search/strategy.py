@@ -203,13 +203,13 @@ class Strategy:
         chosen = [each.candidate for each in fresh if each.problem == problem]
         usable = {*history.kernels, *(each.candidate.kernel for each in fresh)} - history.broken
         times = history.times[problem]
-        can_judge = self._space.estimate or len(times) >= FEWEST_TO_LEARN_FROM
+        can_predict = self._space.estimate or len(times) >= FEWEST_TO_LEARN_FROM
 
         def choose(pool: Iterable[Candidate], most: int, settings_of_a_kernel: int) -> None:
             done = {*times, *chosen}
             pool = (each for each in pool if each.kernel in usable and each not in done)
             settings: Counter[str] = Counter()
-            for candidate in self._ranked(pool, problem, _HOPELESS if can_judge else 0):
+            for candidate in self._ranked(pool, problem, _HOPELESS if can_predict else 0):
                 if len(chosen) >= most:
                     break
                 settings[candidate.kernel] += 1
@@ -219,7 +219,7 @@ class Strategy:
         choose(self._starts(problem), len(chosen) + count // 2, count)
         pool = [c for c in self._compiled_candidates(fresh, problem) if c.grid.kind == kind]
         pool += self._climbed(pool, problem, other_options)
-        choose(pool, count, _SETTINGS_OF_A_KERNEL if can_judge else 1)
+        choose(pool, count, _SETTINGS_OF_A_KERNEL if can_predict else 1)
         return [Try(candidate, problem) for candidate in chosen]
 
     def _compiled_candidates(self, fresh: Sequence[Try], problem: int) -> Iterator[Candidate]:

@@ -11,7 +11,7 @@ from typing import Any
 from SCons.Script import Builder, GetOption
 
 from gemmery import DeviceError, __version__
-from gemmery.bench.checker_hash import judge_of
+from gemmery.bench.checker_hash import checker_hash_of
 from gemmery.bench.method import METHOD_VERSION
 from gemmery.codegen.headers import render_header
 from gemmery.codegen.sources import read_source
@@ -231,12 +231,14 @@ class Graph:
         options = digest(
             [sorted((text, dict(o)) for text, o in k.option_sets.items()) for k in self.kernels]
         )
-        judges = sorted({(t.operation.name, judge_of(t.operation)[:12]) for t in tasks})
+        checker_hashes = sorted(
+            {(t.operation.name, checker_hash_of(t.operation)[:12]) for t in tasks}
+        )
         facts = [
             self.fact("problems", f"{len(tasks)} ({problems[:12]})"),
             self.fact("run-time options", options[:12]),
             self.fact("device", f"{device.model}, {device.driver}"),
-            self.fact("references and verifier", judges),
+            self.fact("references and verifier", checker_hashes),
             self.fact("baseline", sorted(set(steps.site.baselines().values()))),
             self.fact("variables", " ".join(steps.reproducer.variables)),
             self.fact("inputs", f"{settings.init}, seed {settings.seed}"),

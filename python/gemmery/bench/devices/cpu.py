@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmery.bench.verification.mismatches import judge
+from gemmery.bench.verification.mismatches import within_tolerance
 from gemmery.contracts.device import Comparison, Device, DeviceInfo, Enqueue, Region, Timer
 from gemmery.contracts.method import METHODS
 from gemmery.contracts.operands import span_of
@@ -148,12 +148,14 @@ class CpuDevice(Device):
         count = span_of(expected)
         reference = _array_at(expected.address, count, numpy_type(expected.dtype))
         first, *others = (_array_at(address, count, numpy_type(dtype)) for address in outputs)
-        # Most kernels give the same bits each time, and equal bits need judging only once.
+        # Most kernels give the same bits each time, and equal bits need comparing only once.
         distinct = [
             first,
             *(o for o in others if not np.array_equal(o.view("u1"), first.view("u1"))),
         ]
-        mismatches = sum(count - np.count_nonzero(judge(o, reference, tolerance)) for o in distinct)
+        mismatches = sum(
+            count - np.count_nonzero(within_tolerance(o, reference, tolerance)) for o in distinct
+        )
         with np.errstate(all="ignore"):
             values, finite = (
                 first.astype(np.result_type(reference, np.float32)),

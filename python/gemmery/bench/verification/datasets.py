@@ -16,8 +16,8 @@ from gemmery.bench.verification.mismatches import (
     NearMiss,
     WrongResult,
     describe_mismatches,
-    judge,
     passing_tolerance,
+    within_tolerance,
 )
 from gemmery.bench.verification.review import Review
 from gemmery.bench.verification.truncation import SAMPLED_ELEMENTS, Roundings
@@ -61,20 +61,25 @@ class Dataset:
     """No kernel is given its memory: it is copied to where the operands lie."""
 
     def __init__(
-        self, device: Device, operation: Operation, case: Case, recipe: Recipe, judged: bool = True
+        self,
+        device: Device,
+        operation: Operation,
+        case: Case,
+        recipe: Recipe,
+        with_reference: bool = True,
     ) -> None:
-        """Unless it is `judged`, it has no reference."""
+        """Without a reference, a dataset can be launched on but not checked."""
         self._device, self._operation, self._case, self._recipe = device, operation, case, recipe
         with blaming(operation, case):
             self._operands = operands = operation.signature.operands(case)
         read = [each for each in operands if each.is_read]
-        self.written = [each for each in operands if each.is_written and judged]
+        self.written = [each for each in operands if each.is_written and with_reference]
         self._memory, views = place(device, [*read, *(o.reference for o in self.written)])
         self.inputs, self.expected = views[: len(read)], views[len(read) :]
         try:
             with blaming(operation, case):
                 write_inputs(device, case, read, self.inputs, recipe)
-                if judged:
+                if with_reference:
                     operation.checker.write_reference(device, case, self.inputs, self.expected)
                 self._tolerances = [
                     self._tolerance(*each) for each in zip(self.written, self.expected, strict=True)
@@ -135,19 +140,19 @@ class Dataset:
             addresses, tolerance = [each[index] for each in results], self._tolerances[index]
             comparisons.append(self._device.compare(addresses, output.dtype, expected, tolerance))
             for address in addresses if comparisons[-1].mismatches else ():
-                self._judge(index, address, tile)
+                self._raise_if_wrong(index, address, tile)
         non_zero = sum(each.non_zero for each in comparisons)
         worst = max(comparisons, key=lambda each: each.max_rel)
         return Comparison(0, non_zero, worst.largest_error, worst.largest_reference)
 
-    def _judge(self, index: int, address: int, tile: tuple[int, int]) -> None:
+    def _raise_if_wrong(self, index: int, address: int, tile: tuple[int, int]) -> None:
         device, is_users = self._device, self._operation.checker.is_users
         output, expected, own = self.written[index], self.expected[index], self._tolerances[index]
         if not device.compare([address], output.dtype, expected, own).mismatches:
             return
         self.require_intact()
         found, right = device.read(output.view(address)), device.read(expected)
-        wrong = ~judge(found, right, own)
+        wrong = ~within_tolerance(found, right, own)
         if is_users:
             with blaming(self._operation, self._case):
                 wrong = self._review.faults(index, found, wrong, own)

@@ -24,7 +24,7 @@ class NearMiss(WrongResult):
     """Every wrong element is as close to the reference as roundings could have left it."""
 
 
-def judge(found: Array, expected: Array, tolerance: Tolerance | None) -> Array:
+def within_tolerance(found: Array, expected: Array, tolerance: Tolerance | None) -> Array:
     """True where an element is right. verifier.cu applies the same rule on a GPU.
 
     With no tolerance, an element must be the reference, rounded. A NaN is right where the reference

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmery.bench.verification.inputs import Recipe
-from gemmery.bench.verification.mismatches import judge, root_mean_square
+from gemmery.bench.verification.mismatches import root_mean_square, within_tolerance
 from gemmery.contracts.cases import Case
 from gemmery.contracts.checker import Checker
 from gemmery.contracts.device import Device
@@ -68,7 +68,9 @@ class Review:
         yield ~_fits(exact, dtype) & (np.isfinite(exact) | self._is_stressed | (not is_float))
         if self._on_wide_integers:
             wide = self._on_wide_integers[index]
-            yield judge(found, wide, tolerance) | (np.isfinite(wide) & ~_fits(wide, dtype))
+            yield within_tolerance(found, wide, tolerance) | (
+                np.isfinite(wide) & ~_fits(wide, dtype)
+            )
         if self._is_stressed:
             yield self._is_undefined if not is_float else False
             distribution = self._recipe.distribution or ORDINARY

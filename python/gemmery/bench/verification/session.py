@@ -143,7 +143,9 @@ class Session:
                 raise
             if trial.must_fail_zeros and dataset.unchecked_outputs():
                 return
-            earlier = trial.earlier and self._dataset(trial.case, trial.earlier, judged=False)
+            earlier = trial.earlier and self._dataset(
+                trial.case, trial.earlier, with_reference=False
+            )
             if earlier:
                 held.enter_context(earlier)
             served: set[Record] = set()
@@ -160,8 +162,8 @@ class Session:
                         if position >= len(trial.placements):
                             served.add(record)
 
-    def _dataset(self, case: Case, recipe: Recipe, judged: bool = True) -> Dataset:
-        return Dataset(self.device, self.operation, case, recipe, judged)
+    def _dataset(self, case: Case, recipe: Recipe, with_reference: bool = True) -> Dataset:
+        return Dataset(self.device, self.operation, case, recipe, with_reference)
 
     def look_for_remembered_results(self, case: Case) -> None:
         """Such a kernel is right, but its time is not: a sweep repeats inputs, and users do not.
@@ -172,11 +174,11 @@ class Session:
         suspects: dict[int, list[tuple[float, float]]] = {i: [] for i, _ in self._unfaulted()}
         with ExitStack() as held:
             problem = _Problem(self, case, [AT_START], held)
-            old = held.enter_context(self._dataset(case, Recipe(seed=1), judged=False))
+            old = held.enter_context(self._dataset(case, Recipe(seed=1), with_reference=False))
             for attempt in range(1, _ATTEMPTS + 1):
                 if not suspects:
                     return
-                with self._dataset(case, Recipe(seed=1 + attempt), judged=False) as new:
+                with self._dataset(case, Recipe(seed=1 + attempt), with_reference=False) as new:
                     for index in list(suspects):
                         times = suspects.pop(index)
                         with problem.attempt(

@@ -15,7 +15,7 @@ from gemmery.contracts.device import Device
 from gemmery.contracts.distributions import FOR_ANY_OPERATION, Distribution
 from gemmery.contracts.operands import Array, Operand
 from gemmery.contracts.tolerance import Tolerance
-from gemmery.operations.declared.default_tolerance import GaugedReference
+from gemmery.operations.declared.default_tolerance import MeasuredReference
 from gemmery.operations.declared.functions import PyTorch, bound
 from gemmery.operations.declared.signature import DeclaredSignature
 from gemmery.operations.pytorch import (
@@ -52,8 +52,8 @@ class DeclaredChecker(Checker):
 
     @property
     def states_tolerance(self) -> bool:  # type: ignore[override]
-        is_gauged = isinstance(getattr(self.tolerances, "__self__", None), GaugedReference)
-        return bool(self.tolerances) and not is_gauged
+        is_default = isinstance(getattr(self.tolerances, "__self__", None), MeasuredReference)
+        return bool(self.tolerances) and not is_default
 
     def arguments(self, case: Case, inputs: Sequence[object]) -> dict[str, object]:
         """All that a reference or a baseline may ask for."""

@@ -21,7 +21,7 @@ _EXACT_BELOW = 2**22  # sums of whole numbers that end below this are exact in f
 
 
 @dataclass
-class GaugedReference:
+class MeasuredReference:
     """Calls a reference, and keeps the tolerances that suit the results that it gave last.
 
     It serves NumPy and PyTorch alike.

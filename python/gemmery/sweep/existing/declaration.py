@@ -15,7 +15,7 @@ from gemmery.contracts.tolerance import Tolerance
 from gemmery.errors import InputError, unknown
 from gemmery.files import digest, user_path
 from gemmery.operations.declared.blas import LIBRARIES, with_blas_baseline
-from gemmery.operations.declared.default_tolerance import GaugedReference
+from gemmery.operations.declared.default_tolerance import MeasuredReference
 from gemmery.operations.declared.functions import PyTorch, bound, unknown_arguments
 from gemmery.operations.declared.mistakes import is_free_name
 from gemmery.operations.declared.operation import declare_operation
@@ -102,8 +102,8 @@ def declare(
     inputs = [tensor.name for tensor in tensors if tensor.role != "out"]
     available = list(dict.fromkeys([*inputs, *(n.name for n in numbers), *derived, *sizes]))
     given = functions.named(fields["reference"], "reference", available)
-    gauged = GaugedReference(getattr(given, "function", given), tensors, derived)
-    scalars = [_scalar(each, gauged.reference, shapes) for each in numbers]
+    measured = MeasuredReference(getattr(given, "function", given), tensors, derived)
+    scalars = [_scalar(each, measured.reference, shapes) for each in numbers]
     baseline = fields.get("baseline")
     is_blas = baseline is not None and baseline.text().lower() in LIBRARIES
     own = None
@@ -113,8 +113,8 @@ def declare(
         )
     flops = Vocabulary(sizes).read(fields["flops"]).text if "flops" in fields else 0
     outputs = [tensor.name for tensor in tensors if tensor.role != "in"]
-    gauged.stated = _tolerances(fields["tolerance"], outputs) if "tolerance" in fields else {}
-    is_stated = len(gauged.stated) == len(outputs)
+    measured.stated = _tolerances(fields["tolerance"], outputs) if "tolerance" in fields else {}
+    is_stated = len(measured.stated) == len(outputs)
     extremes = ["large", "tiny", *map(_extreme, listed(fields.get("extremes")))]
     try:
         operation = declare_operation(
@@ -124,8 +124,8 @@ def declare(
             tensors=tensors,
             scalars=scalars,
             restrictions=texts,
-            reference=PyTorch(gauged) if isinstance(given, PyTorch) else gauged,
-            tolerance=gauged.stated if is_stated else gauged.tolerances,
+            reference=PyTorch(measured) if isinstance(given, PyTorch) else measured,
+            tolerance=measured.stated if is_stated else measured.tolerances,
             extremes=extremes,
             edge_cases=_round_cases(sizes, shapes, texts),
             flops=lambda **sizes: evaluate(flops, sizes),
