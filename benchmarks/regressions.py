@@ -45,8 +45,8 @@ DEFAULTS = {
 # previous launch has ended, since dependent launches overlap.
 PLANTS = {
     "sm_90a": (
-        "hopper/kernel.cuh",
-        r"Accumulators sums;\s+\w+::wait_for_previous_grid\(\);",
+        "common/nvidia/sm90_gemm/kernel.cuh",
+        r"Accumulators accumulators = \{\};\s+\w+::wait_for_previous_grid\(\);",
         "uint32_t(clock())",
     ),
     "cpu": ("cpu/gemm.hpp", r"char\* workspace = nullptr;", "omp_get_wtime()"),
@@ -67,7 +67,7 @@ def plant_slowdown(workspace: Path, arch: str, share: float) -> None:
     text, count = re.subn(start, r"\g<0>" + spin, (DATA / "kernels" / header).read_text())
     if count != 1:
         raise SystemExit(f"{header} has changed: {start} matches {count} times, not once")
-    (workspace / "kernels" / header).parent.mkdir(exist_ok=True)
+    (workspace / "kernels" / header).parent.mkdir(parents=True, exist_ok=True)
     (workspace / "kernels" / header).write_text(text)
 
 

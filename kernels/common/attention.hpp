@@ -53,8 +53,8 @@ struct Attention {
   }
   GEMMERY_HOST_DEVICE bool is_page(int number) const { return unsigned(number) < unsigned(pages); }
 
-  // For lengths and a page table in host memory. Entries past a sequence's length may hold
-  // anything.
+  // Checks lengths and a page table that are in host memory. Entries past a sequence's length may
+  // hold anything.
   Status check_indices() const {
     for (int sequence = 0; lengths && sequence < batch; ++sequence) {
       const int keys = length(sequence);

@@ -20,7 +20,7 @@ inline bool initialized, registered;
 
 inline const Kernel& kernel() { return *catalogue().kernels[0]; }
 
-// Dense operands. The call points into this.
+// A call on dense operands, together with the structs that it points to.
 struct Product {
   Tensor operands[3];
   Call call = {};

@@ -6,11 +6,12 @@
 
 namespace gemmery {
 
-// It multiplies by the reciprocal, rounded up to 32 bits. That is exact for dividends under 2^31.
+// Dividing multiplies by the reciprocal, rounded up to 32 bits. That is exact for dividends under
+// 2^31.
 struct Divisor {
   uint32_t multiplier, shift;
 
-  // A divisor of 0 is taken as 1: an empty schedule has them, and divides nothing.
+  // A divisor of 0 is taken as 1: an empty schedule has such divisors, and never uses them.
   static Divisor of(uint32_t divisor) {
     divisor = larger(divisor, 1u);
     const uint32_t shift = 31 - __builtin_clz(2 * divisor - 1);  // the logarithm, rounded up

@@ -83,7 +83,7 @@ GEMMERY_DEVICE uint16_t narrow(Bf16, float value) {
 GEMMERY_DEVICE float widen(Fp16, uint16_t bits) { return bit_cast<_Float16>(bits); }
 GEMMERY_DEVICE uint16_t narrow(Fp16, float value) { return bit_cast<uint16_t>(_Float16(value)); }
 #else
-// Not every host compiler has a half type. These take a word or a vector of them alike.
+// Not every host compiler has a half type. These conversions take one word or a vector of words.
 template <class Floats, class Words>
 inline Floats widen_fp16(Words bits) {
   const Words magnitude = (bits & 0x7fff) << 13, exponent = bits & 0x7c00;

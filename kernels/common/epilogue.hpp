@@ -1,4 +1,4 @@
-// From sums to the output: E = op(alpha scales sums, Ds) + beta E, rounded once.
+// Turns accumulators into the output: E = op(alpha scales accumulators, Ds) + beta E, rounded once.
 #pragma once
 
 #include "common/job.hpp"
@@ -27,7 +27,7 @@ GEMMERY_DEVICE float scaled_by_lines(const Problem<V>& p, int row, int column, f
   return value;
 }
 
-// The scales by line, and the op.
+// Applies the row and column scales, and then the op.
 template <int kCount, class V>
 GEMMERY_DEVICE void fuse(const Problem<V>& p, float op_scale, int row, int column, float* values) {
   Run<typename V::Output, kCount> d[larger(V::kDs, 1)];
@@ -46,7 +46,7 @@ GEMMERY_DEVICE void fuse(const Problem<V>& p, float op_scale, int row, int colum
   }
 }
 
-// What a linear layer does in place of `fuse`.
+// A linear layer's bias, activation and residual, which take the place of `fuse`.
 template <int kCount, class V>
 GEMMERY_DEVICE void fuse_linear(const Problem<V>& p, int activation, int row, int column,
                                 float* values) {
@@ -74,17 +74,18 @@ GEMMERY_DEVICE void store(const Problem<V>& p, float beta, int row, int column, 
   run = Run<typename V::Output, kCount>::rounded(values);
 }
 
-// All of it. `factor` is the common one. A gated layer's sums are kCount gates, then kCount ups.
+// The whole epilogue for kCount outputs. `factor` comes from common_factor. A gated layer's
+// accumulators are kCount gates, then kCount ups.
 template <int kCount, class V>
 GEMMERY_DEVICE void finish(const Problem<V>& p, const Scalars& scalars, float factor, int row,
-                           int column, const float* sums) {
+                           int column, const float* accumulators) {
   float values[kCount];
   GEMMERY_UNROLL
-  for (int i = 0; i < kCount; ++i) values[i] = factor * sums[i];
+  for (int i = 0; i < kCount; ++i) values[i] = factor * accumulators[i];
   if constexpr (V::kLayer == kGated) {
     V::Op::template apply<kCount>(scalars.activation, values);
     GEMMERY_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] *= factor * sums[kCount + i];
+    for (int i = 0; i < kCount; ++i) values[i] *= factor * accumulators[kCount + i];
   } else if constexpr (V::kLayer == kLinear) {
     fuse_linear<kCount>(p, scalars.activation, row, column, values);
   } else {
@@ -93,7 +94,7 @@ GEMMERY_DEVICE void finish(const Problem<V>& p, const Scalars& scalars, float fa
   store<kCount>(p, scalars.beta, row, column, values);
 }
 
-// Whether the output and the Ds can be taken that many elements at a time.
+// Whether the output and the Ds can be moved in aligned vectors of that many elements.
 template <class V>
 GEMMERY_HOST_DEVICE bool outputs_in_runs(const Problem<V>& p, int elements) {
   bool whole = p.c.in_whole_runs(elements);

@@ -15,14 +15,6 @@ struct Gemm {
   bool empty() const { return m == 0 || n == 0; }
 };
 
-// The checks that hold whichever kernel runs.
-inline Status check_gemm_operands(const Call& call) {
-  if (call.operand_count != 3 || !call.operands)
-    return fail(GEMMERY_INVALID, "operands: a GEMM takes A, B and C, not %d operands",
-                call.operands ? call.operand_count : 0);
-  return check_product(call.operands[0], call.operands[1], call.operands[2]);
-}
-
 // Config gives Element, kRowMajorA and kRowMajorB, as a generated header's `Variant` does.
 template <class Config>
 Status read_gemm(const Call& call, Gemm& gemm) {

@@ -1,4 +1,4 @@
-// The exports' view of the CPU.
+// What the exported C functions need of the CPU: a check of its instructions, and timed runs.
 #pragma once
 
 #include <pthread.h>
@@ -7,7 +7,8 @@
 
 #include "common/kernel.hpp"
 
-// OpenMP 5's call that ends a thread's idle team. It is weak, since a library may use no OpenMP.
+// OpenMP 5's call that ends idle worker threads. The symbol is weak, since a library may use no
+// OpenMP.
 #ifdef _OPENMP
 #include <omp.h>
 #pragma weak omp_pause_resource_all

@@ -67,7 +67,7 @@ struct Job {
     return start <= end && end <= whole.m;
   }
 
-  // For ends that are in host memory.
+  // Checks packed groups' ends that are in host memory.
   Status check_ends() const {
     for (int i = 0, start = 0; ends && i < members; start = ends[i++])
       if (!can_end(start, ends[i]))
@@ -78,7 +78,7 @@ struct Job {
     return GEMMERY_OK;
   }
 
-  // What a plan tells of the operands, whichever kernel runs.
+  // Fills in the fields of a plan that describe the operands.
   void describe(Plan& plan) const {
     if (listed) plan.operands_per_output = P::kOperands;
     if constexpr (V::kBatching == kGrouped)
@@ -89,7 +89,8 @@ struct Job {
       };
   }
 
-  // Of a batch or of packed groups. Whatever the ends hold, a group stays inside the matrices.
+  // One problem of a batch or of packed groups. Whatever the ends hold, a group stays inside the
+  // matrices.
   GEMMERY_HOST_DEVICE P member(int index) const {
     P p = whole;
     if constexpr (V::kBatching != kSingle) p.b[0].data += index * b_step;
@@ -145,7 +146,7 @@ struct Job {
     return check_apart(stack(c, c_step), stack(whole.b[0], b_step), "B");
   }
 
-  // All that a stack spans, as one line.
+  // The memory that a batch of matrices spans, as one line.
   template <class Bits>
   Lines<char> stack(const Lines<Bits>& first, int64_t step) const {
     const int64_t span = first.span() ? (members - 1) * step + first.span() : 0;

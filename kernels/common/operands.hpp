@@ -5,7 +5,8 @@
 
 namespace gemmery {
 
-// A matrix as it lies in memory: `lines` contiguous runs of `length` elements, `pitch` apart.
+// A matrix as it lies in memory: `lines` contiguous runs of `length` elements, `pitch` apart. So
+// `pitch` is the leading dimension.
 template <class Bits>
 struct Lines {
   Bits* data;
@@ -88,7 +89,7 @@ Status read_matrix(const Tensor& tensor, const char* name, bool row_major,
     return fail(GEMMERY_UNSUPPORTED, "layout: this kernel takes a %s-major %s",
                 row_major ? "row" : "column", name);
   const int64_t lines = tensor.extent[!row_major], length = tensor.extent[row_major];
-  // A single line gets a pitch that suits vector and TMA access.
+  // A single line gets a leading dimension that suits vector and TMA access.
   const int64_t pitch = lines > 1 && length ? tensor.stride[!row_major] : round_up(length, 16);
   matrix = {static_cast<typename Element::Bits*>(tensor.data), lines, length, pitch};
   return GEMMERY_OK;

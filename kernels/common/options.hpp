@@ -9,11 +9,24 @@
 
 namespace gemmery {
 
+// One row of the table that read_options takes. A template that includes options.hpp.j2 gets a
+// struct that builds the table from family.py.
 struct Option {
   const char* name;
   int* value;
   int least, most;
-  const char* const* words = nullptr;  // where given, the value is an index into these
+  const char* const* words = nullptr;  // If given, the value is an index into these.
+  // Words such as "auto" that may stand in place of a number. The list ends in null, and its words
+  // give 0, -1 and so on.
+  const char* const* special_words = nullptr;
+};
+
+// The value of an option whose choices are words.
+struct Word {
+  const char* const* choices;
+  int index;
+
+  bool operator==(const char* word) const { return strcmp(choices[index], word) == 0; }
 };
 
 inline bool spells(const char* text, size_t length, const char* word) {
@@ -21,6 +34,8 @@ inline bool spells(const char* text, size_t length, const char* word) {
 }
 
 inline bool read_value(const Option& option, const char* text, size_t length) {
+  for (int i = 0; option.special_words && option.special_words[i]; ++i)
+    if (spells(text, length, option.special_words[i])) return *option.value = -i, true;
   long value = 0;
   if (option.words) {
     while (value <= option.most && !spells(text, length, option.words[value])) ++value;

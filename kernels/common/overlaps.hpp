@@ -24,7 +24,7 @@ class SortedMatrices {
     }
   }
 
-  // The number of one that overlaps `matrix`, other than `excepted`; or -1.
+  // The number of a listed matrix, other than `excepted`, that overlaps `matrix`; or -1.
   int find_overlap(const Lines<char>& matrix, int excepted) const {
     const int64_t start = start_of(matrix), end = start + matrix.span();
     for (int at = first_from(start - longest_ + 1); at < count_ && starts_[at] < end; ++at)
@@ -38,7 +38,7 @@ class SortedMatrices {
     return reinterpret_cast<int64_t>(matrix.data);
   }
 
-  // The first position whose matrix starts at that address or later. It has no branch to
+  // The first position whose matrix starts at that address or later. The search has no branch to
   // mispredict.
   int first_from(int64_t address) const {
     int first = 0;

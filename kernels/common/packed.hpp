@@ -1,8 +1,9 @@
 // The layout of a quantised weight, which is the same for every arch and every M.
 //
-// It is a matrix of bytes with one line for each tile of 64 rows. A line starts with an fp32 factor
-// for each row, and then has a record for each 128 of K, so that one bulk copy loads a stage.
-// A record holds the codes, then each group's scales, and then for int4 each group's zero points.
+// A packed weight is a matrix of bytes with one line for each tile of 64 rows. A line starts with
+// an fp32 factor for each row, and then has a record for each 128 of K, so that one bulk copy loads
+// a stage. A record holds the codes, then each group's scales, and then for int4 each group's zero
+// points.
 //
 // The codes are in the order in which wgmma takes its left operand from registers. Each warp has
 // 16 rows, in chunks of 16 bytes for each lane. `Format::depth_of` says where a code belongs. The

@@ -50,7 +50,8 @@ struct Streaming {
     return GEMMERY_OK;
   }
 
-  // What is left of `available` workers, of which `each_takes` multiprocessors hold `each_holds`.
+  // Lowers the `available` workers to leave SMs free for the input's producer. Every `each_takes`
+  // SMs hold `each_holds` workers.
   Status spare(int& available, int each_takes, int each_holds) const {
     const int64_t left = available - ceil_div(free_multiprocessors, each_takes) * each_holds;
     if (left < 1)

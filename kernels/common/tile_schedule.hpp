@@ -23,7 +23,7 @@ struct TileSchedule {
   int unit_tiles, splits;
   int stream_workers, stream_share, stream_longer;  // the first `longer` take one step more
   int members = 1;                                  // of a batch: each has rows x columns tiles
-  int split_share, split_longer;                    // the same, for the steps of a tile's units
+  int split_share, split_longer;                    // likewise for the steps of a split tile
   bool clustered;  // each unit has a worker, and those of one tile are neighbours
   // What a worker divides by. `split` and `stream` work them out from the fields above.
   Divisor by_band_tiles, by_band, by_last_band, by_unit_run, by_steps, by_member_tiles;
@@ -34,7 +34,8 @@ struct TileSchedule {
     return worker * stream_share + smaller(worker, stream_longer);
   }
 
-  // Without `kHasDivisors`, it needs only the rows, the columns and the band.
+  // Finds a tile's row and column. Without `kHasDivisors`, only `rows`, `columns` and `band` need
+  // be set.
   template <bool kHasDivisors = false>
   GEMMERY_HOST_DEVICE void place(int tile, int& row, int& column) const {
     const unsigned band_tiles = band * columns;
@@ -73,7 +74,7 @@ struct TileSchedule {
     by_member_tiles = Divisor::of(rows * columns);
   }
 
-  // The same, for a grid in which a cluster takes each tile.
+  // Like `split`, for a grid in which one cluster takes each tile.
   void split_in_clusters(int split_count) {
     split(split_count, INT32_MAX);
     clustered = splits > 1;
@@ -93,7 +94,7 @@ struct TileSchedule {
   }
 };
 
-// One worker's walk through a schedule.
+// Gives one worker its pieces of work from a schedule.
 template <bool kBatched = false>
 class WorkQueue {
  public:
@@ -116,8 +117,9 @@ class WorkQueue {
       work = {s.clustered ? run : unit_ - run * s.unit_tiles, 0, 0, split, first, end};
       unit_ += s.workers;
     } else if (stream_end_ > s.stream_start(worker_)) {
-      // Backwards: a worker hands over its share of a later tile before it waits for the shares
-      // of an earlier one, and it waits only for lower-numbered workers, which started first.
+      // Stream-K's tiles go backwards: a worker hands over its share of a later tile before it
+      // waits for the shares of an earlier one, and it waits only for lower-numbered workers, which
+      // started first.
       const int tile = s.by_steps.divide(stream_end_ - 1), origin = tile * s.steps;
       const int start = larger(s.stream_start(worker_), origin);
       work = {s.unit_tiles + tile, 0, 0, 0, start - origin, stream_end_ - origin};

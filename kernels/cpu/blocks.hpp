@@ -1,10 +1,10 @@
-// One problem, cut into blocks of C. A block's sums stay in fp32 until all of K is done, and round
-// once.
+// One problem, cut into blocks of C. A block's accumulators stay in fp32 until all of K is done,
+// and are rounded once.
 #pragma once
 
 #include "cpu/panels.hpp"
 
-namespace gemmery::cpu {
+namespace gemmery::cpu_gemm {
 
 template <class Config>
 class Blocks {
@@ -16,15 +16,16 @@ class Blocks {
   // A gated layer has a gate and an up weight. They share each packed panel of A.
   static constexpr int kWeights = Config::kBs;
 
-  struct Sums {
+  struct Accumulators {
     Floats values[kMicroM][kVectors];
   };
 
  public:
-  // Whatever the problem and the threads.
+  // The most workspace that a thread needs, for any problem.
   static constexpr int64_t kMostBytes =
-      sizeof(Rows) + kWeights * ceil_div(Config::kBlockN, kMicroN) *
-                         (sizeof(Columns) + ceil_div(Config::kBlockM, kMicroM) * sizeof(Sums));
+      sizeof(Rows) +
+      kWeights * ceil_div(Config::kBlockN, kMicroN) *
+          (sizeof(Columns) + ceil_div(Config::kBlockM, kMicroM) * sizeof(Accumulators));
 
   Blocks(const Problem<Config>& problem, const Scalars& scalars, int threads)
       : gemm_(problem), scalars_(scalars) {
@@ -35,7 +36,7 @@ class Blocks {
 
   // The workspace that a thread needs.
   int64_t bytes() const {
-    const int64_t kept = gemm_.k > Config::kBlockK ? down_ * sizeof(Sums) : 0;
+    const int64_t kept = gemm_.k > Config::kBlockK ? down_ * sizeof(Accumulators) : 0;
     return sizeof(Rows) + kWeights * across_ * (sizeof(Columns) + kept);
   }
 
@@ -52,7 +53,7 @@ class Blocks {
     const int across = smaller(across_, ceil_div(gemm_.n - first_column, kMicroN));
     Rows& a = *reinterpret_cast<Rows*>(workspace);
     Columns* const b = reinterpret_cast<Columns*>(&a + 1);
-    Sums* const kept = reinterpret_cast<Sums*>(b + kWeights * across_);
+    Accumulators* const kept = reinterpret_cast<Accumulators*>(b + kWeights * across_);
     int64_t k = 0;
     do {
       const int depth = smaller<int64_t>(Config::kBlockK, gemm_.k - k);
@@ -62,9 +63,9 @@ class Blocks {
       for (int i = 0; i < down; ++i) {
         a.pack(gemm_.a[0], first_row + i * kMicroM, k, depth);
         for (int j = 0; j < across; ++j) {
-          Sums whole[kWeights];
+          Accumulators whole[kWeights];
           for (int w = 0; w < kWeights; ++w) {
-            Sums* const partial = kept + (i * across + j) * kWeights + w;
+            Accumulators* const partial = kept + (i * across + j) * kWeights + w;
             multiply(a, b[w * across + j], depth, k ? partial : nullptr,
                      last ? whole[w] : *partial);
           }
@@ -93,22 +94,24 @@ class Blocks {
     }
   }
 
-  // The micro-kernel. Out of line, so that nothing else competes for its registers.
+  // The micro-kernel is never inlined, so that nothing else competes for its registers.
   __attribute__((noinline)) static void multiply(const Rows& a, const Columns& b, int depth,
-                                                 const Sums* earlier, Sums& result) {
-    Floats sums[kMicroM][kVectors];
+                                                 const Accumulators* earlier,
+                                                 Accumulators& result) {
+    Floats accumulators[kMicroM][kVectors];
     for_each_vector([&](int i, int v) {
-      sums[i][v] = Floats{};
+      accumulators[i][v] = Floats{};
       __builtin_prefetch(&(earlier ? earlier : &result)->values[i][v], 1, 2);
     });
 #pragma GCC unroll 4
     for (int64_t k = 0; k < depth; ++k) {
       for (unsigned ahead = 0; ahead < sizeof b.values[0]; ahead += 64)
         __builtin_prefetch(reinterpret_cast<const char*>(b.values[k]) + 1024 + ahead);
-      for_each_vector([&](int i, int v) { sums[i][v] += a.at(i, k) * b.values[k][v]; });
+      for_each_vector([&](int i, int v) { accumulators[i][v] += a.at(i, k) * b.values[k][v]; });
     }
-    if (earlier) for_each_vector([&](int i, int v) { sums[i][v] += earlier->values[i][v]; });
-    for_each_vector([&](int i, int v) { result.values[i][v] = sums[i][v]; });
+    if (earlier)
+      for_each_vector([&](int i, int v) { accumulators[i][v] += earlier->values[i][v]; });
+    for_each_vector([&](int i, int v) { result.values[i][v] = accumulators[i][v]; });
   }
 
   template <class Visit>
@@ -119,17 +122,17 @@ class Blocks {
       for (int v = 0; v < kVectors; ++v) visit(i, v);
   }
 
-  void store(const Sums (&sums)[kWeights], int64_t row, int64_t column) const {
+  void store(const Accumulators (&accumulators)[kWeights], int64_t row, int64_t column) const {
     for (int i = 0; i < smaller<int64_t>(kMicroM, gemm_.m - row); ++i) {
       for (int v = 0; v < kVectors && column + v * kLanes < gemm_.n; ++v) {
         const auto in = [&](const MatrixOf<Output>& matrix) {
           return matrix.data + (row + i) * matrix.pitch + column + v * kLanes;
         };
         const int64_t count = gemm_.n - column - v * kLanes;
-        Floats value = scalars_.alpha * sums[0].values[i][v];
+        Floats value = scalars_.alpha * accumulators[0].values[i][v];
         if constexpr (Config::kLayer == kGated) {
           value = activate<typename Config::Op>(scalars_.activation, value) *
-                  (scalars_.alpha * sums[1].values[i][v]);
+                  (scalars_.alpha * accumulators[1].values[i][v]);
         } else if constexpr (Config::kLayer == kLinear) {
           const auto &bias = gemm_.d[kBias], &residual = gemm_.d[kResidual];
           if (bias.data) value += load_floats<Output>(in(bias), count);
@@ -154,4 +157,4 @@ class Blocks {
   int64_t block_rows_ = 0, blocks_ = 0;
 };
 
-}  // namespace gemmery::cpu
+}  // namespace gemmery::cpu_gemm

@@ -16,7 +16,7 @@ def block_depth(block_k: int) -> str | None:
 
 
 def registers(micro_m: int, micro_vectors: int, arch: Arch) -> str | None:
-    needed = (micro_m + 1) * micro_vectors + 1  # the sums, a row of B, and a value of A
+    needed = (micro_m + 1) * micro_vectors + 1  # accumulators, a row of B, and a value of A
     available = 32 if arch.isa in ("x86-64-v4", "armv8-a") else 16
     if needed > available:
         return (

@@ -1,11 +1,11 @@
 // Threads take the blocks of one problem after another, with no wait between problems.
 #pragma once
 
+#include "common/cpu/threads.hpp"
 #include "common/options.hpp"
 #include "cpu/blocks.hpp"
-#include "cpu/threads.hpp"
 
-namespace gemmery::cpu {
+namespace gemmery::cpu_gemm {
 
 template <class Config>
 class CpuGemm {
@@ -69,9 +69,9 @@ class CpuGemm {
 
   Job<Config> job_;
   WorkspaceLayout workspace_;
-  int threads_ = 0, threads_each_;  // the latter for one problem
+  int threads_ = 0, threads_each_;  // in all, and for one problem
   int64_t thread_bytes_;
   double work_ = 0;  // multiplications
 };
 
-}  // namespace gemmery::cpu
+}  // namespace gemmery::cpu_gemm

@@ -1,10 +1,12 @@
 // Packs parts of A and B as fp32, in the order that the micro-kernel reads them, padded with zeros.
 #pragma once
 
+#include "common/cpu/vector.hpp"
 #include "common/gemm.hpp"
-#include "cpu/vector.hpp"
 
-namespace gemmery::cpu {
+namespace gemmery::cpu_gemm {
+
+using namespace gemmery::cpu;
 
 // kMicroM rows of A over one block of K. It stays in L1 while B's panels stream past.
 template <class Config>
@@ -82,4 +84,4 @@ struct ColumnPanel {
   }
 };
 
-}  // namespace gemmery::cpu
+}  // namespace gemmery::cpu_gemm

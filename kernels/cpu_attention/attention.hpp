@@ -1,15 +1,15 @@
 // Threads claim blocks of queries, the longest first. Where those are too few, the keys are split.
 #pragma once
 
+#include "common/cpu/threads.hpp"
 #include "common/options.hpp"
-#include "cpu/threads.hpp"
 #include "cpu_attention/block.hpp"
 
 namespace gemmery::cpu_attention {
 
 template <class C, class Arguments>
 class CpuAttention {
-  using Sums = typename Block<C>::Sums;
+  using Accumulators = typename Block<C>::Accumulators;
 
  public:
   static Status plan(const Arguments& arguments, const Call& call, Plan& plan) {
@@ -29,20 +29,18 @@ class CpuAttention {
 #pragma omp parallel num_threads(attention.threads_)
     attention.work(
         reinterpret_cast<Block<C>*>(workspace + attention.blocks_offset_)[omp_get_thread_num()],
-        reinterpret_cast<Sums*>(workspace));
+        reinterpret_cast<Accumulators*>(workspace));
     return GEMMERY_OK;
   }
 
  private:
-  static constexpr int kMostSplits = 256;
-
   // Neither the cost nor the splits depend on the threads, so the results' bits do not.
   Status prepare(const Arguments& arguments, const Call& call, uint64_t room) {
     constexpr double kCyclesForAThread = 1 << 14;  // With less, waking one does not pay.
     constexpr int kRowsLikePacking = 12;           // Packing a block takes about as long as these.
     GEMMERY_TRY(call_.read<C>(arguments));
-    const Option options[] = {{"splits", &splits_, 1, kMostSplits}};
-    GEMMERY_TRY(read_options(call.options, options, 1));
+    typename C::Options options;
+    GEMMERY_TRY(options.read(call));
     rows_ = int64_t(call_.q_len) * call_.group();
     streams_ = int64_t(call_.batch) * call_.kv_heads;
     const int64_t whole_tiles = ceil_div(rows_, C::kBlockQ);
@@ -51,7 +49,7 @@ class CpuAttention {
     const double rows = round_up(rows_, kTileRows) + kRowsLikePacking * whole_tiles;
     const double cycles = streams_ * rows * keys * C::kHeadDim / kLanes;
     threads_ = smaller<double>(omp_get_max_threads(), 1 + cycles / kCyclesForAThread);
-    if (!splits_) splits_ = choose_splits(streams_ * whole_tiles);
+    splits_ = options.splits ? options.splits : choose_splits(streams_ * whole_tiles);
     // Where the threads still outnumber the tasks, the blocks of queries are cut smaller.
     const int64_t share = ceil_div(rows_, ceil_div(threads_, streams_ * splits_));
     tile_rows_ =
@@ -59,12 +57,13 @@ class CpuAttention {
     tiles_ = ceil_div(rows_, tile_rows_);
     threads_ = smaller<int64_t>(threads_, streams_ * tiles_ * splits_);
     cycles_ = 1000 + cycles;
-    if (splits_ > 1) workspace_.add(streams_ * rows_ * splits_ * sizeof(Sums));
+    if (splits_ > 1) workspace_.add(streams_ * rows_ * splits_ * sizeof(Accumulators));
     blocks_offset_ = cpu::add_thread_parts(workspace_, room, threads_, sizeof(Block<C>));
     return GEMMERY_OK;
   }
 
-  // Enough for a large processor, as long as a split's keys far outweigh the combining of its rows.
+  // Chooses enough splits for a large processor, as long as a split's keys far outweigh the
+  // combining of its rows.
   int choose_splits(int64_t tasks) const {
     constexpr int kWantedTasks = 64;
     const int64_t least_keys = smaller<int64_t>(128 * round_up(rows_, kTileRows), 2048);
@@ -72,50 +71,51 @@ class CpuAttention {
   }
 
   // A stream is a sequence with one KV head.
-  void work(Block<C>& block, Sums* partials) const {
+  void work(Block<C>& block, Accumulators* partials) const {
 #pragma omp for schedule(dynamic)
     for (int64_t index = 0; index < streams_ * tiles_ * splits_; ++index) {
       const int64_t stream = index / splits_ / tiles_, split = index % splits_;
       const int64_t first = (tiles_ - 1 - index / splits_ % tiles_) * tile_rows_;
       const Rows rows = {int(stream / call_.kv_heads), int(stream % call_.kv_heads), first,
                          int(smaller<int64_t>(tile_rows_, rows_ - first))};
-      const Sums* const sums = block.attend(call_, rows, split, splits_);
+      const Accumulators* const accumulators = block.attend(call_, rows, split, splits_);
       for (int i = 0; i < rows.count; ++i) {
         if (splits_ == 1)
-          store(stream, first + i, sums[i]);
+          store(stream, first + i, accumulators[i]);
         else
-          partials[(stream * rows_ + first + i) * splits_ + split] = sums[i];
+          partials[(stream * rows_ + first + i) * splits_ + split] = accumulators[i];
       }
     }
     if (splits_ == 1) return;
 #pragma omp for
     for (int64_t row = 0; row < streams_ * rows_; ++row) {
-      Sums* const sums = partials + row * splits_;
-      for (int split = 1; split < splits_; ++split) sums->add(sums[split], call_.scale_log2());
-      store(row / rows_, row % rows_, *sums);
+      Accumulators* const accumulators = partials + row * splits_;
+      for (int split = 1; split < splits_; ++split)
+        accumulators->add(accumulators[split], call_.scale_log2());
+      store(row / rows_, row % rows_, *accumulators);
     }
   }
 
-  // A row with no key is chosen, not multiplied, to be zero, since a NaN may have reached it.
-  void store(int64_t stream, int64_t row, const Sums& sums) const {
+  // A row with no key may hold NaN, so it is set to zero rather than multiplied by zero.
+  void store(int64_t stream, int64_t row, const Accumulators& accumulators) const {
     const int sequence = stream / call_.kv_heads, token = row / call_.group();
     const int head = stream % call_.kv_heads * call_.group() + row % call_.group();
     float total = 0;
-    for (int lane = 0; lane < kLanes; ++lane) total += sums.weights[lane];
+    for (int lane = 0; lane < kLanes; ++lane) total += accumulators.weights[lane];
     uint16_t* const to = call_.out.at(sequence, token, head);
     for (int i = 0; i < C::kHeadDim / kLanes; ++i)
-      cpu::store_floats<typename C::Element>(to + i * kLanes, kLanes,
-                                             total == 0 ? Floats{} : sums.values[i] * (1 / total));
+      cpu::store_floats<typename C::Element>(
+          to + i * kLanes, kLanes, total == 0 ? Floats{} : accumulators.values[i] * (1 / total));
     if (call_.lse.data)
       *call_.lse.at(sequence, head, token) =
-          total == 0 ? -INFINITY : sums.largest * call_.scale + logf(total);
+          total == 0 ? -INFINITY : accumulators.largest * call_.scale + logf(total);
   }
 
   Attention call_;
   WorkspaceLayout workspace_;
   uint64_t blocks_offset_ = 0;
   int64_t streams_, rows_, tiles_;  // The last two are those of one stream.
-  int tile_rows_, threads_, splits_ = 0;
+  int tile_rows_, threads_, splits_;
   float cycles_;
 };
 

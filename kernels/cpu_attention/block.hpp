@@ -7,7 +7,7 @@
 #include <math.h>
 
 #include "common/attention.hpp"
-#include "cpu/vector.hpp"
+#include "common/cpu/vector.hpp"
 
 namespace gemmery::cpu_attention {
 
@@ -15,11 +15,11 @@ using cpu::Floats;
 using cpu::kLanes;
 using cpu::Words;
 
-// The register tile. It has 16 accumulators with AVX-512, and 8 where there are half the registers.
+// The register tile has 16 accumulators with AVX-512, and 8 where there are half the registers.
 constexpr int kTileRows = 4, kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int kTileColumns = kTileVectors * kLanes;
 
-// For exponents up to 0. It is right to 2e-7, gives 0 below fp32's normal range, and keeps a NaN.
+// Computes 2^x for x up to 0, to within 2e-7. Gives 0 below fp32's normal range, and keeps a NaN.
 inline Floats power_of_two(Floats exponent) {
   constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the last bits.
   const Floats shifted = exponent + kRounder, rest = exponent - (shifted - kRounder);
@@ -45,17 +45,17 @@ inline Floats across_lanes(Floats value, Words lane, Combine combine) {
   return value;
 }
 
-// A row's sums over some of its keys.
+// A row's softmax state and output over some of its keys.
 template <int kHeadDim>
-struct RowSums {
+struct RowAccumulators {
   Floats values[kHeadDim / kLanes];  // not yet divided by the weights' sum
-  Floats weights;                    // which is the sum of these lanes
+  Floats weights;                    // these lanes add up to the weights' sum
   float largest;                     // of the scores, before they are scaled
 
   // The largest starts finite, so that a row which has seen no key yet gets weights of zero.
-  void clear() { *this = RowSums(), largest = -FLT_MAX; }
+  void clear() { *this = RowAccumulators(), largest = -FLT_MAX; }
 
-  // Rescales the sums, for weights that are relative to a score at least this large.
+  // Rescales the accumulators, for weights that are relative to a score at least this large.
   void raise_largest(float score, float scale_log2) {
     if (!(score > largest)) return;
     const Floats decay = power_of_two(Floats{} + (largest - score) * scale_log2);
@@ -64,7 +64,7 @@ struct RowSums {
     largest = score;
   }
 
-  void add(RowSums other, float scale_log2) {
+  void add(RowAccumulators other, float scale_log2) {
     raise_largest(other.largest, scale_log2);
     other.raise_largest(largest, scale_log2);
     for (int i = 0; i < kHeadDim / kLanes; ++i) values[i] += other.values[i];
@@ -84,17 +84,18 @@ class Block {
   static constexpr int kHeadVectors = C::kHeadDim / kLanes, kKeyVectors = C::kBlockK / kLanes;
 
  public:
-  using Sums = RowSums<C::kHeadDim>;
+  using Accumulators = RowAccumulators<C::kHeadDim>;
 
-  // Gives the rows' sums over that split of their keys. No row's bits depend on the block's size.
-  const Sums* attend(const Attention& call, const Rows& rows, int split, int splits) {
+  // Gives the rows' accumulators over that split of their keys. No row's bits depend on the block's
+  // size.
+  const Accumulators* attend(const Attention& call, const Rows& rows, int split, int splits) {
     const int length = call.length(rows.sequence), padded = round_up(rows.count, kTileRows);
     for (int row = 0; row < padded; ++row) {
       const int64_t index = rows.first + smaller(row, rows.count - 1);
       const int token = index / call.group(), head = index % call.group();
       widen(call.q.at(rows.sequence, token, rows.kv_head * call.group() + head), queries_[row]);
       visible_[row] = call.visible(token, length);
-      sums_[row].clear();
+      accumulators_[row].clear();
     }
     const int end = visible_[padded - 1];
     const int64_t each = round_up(ceil_div(length, splits), C::kBlockK);
@@ -106,11 +107,12 @@ class Block {
         if (keys <= 0) continue;
         multiply_by_keys(row, keys);
         for (int i = 0; i < kTileRows; ++i)
-          weigh(scores_[i], sums_[row + i], visible_[row + i] - key, keys, call.scale_log2());
+          weigh(scores_[i], accumulators_[row + i], visible_[row + i] - key, keys,
+                call.scale_log2());
         multiply_by_values(row, keys);
       }
     }
-    return sums_;
+    return accumulators_;
   }
 
  private:
@@ -180,14 +182,15 @@ class Block {
       multiply(tile, scores_, values_, vector, keys);
       GEMMERY_UNROLL
       for (int i = 0; i < kTileRows * kTileVectors; ++i)
-        sums_[row + i / kTileVectors].values[vector + i % kTileVectors] +=
+        accumulators_[row + i / kTileVectors].values[vector + i % kTileVectors] +=
             tile[i / kTileVectors][i % kTileVectors];
     }
   }
 
-  // Replaces a row's scores by their weights. It sees the first `visible` of the keys.
-  static inline __attribute__((always_inline)) void weigh(Floats (&scores)[kKeyVectors], Sums& sums,
-                                                          int visible, int keys, float scale_log2) {
+  // Replaces a row's scores by their weights. The row sees the first `visible` of the keys.
+  static inline __attribute__((always_inline)) void weigh(Floats (&scores)[kKeyVectors],
+                                                          Accumulators& accumulators, int visible,
+                                                          int keys, float scale_log2) {
     Words lane;
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
     const auto maximum = [](Floats a, Floats b) { return b > a ? b : a; };
@@ -195,21 +198,21 @@ class Block {
     for (int i = larger(visible, 0) / kLanes; i < vectors; ++i)
       scores[i] =
           lane + i * kLanes < uint32_t(larger(visible, 0)) ? scores[i] : Floats{} - INFINITY;
-    Floats largest = Floats{} + sums.largest;
+    Floats largest = Floats{} + accumulators.largest;
     for (int i = 0; i < vectors; ++i) largest = maximum(largest, scores[i]);
     largest = across_lanes(largest, lane, maximum);
-    sums.raise_largest(largest[0], scale_log2);
+    accumulators.raise_largest(largest[0], scale_log2);
     Floats added = {};
     for (int i = 0; i < vectors; ++i)
       added += scores[i] = power_of_two((scores[i] - largest) * scale_log2);
-    sums.weights += added;
+    accumulators.weights += added;
   }
 
   Floats queries_[C::kBlockQ][kHeadVectors];
   Floats keys_[C::kHeadDim][kKeyVectors];
   Floats values_[C::kBlockK][kHeadVectors];
   Floats scores_[kTileRows][kKeyVectors];
-  Sums sums_[C::kBlockQ];
+  Accumulators accumulators_[C::kBlockQ];
   int visible_[C::kBlockQ];
 };
 

@@ -1,4 +1,4 @@
-"""The cpu_quantized family: it unpacks a few rows of weights into L1, and multiplies them there."""
+"""The cpu_quantized family: a few rows of weights are unpacked into L1 and multiplied there."""
 
 from gemmery.authoring import QUANTIZED, Family, Parameter, Tiling
 

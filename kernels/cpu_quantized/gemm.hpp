@@ -1,8 +1,8 @@
 // For one block of tokens after another, the threads reorder it and then share out the tiles.
 #pragma once
 
+#include "common/cpu/threads.hpp"
 #include "common/options.hpp"
-#include "cpu/threads.hpp"
 #include "cpu_quantized/tile.hpp"
 
 namespace gemmery::cpu_quantized {
@@ -40,11 +40,11 @@ class QuantizedGemm {
     const Problem<C>& p = job_.whole;
     tiles_ = ceil_div(p.n, packed::kTileRows);
     const double tokens = p.m + kTokensLikeUnpacking * ceil_div(p.m, C::kBlockM);
-    const double cycles = tokens * C::kBs * tiles_ * packed::kTileRows * Tile<C>::pitch_of(p.k);
+    const double cycles = tokens * C::kBs * tiles_ * packed::kTileRows * Tile<C>::stride_of(p.k);
     threads_ =
         smaller<double>(smaller(omp_get_max_threads(), tiles_), 1 + cycles / kCyclesForAThread);
     cycles_ = 1000 + cycles;  // for one thread, so that a release's choice does not depend on them
-    workspace_.add(smaller(p.m, C::kBlockM) * Tile<C>::pitch_of(p.k) * sizeof(Floats));
+    workspace_.add(smaller(p.m, C::kBlockM) * Tile<C>::stride_of(p.k) * sizeof(Floats));
     tiles_offset_ = cpu::add_thread_parts(workspace_, room, threads_, sizeof(Tile<C>));
     return GEMMERY_OK;
   }
@@ -56,7 +56,7 @@ class QuantizedGemm {
 #pragma omp for
       for (int i = 0; i < count; ++i)
         Tile<C>::reorder(p.a[0].data + (first + i) * p.a[0].pitch, p.k,
-                         x + i * Tile<C>::pitch_of(p.k));
+                         x + i * Tile<C>::stride_of(p.k));
 #pragma omp for schedule(dynamic)
       for (int tile = 0; tile < tiles_; ++tile) own.compute(job_, tile, x, first, count);
     }

@@ -13,12 +13,12 @@ class Tile {
   using Element = typename C::Element;
   static constexpr int kRecordVectors = Unpacker<F>::kVectors;
   static constexpr int kRecords = C::kBlockK / packed::kRecordDepth;
-  // The register tile. It has 16 sums with AVX-512, and 8 where there are half the registers.
+  // The register tile has 16 accumulators with AVX-512, and 8 where there are half the registers.
   static constexpr int kRows = 4, kTokens = kLanes == 16 ? 4 : 2;
 
  public:
   // A token's vectors are followed by one more, so that the tokens fall into different cache sets.
-  static int64_t pitch_of(int64_t k) {
+  static int64_t stride_of(int64_t k) {
     return ceil_div(k, packed::kRecordDepth) * kRecordVectors + 1;
   }
 
@@ -40,7 +40,7 @@ class Tile {
       const uint8_t* const line = packed::tile_of(p.b[weight], tile);
       multiply(line + packed::kFactorBytes, p.k, x, count);
       for (int token = 0; token < count; ++token)
-        add_lanes(sums_[token], line, job.scalars.alpha, totals_[weight][token]);
+        add_lanes(accumulators_[token], line, job.scalars.alpha, totals_[weight][token]);
     }
     for (int token = 0; token < count; ++token)
       for (int i = 0; i < packed::kTileRows && tile * packed::kTileRows + i < p.n; i += kLanes)
@@ -50,8 +50,8 @@ class Tile {
  private:
   void multiply(const uint8_t* records, int k, const Floats* x, int count) {
     const int total = ceil_div(k, packed::kRecordDepth);
-    const int64_t pitch = pitch_of(k);
-    memset(sums_, 0, count * sizeof sums_[0]);
+    const int64_t stride = stride_of(k);
+    memset(accumulators_, 0, count * sizeof accumulators_[0]);
     for (int first = 0; first < total; first += kRecords) {
       const int open = smaller(kRecords, total - first), vectors = open * kRecordVectors;
       for (int i = 0; i < open; ++i)
@@ -65,8 +65,8 @@ class Tile {
         unpack(place, open);
         int token = 0;
         for (; token + kTokens <= count; token += kTokens)
-          accumulate<kTokens>(from, pitch, token, place, vectors);
-        for (; token < count; ++token) accumulate<1>(from, pitch, token, place, vectors);
+          accumulate<kTokens>(from, stride, token, place, vectors);
+        for (; token < count; ++token) accumulate<1>(from, stride, token, place, vectors);
       }
     }
   }
@@ -81,39 +81,42 @@ class Tile {
 
   // One token uses each weight once, so there is no point in storing them.
   void accumulate_directly(const Floats* x, int place, int records) {
-    Floats sums[kRows];
+    Floats accumulators[kRows];
     GEMMERY_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[row] = sums_[0][place + row];
+    for (int row = 0; row < kRows; ++row) accumulators[row] = accumulators_[0][place + row];
     for (int i = 0; i < records; ++i, x += kRecordVectors) {
       GEMMERY_UNROLL
       for (int pair = 0; pair < kRows; pair += 2)
         unpackers_[i].unpack(place + pair, [&](int row, int vector, Floats weights) {
-          sums[pair + row] += x[vector] * weights;
+          accumulators[pair + row] += x[vector] * weights;
         });
     }
     GEMMERY_UNROLL
-    for (int row = 0; row < kRows; ++row) sums_[0][place + row] = sums[row];
+    for (int row = 0; row < kRows; ++row) accumulators_[0][place + row] = accumulators[row];
   }
 
   template <int kCount>
-  void accumulate(const Floats* x, int64_t pitch, int token, int place, int vectors) {
-    Floats sums[kCount * kRows];
+  void accumulate(const Floats* x, int64_t stride, int token, int place, int vectors) {
+    Floats accumulators[kCount * kRows];
     GEMMERY_UNROLL
-    for (int i = 0; i < kCount * kRows; ++i) sums[i] = sums_[token + i / kRows][place + i % kRows];
+    for (int i = 0; i < kCount * kRows; ++i)
+      accumulators[i] = accumulators_[token + i / kRows][place + i % kRows];
     for (int vector = 0; vector < vectors; ++vector) {
       GEMMERY_UNROLL
       for (int i = 0; i < kCount * kRows; ++i)
-        sums[i] += x[(token + i / kRows) * pitch + vector] * weights_[i % kRows][vector];
+        accumulators[i] += x[(token + i / kRows) * stride + vector] * weights_[i % kRows][vector];
     }
     GEMMERY_UNROLL
-    for (int i = 0; i < kCount * kRows; ++i) sums_[token + i / kRows][place + i % kRows] = sums[i];
+    for (int i = 0; i < kCount * kRows; ++i)
+      accumulators_[token + i / kRows][place + i % kRows] = accumulators[i];
   }
 
-  // It also applies the factors, and puts the rows back in order.
-  static void add_lanes(const Floats* sums, const uint8_t* factors, float alpha, float* totals) {
+  // Adds up each accumulator's lanes, applies the factors, and puts the rows back in order.
+  static void add_lanes(const Floats* accumulators, const uint8_t* factors, float alpha,
+                        float* totals) {
     for (int place = 0; place < packed::kTileRows; place += kLanes) {
       Words square[kLanes];
-      memcpy(square, sums + place, sizeof square);
+      memcpy(square, accumulators + place, sizeof square);
       cpu::transpose(square);
       Floats total = {};
       for (Words lane : square) total += Floats(lane);
@@ -141,7 +144,7 @@ class Tile {
   }
 
   Floats weights_[kRows][kRecords * kRecordVectors];
-  Floats sums_[C::kBlockM][packed::kTileRows];
+  Floats accumulators_[C::kBlockM][packed::kTileRows];
   float totals_[C::kBs][C::kBlockM][packed::kTileRows];
   Unpacker<F> unpackers_[kRecords];
 };

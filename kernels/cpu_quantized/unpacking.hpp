@@ -4,8 +4,8 @@
 // weights stay in that order along K, and the activations are reordered to match.
 #pragma once
 
+#include "common/cpu/vector.hpp"
 #include "common/packed.hpp"
-#include "cpu/vector.hpp"
 
 namespace gemmery::cpu_quantized {
 
@@ -24,7 +24,7 @@ inline Vector vector_at(const void* from) {
   return vector;
 }
 
-// It avoids fp32's subnormal numbers, which many processors multiply slowly.
+// The conversion avoids fp32's subnormal numbers, which many processors multiply slowly.
 template <int kBits, int kMantissa>
 inline Floats small_float(Words code) {
   constexpr int kBias = (1 << (kBits - kMantissa - 2)) - 1;
@@ -35,7 +35,7 @@ inline Floats small_float(Words code) {
   return Floats((magnitude < (1 << kMantissa) ? subnormal : normal) | code >> (kBits - 1) << 31);
 }
 
-// From each lane's lowest four bits. With 16 lanes, one vector is a table of every code.
+// Decodes each lane's lowest four bits. With 16 lanes, one vector is a table of every code.
 inline Floats e2m1(Words code) {
 #if defined(__AVX512F__) && !defined(__clang__)
   Words every;
@@ -99,7 +99,7 @@ class Unpacker {
   }
 
  private:
-  // GCC would widen them one by one, were it done in one step.
+  // Widening takes two steps, since in one GCC would convert the bytes singly.
   static Words bytes_at(const uint8_t* from) {
     return __builtin_convertvector(__builtin_convertvector(vector_at<Bytes>(from), cpu::Halves),
                                    Words);

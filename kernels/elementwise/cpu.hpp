@@ -1,7 +1,7 @@
 // Threads take pieces of lines.
 #pragma once
 
-#include "cpu/vector.hpp"
+#include "common/cpu/vector.hpp"
 #include "elementwise/call.hpp"
 
 namespace gemmery::elementwise {

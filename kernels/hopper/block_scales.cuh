@@ -1,12 +1,15 @@
 // Block scales travel with their stage. A step is one block of K, and a tile's columns lie in one
-// block of N. A warp of their own copies them, since TMA would take only some of their layouts.
+// block of N. A separate warp copies the scales, since TMA would take only some of their layouts.
 #pragma once
 
-#include "hopper/layout.cuh"
+#include "common/nvidia/sm90_gemm/layout.cuh"
 
 namespace gemmery::hopper {
 
-// For a whole warp. The stage's barrier counts each lane once its copies have landed.
+using namespace gemmery::sm90_gemm;
+
+// A whole warp copies one step's scales. The stage's barrier counts each lane once its copies have
+// landed.
 template <class L>
 __device__ __forceinline__ void copy_block_scales(const Problem<L>& p, int row, int column,
                                                   int step, uint32_t to, uint32_t full) {
@@ -28,7 +31,7 @@ __device__ __forceinline__ void copy_block_scales(const Problem<L>& p, int row, 
   ptx::barrier_arrive_after_copies(full);
 }
 
-// Of a lane's two rows in each block. `row` is its first, within the tile.
+// Reads the scale factors of a lane's two rows in each block. `row` is its first row in the tile.
 template <class L>
 __device__ __forceinline__ void read_block_scales(uint32_t from, int row,
                                                   float (&factors)[L::kRowBlocks][2]) {

@@ -1,4 +1,7 @@
-"""The hopper family: TMA, wgmma and warp specialisation. layout.cuh explains rows and columns."""
+"""The hopper family: TMA, wgmma and warp specialisation.
+
+The rows and columns here are wgmma's, as common/nvidia/sm90_gemm/layout.cuh explains.
+"""
 
 import math
 from collections.abc import Mapping
@@ -24,8 +27,8 @@ REDUCTIONS = ("two_stage", "atomic", "stream_k", "cluster")
 MOST_STAGES = 32
 MOST_ACCUMULATORS = 192
 WORKING_REGISTERS = 48  # a consumer's addresses, counters and temporaries
-VARIANT_REGISTERS = 16  # and what it keeps of a batch or a group
-LINEAR_REGISTERS = 24  # and of a linear layer's bias and residual
+VARIANT_REGISTERS = 16  # extra, for a batch or a group
+LINEAR_REGISTERS = 24  # extra, for a linear layer's bias and residual
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Block:
 
     @property
     def outputs_n(self) -> int:
-        """A gated tile's tile_n counts the lines of both weights."""
+        """The output's columns in a tile. In a gated layer, tile_n counts both weights."""
         return self.tile_n // self.operation.b_tensors
 
     @property
@@ -73,7 +76,7 @@ class Block:
 
     @property
     def depth(self) -> int:
-        """In 16-bit units."""
+        """The tile's K in 16-bit units, so that two fp8 elements count as one."""
         return self.tile_k // (2 if self.dtype in FP8 else 1)
 
     @property
@@ -82,7 +85,7 @@ class Block:
 
     @property
     def accumulators(self) -> int:
-        """With those of one step, where each is summed apart."""
+        """A thread's accumulators, including the extra set that fp8 promotion needs."""
         blocks = self.row_blocks * self.operation.b_tensors + self.operation.promotes(self.dtype)
         return blocks * self.columns // 2
 
@@ -103,7 +106,7 @@ class Block:
 
     @property
     def resident_blocks(self) -> int:
-        """With two, the next launch can start beside this one."""
+        """The blocks that fit on an SM. With two, the next launch can start beside this one."""
         few_registers = self.accumulators * self.consumers <= 64
         return 2 if few_registers and self.shared_bytes <= SHARED_BYTES_OF_TWO else 1
 
@@ -130,7 +133,7 @@ class Block:
 
     @property
     def fewest_buffers(self) -> int:
-        """A chunk of each 16-bit D passes through them too."""
+        """The fewest staging buffers: one for each 16-bit D, and at least one."""
         return 1 if self.operation.output == "fp32" else max(self.operation.d_tensors, 1)
 
     @property
@@ -139,7 +142,7 @@ class Block:
 
     @property
     def staging_buffers(self) -> int:
-        """As many as a warp's chunks can use, and the stages leave room for."""
+        """A warp's staging buffers: as many as it can use and the stages leave room for."""
         limit = SHARED_BYTES_OF_TWO if self.least_bytes <= SHARED_BYTES_OF_TWO else SHARED_BYTES
         counts = range(self.fewest_buffers, self.chunks * self.fewest_buffers + 1)
         return max((n for n in counts if self.bytes_with(n) <= limit), default=counts[0])
@@ -223,7 +226,7 @@ def transposed_operand(layout: str, tile_m: int, tile_n: int) -> str | None:
     return None
 
 
-def two_teams(consumers: int, ping_pong: bool) -> str | None:
+def two_consumers(consumers: int, ping_pong: bool) -> str | None:
     return "ping_pong needs two consumers" if ping_pong and consumers != 2 else None
 
 
@@ -294,7 +297,7 @@ def essential_options(options: Options) -> Options:
 def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> float:
     """Microseconds on an H100, for a search that has yet to compile the kernel.
 
-    It has the limits and the rates of cost.cuh, which only a compiled kernel can be asked for.
+    The limits and rates repeat those of sm90_gemm/cost.cuh, which needs a compiled kernel.
     """
     m, n, k, split = sizes["M"], sizes["N"], sizes["K"], int(options["split_k"])
     tile_m, tile_n, tile_k = point["tile_m"], point["tile_n"], point["tile_k"]
@@ -360,7 +363,7 @@ FAMILY = Family(
         promoted_steps,
         swapped_variant,
         transposed_operand,
-        two_teams,
+        two_consumers,
         multicast,
         gated_halves,
         registers,

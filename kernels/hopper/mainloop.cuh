@@ -1,12 +1,14 @@
-// The ring of stages: one thread fills it through TMA, and the consumers empty it through wgmma.
+// The main loop. One producer thread fills a ring of stages through TMA (Loader), and the consumer
+// warpgroups multiply them with wgmma (Multiplier).
 #pragma once
 
 #include "common/gpu/signals.hpp"
+#include "common/nvidia/sm90_gemm/layout.cuh"
 #include "hopper/block_scales.cuh"
-#include "hopper/layout.cuh"
-#include "hopper/ring.cuh"
 
 namespace gemmery::hopper {
+
+using namespace gemmery::sm90_gemm;
 
 template <class L>
 class Loader {
@@ -25,11 +27,12 @@ class Loader {
                     SharedMemory<L> shared, BlockPlace<L> place)
       : maps_(maps), arguments_(arguments), shared_(shared), place_(place) {}
 
-  // Safe while the previous kernel still writes the operands: every write passes through L2.
+  // Prefetches the first steps into L2. That is safe while the previous kernel still writes the
+  // operands, since every write passes through L2.
   __device__ void prefetch(const Work& work) const {
     const Span rows = rows_of(work), columns = columns_of(work);
     const auto fetch = [&](bool left) {
-      return [z = layer(work, left)](const CUtensorMap* map, int, int x, int y) {
+      return [z = batch_index(work, left)](const CUtensorMap* map, int, int x, int y) {
         ptx::tma_prefetch(map, tma_coordinates<L>(x, y, z));
       };
     };
@@ -54,8 +57,9 @@ class Loader {
     }
   }
 
-  // Near the end of the last work, lets the next kernel start: early enough for its prefetch to
-  // keep memory busy between the two, and late enough for what it fetches to stay in L2.
+  // Loads every step of `work`. Near the end of the block's last work, the next kernel may start:
+  // early enough for its prefetch to keep memory busy between the two, and late enough for what it
+  // fetches to stay in L2.
   __device__ void load(const Work& work, bool last) {
     const int handover =
         last ? larger(work.first_step, work.end_step - arguments_.cache.lookahead_steps) : -1;
@@ -70,7 +74,7 @@ class Loader {
     const uint64_t right_policy = ptx::eviction_policy(arguments_.cache.evict_right);
     const int bytes =
         L::kSlabs * (Left::bytes_loaded(rows.present) + Right::bytes_loaded(columns.present));
-    gpu::wait_for_previous_grid();  // as late as may be; for later work it returns at once
+    gpu::wait_for_previous_grid();  // Only the block's first work waits here.
     await_operands(maps, work, rows);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, ring_.advance()) {
@@ -78,9 +82,9 @@ class Loader {
 
       wait_until_empty();
       ptx::barrier_arrive_expecting(shared_.full(ring_.stage), bytes);
-      load_operand<Left>(maps.left, 0, rows, layer(work, true), step, place_.column(), same_row,
-                         left_policy);
-      load_operand<Right>(maps.right, L::kRightOffset, columns, layer(work, false), step,
+      load_operand<Left>(maps.left, 0, rows, batch_index(work, true), step, place_.column(),
+                         same_row, left_policy);
+      load_operand<Right>(maps.right, L::kRightOffset, columns, batch_index(work, false), step,
                           place_.row(), same_column, right_policy);
       if constexpr (L::kLefts > 1)
         load_operand<Left>(maps_.up, Left::kMatrixBytes, rows, 0, step, place_.column(), same_row,
@@ -91,7 +95,7 @@ class Loader {
     }
   }
 
-  // For another warp than the one that calls `load`.
+  // A second producer warp calls this, while the first calls `load`.
   __device__ void load_block_scales(const Work& work) {
     const int row = rows_of(work).origin, column = columns_of(work).origin;
 #pragma unroll 1
@@ -103,7 +107,7 @@ class Loader {
   }
 
   // A block must outlive the other blocks' last arrivals on its barriers.
-  __device__ void outwait_cluster() {
+  __device__ void wait_for_cluster() {
 #pragma unroll 1
     for (int i = 0; i < L::kStages; ++i, ring_.advance()) wait_until_empty();
   }
@@ -122,8 +126,8 @@ class Loader {
     return clip(place_.first_column(work.column), L::kColumns, L::kSwap ? p.m : p.n);
   }
 
-  // A batch may share one matrix.
-  __device__ int layer(const Work& work, bool left) const {
+  // A whole batch may share one matrix, whose index is then 0.
+  __device__ int batch_index(const Work& work, bool left) const {
     return (left != L::kSwap ? arguments_.job.a_step : arguments_.job.b_step) ? work.member : 0;
   }
 
@@ -179,16 +183,17 @@ class Loader {
 template <class L>
 class Multiplier {
  public:
-  __device__ Multiplier(SharedMemory<L> shared, int team_warp)
+  __device__ Multiplier(SharedMemory<L> shared, int tile_warp)
       : shared_(shared),
-        left_offset_(L::first_row(team_warp / 4 * 4, 0) * kLineBytes),
-        row_(L::first_row(team_warp, 0) + threadIdx.x % 32 / 4) {}
+        left_offset_(L::first_row(tile_warp / 4 * 4, 0) * kLineBytes),
+        row_(L::first_row(tile_warp, 0) + threadIdx.x % 32 / 4) {}
 
   // Issues every step. `meanwhile` runs after each, while the tensor cores are busy.
   template <class Meanwhile>
   __device__ __forceinline__ void start(typename L::Accumulators& accumulators, int steps,
                                         Meanwhile meanwhile) {
-    // Were the loop able to run no step, ptxas would see the accumulators copied and serialise.
+    // The loop must run at least once. Otherwise ptxas copies the accumulators, and serialises the
+    // wgmma instructions.
     int step = 0;
 #pragma unroll 1
     do {
@@ -212,8 +217,8 @@ class Multiplier {
       for (float& accumulator : block) ptx::pin(accumulator);
   }
 
-  // In place of `start` and `finish`: each step is summed apart, and then added in fp32. The other
-  // consumer keeps the tensor cores busy meanwhile.
+  // Replaces `start` and `finish` for fp8. Each step has its own accumulators, which are then added
+  // to the tile's in full fp32. The other consumer keeps the tensor cores busy meanwhile.
   __device__ __forceinline__ void promote_each_step(typename L::Accumulators& accumulators,
                                                     int steps) {
 #pragma unroll
@@ -263,7 +268,7 @@ class Multiplier {
 
   __device__ __forceinline__ void issue(typename L::BlockAccumulators& accumulators, int block,
                                         int k, bool accumulate) const {
-    // In a descriptor's units, and without the bits that name the block in its cluster.
+    // A descriptor's address counts 16 bytes, and omits the block's rank in its cluster.
     const uint32_t stage = (shared_.base & 0x3ffff) / 16 + ring_.stage * (L::kStageBytes / 16);
     const uint32_t left = stage + left_offset_ / 16, right = stage + L::kRightOffset / 16;
     const int line = block / L::kRowBlocks * L::kRows + block % L::kRowBlocks * 64;

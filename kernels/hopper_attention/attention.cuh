@@ -1,6 +1,7 @@
 // The persistent kernel, and the host's plan and launch of it.
 #pragma once
 
+#include "common/nvidia/tensor_map.cuh"
 #include "common/options.hpp"
 #include "hopper_attention/consumer.cuh"
 #include "hopper_attention/producer.cuh"
@@ -34,7 +35,8 @@ __global__ void __launch_bounds__(C::kThreads, 1)
   }
 }
 
-// A kernel and not a memset, so that the main kernel's start can overlap it.
+// The counter is cleared by a kernel and not by a memset, so that the main kernel's start can
+// overlap it.
 template <class C>
 __global__ void clear_counter(uint32_t* counter) {
   gpu::launch_next_grid();
@@ -73,9 +75,8 @@ class HopperAttention {
   Status prepare(const Arguments& a, const Call& call) {
     Attention& attention = parameters_.call;
     GEMMERY_TRY(attention.read<C>(a));
-    int splits = 0;  // the scheduler then chooses
-    const Option options[] = {{"splits", &splits, 1, kMostSplits}};
-    GEMMERY_TRY(read_options(call.options, options, 1));
+    typename C::Options options;
+    GEMMERY_TRY(options.read(call));
     GEMMERY_TRY(check_addressable(a.q, "q"));
     GEMMERY_TRY(check_addressable(a.k, "k"));
     GEMMERY_TRY(check_addressable(a.v, "v"));
@@ -85,7 +86,7 @@ class HopperAttention {
                   attention.page_size);
     int device_sms;
     GEMMERY_TRY(gpu::count_multiprocessors(device_sms));
-    GEMMERY_TRY(scheduler_.plan(attention, device_sms, splits));
+    GEMMERY_TRY(scheduler_.plan(attention, device_sms, options.splits));
 
     const Schedule& schedule = parameters_.schedule = scheduler_.schedule;
     if (scheduler_.is_dynamic) counter_offset_ = workspace_.add(sizeof(uint32_t));
@@ -112,8 +113,6 @@ class HopperAttention {
   // The axes are (head_dim, heads, tokens, sequences or pages). Loads beyond them give zeros.
   static Status encode_map(CUtensorMap& map, const HeadVectors<const uint16_t>& tensor, int heads,
                            int tokens, int outer, int box_heads, int box_tokens) {
-    const auto encode = GEMMERY_DRIVER_FUNCTION(cuTensorMapEncodeTiled, 12000);
-    if (!encode) return fail(GEMMERY_DEVICE_ERROR, "driver: it is too old for tensor maps");
     const auto bytes = [](int64_t stride, int extent) -> cuuint64_t {
       return 2 * (extent > 1 ? stride : C::kHeadDim);
     };
@@ -123,19 +122,14 @@ class HopperAttention {
                                   bytes(tensor.token_stride, tokens),
                                   bytes(tensor.outer_stride, outer)};
     const cuuint32_t box[] = {kSlabColumns, cuuint32_t(box_heads), cuuint32_t(box_tokens), 1};
-    const cuuint32_t steps[] = {1, 1, 1, 1};
-    return gpu::status_of(
-        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<uint16_t*>(tensor.data), extents,
-               strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "cuTensorMapEncodeTiled");
+    return nvidia::encode_tensor_map(map, tensor.data, 2, 4, extents, strides, box);
   }
 
   Status encode_maps(TensorMaps& maps) const {
     const Attention& a = parameters_.call;
     const Schedule& s = parameters_.schedule;
     GEMMERY_TRY(encode_map(maps.q, a.q, a.heads, a.q_len, a.batch, s.packed_heads, s.tokens));
-    maps.k = maps.v = maps.q;  // Without keys, these are only prefetched.
+    maps.k = maps.v = maps.q;  // Without keys, their maps are only prefetched.
     if (!a.capacity) return GEMMERY_OK;
     GEMMERY_TRY(encode_map(maps.k, a.k, a.kv_heads, a.page_size, a.pages, 1, s.box_keys));
     return encode_map(maps.v, a.v, a.kv_heads, a.page_size, a.pages, 1, s.box_keys);

@@ -13,7 +13,7 @@ namespace gemmery::hopper_attention {
 template <class C>
 class Consumer {
   using Shared = SharedMemory<C>;
-  using Position = hopper::RingPosition<C::kStages>;
+  using Position = RingPosition<C::kStages>;
   using Scores = float[C::kTileK / 2];
   using Weights = uint32_t[C::kTileK / 4];  // in pairs, which is how wgmma takes A from registers
   using Output = float[C::kHeadDim / 2];
@@ -26,7 +26,8 @@ class Consumer {
     if (index_ == C::kConsumers - 1) pass_turn();
     for (uint32_t phase = 0;; phase ^= 1) {
       ptx::barrier_wait(shared_.queries_full(), phase);
-      // The shuffle tells the compiler that a warp agrees, so the loops use uniform registers.
+      // The shuffle tells the compiler that the values are warp-uniform, so the loops use uniform
+      // registers.
       const int blocks = __shfl_sync(~0u, shared_.work().blocks, 0);
       if (blocks < 0) break;
       Output output = {};
@@ -170,7 +171,7 @@ class Consumer {
     ptx::barrier_wait(shared_.full(ring, at.stage), at.phase);
   }
 
-  // After the wait for the product that has read this stage into these accumulators.
+  // Call this after waiting for the wgmma that read this stage into these accumulators.
   template <int kCount>
   __device__ __forceinline__ void release(typename Shared::Ring ring, Position at,
                                           float (&accumulators)[kCount]) const {

@@ -7,7 +7,7 @@ from gemmery.authoring import ATTENTION, Family, Parameter, Point, Tiling, Wgmma
 ROWS = 64  # of one consumer warpgroup
 SHARED_MEMORY = 227 * 1024
 MOST_STAGES = 8
-# Of a consumer's threads and the producer's, by the number of consumers. One needs no trading.
+# Registers of a consumer thread and a producer thread, by the number of consumer warpgroups.
 REGISTERS = {1: (255, 0), 2: (240, 24), 3: (160, 32)}
 OTHER_REGISTERS = 28  # that a consumer needs besides its matrices
 
@@ -75,7 +75,7 @@ def template_values(point: Point) -> dict[str, object]:
 
 
 def tiling(point: Point) -> Tiling:
-    """Only whole warpgroups can trade registers, so the producer's has three idle warps."""
+    """setmaxnreg works on whole warpgroups, so the producer's has three idle warps."""
     consumers = point["tile_q"] // ROWS
     threads = 128 * consumers + (128 if consumers > 1 else 32)
     tile = (point["tile_q"], head_dim_of(point["operation"]), point["tile_k"])

@@ -1,4 +1,4 @@
-// What the host passes to a block, and where everything lies in its shared memory.
+// The kernel's arguments, and the layout of a block's shared memory.
 //
 // A block takes one piece of *work* after another: a tile of queries against a run of key blocks.
 // Each consumer warpgroup has 64 rows of the tile. The query heads of one KV head may share those
@@ -12,8 +12,8 @@
 #include "common/attention.hpp"
 #include "common/divisor.hpp"
 #include "common/gpu/launch.hpp"
-#include "hopper/ptx.cuh"
-#include "hopper/ring.cuh"
+#include "common/nvidia/ptx.cuh"
+#include "common/nvidia/ring.cuh"
 
 namespace gemmery::hopper_attention {
 
@@ -29,7 +29,7 @@ struct TensorMaps {
 // from the last tile to the first, then by stream, then by split. So causal tiles go from the
 // longest to the shortest, while the keys of a section stay in L2.
 struct Schedule {
-  int packed_heads, tokens;  // that share a consumer's rows
+  int packed_heads, tokens;  // A consumer's rows are these heads of these tokens.
   Divisor by_packed_heads, by_page_size;
   int streams, section_streams, tiles, splits;
   int count;
@@ -38,7 +38,7 @@ struct Schedule {
   bool keys_are_read_once;
 };
 
-// With several splits, each leaves a row's sums unnormalised, and a second kernel combines them.
+// With several splits, each leaves a row's output unnormalised, and a second kernel combines them.
 struct Partials {
   float* values;       // (row, split, head_dim), where a row is a sequence, a token and a head
   float2* statistics;  // (row, split): the largest score, and the sum of the weights
@@ -54,7 +54,7 @@ struct Work {
   int sequence, head, token, split;  // the head and the token are the tile's first
   int first_block, blocks;           // a negative count says that no work is left
   int length;
-  int whole_keys;          // those that fill whole boxes: see Producer::load_keys
+  int whole_keys;          // the keys that fill whole TMA boxes: see Producer::load_keys
   uint16_t has_bad_index;  // The length or a page is out of range, so the rows are to be NaN.
 };
 
@@ -88,7 +88,7 @@ struct SharedMemory {
   __device__ uint32_t empty(Ring ring, int index) const {
     return barrier((2 + ring) * C::kStages + index);
   }
-  // These two guard the work's description as well as its queries.
+  // The queries' barriers guard the work's description as well as its queries.
   __device__ uint32_t queries_full() const { return barrier(4 * C::kStages); }
   __device__ uint32_t queries_empty() const { return barrier(4 * C::kStages + 1); }
   __device__ Work& work() const { return *reinterpret_cast<Work*>(bytes + kWorkOffset); }

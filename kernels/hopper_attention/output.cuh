@@ -1,4 +1,4 @@
-// From a consumer's accumulators to the output, directly or through the partials of key splits.
+// Writes a consumer's accumulators to the output, or to partial results if the keys are split.
 #pragma once
 
 #include "hopper_attention/softmax.cuh"
@@ -16,14 +16,15 @@ GEMMERY_DEVICE void store_lse(const Attention& call, const Row& row, float large
         sum == 0 ? minus_infinity() : largest * call.scale + __logf(sum);
 }
 
-// A row with no key is chosen, not multiplied, to be zero, since a NaN may have reached it.
+// A row with no key may hold NaN, so it is set to zero rather than multiplied by zero.
 template <class Element>
 GEMMERY_DEVICE uint32_t normalised(float low, float high, float sum) {
   const float factor = __fdividef(1, sum);
   return sum == 0 ? 0 : pack(Element{}, low * factor, high * factor);
 }
 
-// Afterwards word i of lane j is what word j of lane i was, within each quad.
+// Transposes across lanes: afterwards word i of lane j is what word j of lane i was, within each
+// quad.
 GEMMERY_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {

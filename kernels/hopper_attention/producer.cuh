@@ -43,7 +43,7 @@ class Producer {
     work.head = head % call_.heads;
     work.token = (s.tiles - 1 - index / width) * C::kConsumers * s.tokens;
 
-    // The splits divide the keys that there are, which only the device may know.
+    // The splits divide the sequence's actual length, which may be known only on the device.
     work.length = __shfl_sync(~0u, call_.length(work.sequence), 0);
     work.has_bad_index = C::kCache != Cache::kNone && !call_.is_length(work.length);
     if (work.has_bad_index) work.length = 0;
@@ -68,7 +68,7 @@ class Producer {
       work.has_bad_index = any_is_missing(page);
     }
     load_queries(work);
-    unsigned highest_page = page;  // A negative one counts as high.
+    unsigned highest_page = page;  // A negative page wraps to a high one.
 #pragma unroll 1
     for (; block >= work.first_block; --block) {
       const int values_page = page;
@@ -120,7 +120,7 @@ class Producer {
     return call_.page(work.sequence, page_index(work, block, threadIdx.x % 32));
   }
 
-  // It is safe to load a missing page, since TMA then gives zeros and touches no memory.
+  // Loading a missing page is safe, since TMA then gives zeros and touches no memory.
   __device__ __forceinline__ bool any_is_missing(int page) const {
     if constexpr (C::kCache != Cache::kPaged) return false;
     return __any_sync(~0u, !call_.is_page(page));
@@ -144,7 +144,7 @@ class Producer {
   // keys that it repeats, or with zeros from before its page, and the mask hides those.
   __device__ __forceinline__ void load_keys(typename Shared::Ring ring, const Work& work,
                                             int kv_head, int block, int page,
-                                            hopper::RingPosition<C::kStages> at) const {
+                                            RingPosition<C::kStages> at) const {
     const CUtensorMap* const map = ring == Shared::kKeys ? &maps_.k : &maps_.v;
     const uint32_t full = shared_.full(ring, at.stage);
     const int lane = C::kCache == Cache::kPaged ? threadIdx.x % 32 : 0;
@@ -175,7 +175,7 @@ class Producer {
   const Schedule& schedule_;
   const TensorMaps& maps_;
   Shared shared_;
-  hopper::RingPosition<C::kStages> ring_;  // of the block whose keys are loaded next, or were last
+  RingPosition<C::kStages> ring_;  // of the block whose keys are loaded next, or were last
   uint32_t queries_phase_ = 0;
 };
 

@@ -5,7 +5,7 @@
 
 namespace gemmery::hopper_attention {
 
-constexpr int kMostSplits = 256;
+constexpr int kMostSplits = 256;  // that the scheduler chooses by itself
 
 template <class C>
 class Scheduler {
@@ -14,7 +14,7 @@ class Scheduler {
   bool is_dynamic;  // whether the work is uneven enough for blocks to claim it as they go
   float nanoseconds;
 
-  // With `splits` as 0, it takes the number that it estimates to be fastest.
+  // If `splits` is 0, the scheduler takes the number with the lowest estimated time.
   Status plan(const Attention& call, int sms, int splits) {
     const int64_t rows = int64_t(call.batch) * call.heads * call.q_len;
     if (double(call.batch) * call.heads * call.q_len > INT32_MAX || rows * splits > INT32_MAX)
@@ -35,7 +35,7 @@ class Scheduler {
       const int filling = smaller<int64_t>(waves * sms / (s.streams * s.tiles), kMostSplits);
       const int blocks = ceil_div(call.capacity, C::kTileK);
       if (filling < 2 || blocks < 2) continue;
-      const int tried = ceil_div(blocks, ceil_div(blocks, filling));  // None of these is empty.
+      const int tried = ceil_div(blocks, ceil_div(blocks, filling));  // No split is empty.
       if (const float time = estimate(call, sms, tried); time < nanoseconds)
         nanoseconds = time, s.splits = tried;
     }
@@ -47,7 +47,7 @@ class Scheduler {
  private:
   static constexpr int kMostSplitWaves = 4;
   static constexpr double kSectionBytes = 24 << 20;  // about half of L2
-  // These are rough, and a release's dispatch corrects them by the measured times.
+  // The rates are rough, and a release's dispatch corrects them by the measured times.
   static constexpr double kFlopsOfAnSm = 5000, kBytesOfAnSm = 50, kBytesOfMemory = 3000;  // per ns
   static constexpr double kLaunch = 3000, kStartOfWork = 1500, kCombining = 2000;         // in ns
 

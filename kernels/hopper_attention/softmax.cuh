@@ -64,10 +64,11 @@ class Mask {
 };
 
 struct Softmax {
-  // It starts finite, so that a row which has seen no key yet gets weights of zero and not NaN.
+  // The maximum starts finite, so that a row which has seen no key yet gets weights of zero and not
+  // NaN.
   float largest[2] = {-FLT_MAX, -FLT_MAX};
   float sum[2] = {0, 0};  // of this thread's columns only, until `finish`
-  float decay[2];         // of all that was summed before the last block
+  float decay[2];         // rescales what was accumulated before the last block
 
   // Replaces the scores by their weights.
   template <int kCount>

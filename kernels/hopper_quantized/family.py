@@ -29,7 +29,7 @@ class Block:
 
     @property
     def blocks(self) -> int:
-        """Of 64 rows, in each consumer."""
+        """The blocks of 64 rows that each consumer warpgroup has."""
         return self.tile_n // (64 * self.consumers)
 
     @property
@@ -38,7 +38,7 @@ class Block:
 
     @property
     def resident_blocks(self) -> int:
-        """With two, the next launch can start beside this one."""
+        """The blocks that fit on an SM. With two, the next launch can start beside this one."""
         few_registers = self.matrix_registers * self.consumers <= 112
         return 2 if few_registers and self.shared_bytes <= SHARED_BYTES_OF_TWO else 1
 
@@ -88,7 +88,7 @@ def wgmma_shape(operation: Any, tile_m: int, tile_n: int, consumers: int) -> str
 def registers(**point: Any) -> str | None:
     most = MOST_MATRIX_REGISTERS[point["consumers"]]
     if (needed := block_for(point).matrix_registers) > most:
-        return f"sums and weights would take {needed} registers, of {most}"
+        return f"accumulators and weights would take {needed} registers, of {most}"
     return None
 
 

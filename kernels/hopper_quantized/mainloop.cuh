@@ -1,18 +1,16 @@
-// The main loop for packed weights. It takes the place of hopper's, in a swapped kernel, and keeps
-// that one's schedule, barriers, partial sums and epilogue.
+// The main loop for packed weights. The kernel is swapped, so the weights are wgmma's left operand,
+// which may come from registers.
 //
 // A stage has a record for each 64 rows of each weight, and then the tokens' 128 of K. A consumer
 // unpacks a batch, which is part of that depth, while the tensor cores multiply the one before.
 #pragma once
 
-#include "hopper/gemm.cuh"
-#include "hopper_quantized/pairs.cuh"
-// It needs the functions above.
-#include "hopper_quantized/fragments.hpp"
+#include "common/nvidia/fragments.hpp"
+#include "common/nvidia/sm90_gemm/layout.cuh"
 
 namespace gemmery::hopper_quantized {
 
-using namespace hopper;
+using namespace gemmery::sm90_gemm;
 
 template <class Config>
 struct Packed : Config {
@@ -96,13 +94,13 @@ template <class L>
 class UnpackingMultiplier {
   static constexpr int kBlocks = L::kWeights * L::kRowBlocks;
   static constexpr int kBatchDepth = 32;
-  using Unpacking = Fragments<typename L::Weights, typename L::Element>;
+  using Unpacking = nvidia::Fragments<typename L::Weights, typename L::Element>;
   using Batch = uint32_t[kBatchDepth / 16][kBlocks][4];
 
  public:
-  __device__ UnpackingMultiplier(SharedMemory<L> shared, int team_warp)
+  __device__ UnpackingMultiplier(SharedMemory<L> shared, int tile_warp)
       : shared_(shared),
-        first_tile_(team_warp / 4 * L::kRowBlocks),
+        first_tile_(tile_warp / 4 * L::kRowBlocks),
         places_(Unpacking::places_of(thread())) {
     for (int* place : {&places_.codes, &places_.scales, &places_.zeros})
       *place = kept(*place + first_tile_ * L::Weights::kRecordBytes);
@@ -119,7 +117,7 @@ class UnpackingMultiplier {
     }
   }
 
-  // It has no use for `meanwhile`, since no output is held in registers.
+  // The `meanwhile` callback is unused, since no output is held in registers.
   template <class Meanwhile>
   __device__ __forceinline__ void start(typename L::Accumulators& accumulators, int steps,
                                         Meanwhile) {
@@ -140,9 +138,10 @@ class UnpackingMultiplier {
     ptx::wgmma_wait<0>();
     pin(batches_[1]);
     release_previous_stage();
-    for_each_sum(accumulators, [&](float& sum, int block, int row) {
-      ptx::pin(sum);
-      sum = __fmul_rn(sum, Unpacking::unit(row) * (row ? factors_[block].y : factors_[block].x));
+    for_each_accumulator(accumulators, [&](float& accumulator, int block, int row) {
+      ptx::pin(accumulator);
+      accumulator = __fmul_rn(accumulator,
+                              Unpacking::unit(row) * (row ? factors_[block].y : factors_[block].x));
     });
   }
 
@@ -155,10 +154,10 @@ class UnpackingMultiplier {
   }
   __device__ int tile_of(int block) const { return first_tile_ + block % L::kRowBlocks; }
 
-  // Calls visit(sum, its block, which of the lane's two rows it is in).
+  // Calls visit(accumulator, its block, which of the lane's two rows it is in).
   template <class Visit>
-  __device__ __forceinline__ static void for_each_sum(typename L::Accumulators& accumulators,
-                                                      Visit visit) {
+  __device__ __forceinline__ static void for_each_accumulator(
+      typename L::Accumulators& accumulators, Visit visit) {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
 #pragma unroll
@@ -222,22 +221,3 @@ class UnpackingMultiplier {
 };
 
 }  // namespace gemmery::hopper_quantized
-
-namespace gemmery {
-
-template <class Config>
-using PackedLayout = hopper::Layout<hopper_quantized::Packed<Config>>;
-
-template <class Config>
-class hopper::Loader<PackedLayout<Config>>
-    : public hopper_quantized::RecordLoader<PackedLayout<Config>> {
-  using hopper_quantized::RecordLoader<PackedLayout<Config>>::RecordLoader;
-};
-
-template <class Config>
-class hopper::Multiplier<PackedLayout<Config>>
-    : public hopper_quantized::UnpackingMultiplier<PackedLayout<Config>> {
-  using hopper_quantized::UnpackingMultiplier<PackedLayout<Config>>::UnpackingMultiplier;
-};
-
-}  // namespace gemmery

@@ -17,21 +17,23 @@ def fragments(point: Point) -> int:
 
 def shared_bytes(point: Point) -> int:
     """What a block needs for the most tokens. A call with fewer asks for less."""
-    of_a_token = point["stages"] * TOKEN_BYTES + fragments(point) * 16 * 4
-    return int(point["warps"] * point["tile_m"] * of_a_token)
+    token_bytes = point["stages"] * TOKEN_BYTES + fragments(point) * 16 * 4
+    return int(point["warps"] * point["tile_m"] * token_bytes)
 
 
 def shared_memory(**point: Any) -> str | None:
     if (needed := shared_bytes(point)) > SHARED_BYTES:
-        return f"the tokens and the sums need {needed} bytes, and a block has {SHARED_BYTES}"
+        return f"the tokens and partial sums need {needed} bytes, and a block has {SHARED_BYTES}"
     return None
 
 
 def registers(**point: Any) -> str | None:
     format = point["operation"].format
-    of_a_record = 2 * format.bits + DEPTH // format.group * {"": 0, "fp16": 2}.get(format.scale, 1)
-    of_a_fragment = point["stages"] * of_a_record + point["tile_m"] // 2 + 6
-    needed = 32 + fragments(point) * of_a_fragment
+    record_registers = 2 * format.bits + DEPTH // format.group * {"": 0, "fp16": 2}.get(
+        format.scale, 1
+    )
+    fragment_registers = point["stages"] * record_registers + point["tile_m"] // 2 + 6
+    needed = 32 + fragments(point) * fragment_registers
     if needed > (most := min(255, REGISTERS_OF_AN_SM // (32 * point["warps"]))):
         return f"weights in flight and accumulators would take {needed} registers, of {most}"
     return None

@@ -1,4 +1,4 @@
-// The host side: checks a call, estimates its time, and launches it. It needs no workspace.
+// The host side: checks a call, estimates its time, and launches the kernel. No workspace is used.
 #pragma once
 
 #include "common/options.hpp"
@@ -24,9 +24,8 @@ class Gemv {
 
  private:
   Status prepare(const Call& call) {
-    const Option pdl = {"pdl", &pdl_, 0, 1};
     GEMMERY_TRY(job_.read(call));
-    GEMMERY_TRY(read_options(call.options, &pdl, 1));
+    GEMMERY_TRY(options_.read(call));
     const Problem<C>& p = job_.whole;
     if (p.empty()) return GEMMERY_OK;
     if (p.m > C::kTokens)
@@ -45,15 +44,15 @@ class Gemv {
     constexpr float kLaunch = 2, kMemoryRate = 2.7e6, kSmRate = 40e3, kTokenRate = 8e6;
     constexpr int kSms = 132;
     const Problem<C>& p = job_.whole;
-    const float of_a_block = float(p.k) / packed::kRecordDepth * C::Weights::kRecordBytes * C::kBs *
-                             C::kRows / packed::kTileRows;
+    const float block_bytes = float(p.k) / packed::kRecordDepth * C::Weights::kRecordBytes *
+                              C::kBs * C::kRows / packed::kTileRows;
     const float weights =
-        of_a_block * larger(blocks() / kMemoryRate, ceil_div(blocks(), kSms) / kSmRate);
+        block_bytes * larger(blocks() / kMemoryRate, ceil_div(blocks(), kSms) / kSmRate);
     return kLaunch + weights + 2.f * p.m * p.k * blocks() / kTokenRate;
   }
 
   Status launch(void* stream) const {
-    gpu::Launch how = {blocks(), 32 * C::kWarps, stream, pdl_ != 0};
+    gpu::Launch how = {blocks(), 32 * C::kWarps, stream, options_.pdl != 0};
     how.shared_bytes = Layout<C>::shared_bytes(job_.whole.m);
     if (how.shared_bytes > 48 << 10) GEMMERY_TRY(allow_shared_memory(stream));
     return gpu::launch(gemv_kernel<C>, how, {job_.whole, job_.scalars});
@@ -72,7 +71,7 @@ class Gemv {
   }
 
   Job<C> job_;
-  int pdl_ = 0;
+  typename C::Options options_;
 };
 
 }  // namespace gemmery::hopper_quantized_gemv

@@ -5,11 +5,8 @@
 
 #include "common/epilogue.hpp"
 #include "common/gpu/launch.hpp"
-#include "hopper/ptx.cuh"
-#include "hopper_quantized/pairs.cuh"
-// It needs the functions above.
-#include "hopper_quantized/fragments.hpp"
-#include "hopper_quantized_gemv/instructions.cuh"
+#include "common/nvidia/fragments.hpp"
+#include "common/nvidia/ptx.cuh"
 
 namespace gemmery::hopper_quantized_gemv {
 
@@ -27,13 +24,13 @@ struct Layout {
   // The padding puts the eight lines of an ldmatrix in different banks.
   static constexpr int kTokenBytes = 2 * packed::kRecordDepth + 16;
 
-  // Shared memory holds each warp's ring of tokens, and then each warp's sums.
+  // Shared memory holds each warp's ring of tokens, and then each warp's partial sums.
   GEMMERY_HOST_DEVICE static int ring_bytes(int tokens) {
     return C::kStages * tokens * kTokenBytes;
   }
-  GEMMERY_HOST_DEVICE static int sums_of_a_warp(int tokens) { return tokens * kFragments * 16; }
+  GEMMERY_HOST_DEVICE static int partials_per_warp(int tokens) { return tokens * kFragments * 16; }
   static int shared_bytes(int tokens) {
-    return C::kWarps * (ring_bytes(tokens) + sums_of_a_warp(tokens) * sizeof(float));
+    return C::kWarps * (ring_bytes(tokens) + partials_per_warp(tokens) * sizeof(float));
   }
 };
 
@@ -50,7 +47,7 @@ class WeightStream {
   using Format = typename C::Weights;
 
  public:
-  using Fragments = hopper_quantized::Fragments<Format, typename C::Element>;
+  using Fragments = nvidia::Fragments<Format, typename C::Element>;
 
   // A lane's part of one record, for each fragment.
   struct Stage {
@@ -80,8 +77,8 @@ class WeightStream {
       const auto slice = Fragments::places_of(i % L::kSlices * 32), first = Fragments::places_of(0);
       GEMMERY_UNROLL
       for (int chunk = 0; chunk < Format::kChunks; ++chunk)
-        load_once(from.codes + slice.codes + chunk * packed::kChunkBytes, to.chunks[i][chunk].words,
-                  ptx::eviction_policy(true));
+        ptx::load_streaming(from.codes + slice.codes + chunk * packed::kChunkBytes,
+                            to.chunks[i][chunk].words, ptx::eviction_policy(true));
       GEMMERY_UNROLL
       for (int group = 0; group < Format::kGroups; ++group)
         to.groups[i][group] =
@@ -101,7 +98,7 @@ class WeightStream {
 
   GEMMERY_DEVICE static int first_slice() { return blockIdx.x * C::kRows % packed::kTileRows / 16; }
 
-  // The packed layout is that of a warpgroup. This gives the thread of it that the lane stands for.
+  // The packed layout is that of a warpgroup. Returns this lane's thread index in that layout.
   GEMMERY_DEVICE static int thread() { return first_slice() * 32 + threadIdx.x % 32; }
 
   GEMMERY_DEVICE static const uint8_t* first_record(const Problem<C>& p, int weight) {
@@ -125,7 +122,7 @@ class TokenRing {
     left_ = p.k - k;
     tokens_ = kept_in_register(p.m - lane / 16);
     write_ = kept_in_register(ring + lane / 16 * L::kTokenBytes + lane % 16 * 16);
-    // The columns past the last token repeat it, and their sums are dropped.
+    // The columns past the last token repeat it, and their results are dropped.
     GEMMERY_UNROLL
     for (int group = 0; group < L::kTokenGroups; ++group)
       read_[group] = kept_in_register(
@@ -139,7 +136,7 @@ class TokenRing {
     uint32_t to = write_ + offset_of(stage);
 #pragma unroll 1
     for (int token = 0; token < tokens_; token += 2) {
-      copy_async_padded(to, from, bytes);
+      ptx::copy_async_padded<ptx::kThroughL1>(to, from, bytes);
       from += 2 * p_.a[0].pitch, to += 2 * L::kTokenBytes;
     }
     next_ += C::kWarps * packed::kRecordDepth, left_ -= C::kWarps * packed::kRecordDepth;
@@ -192,10 +189,10 @@ class Warp {
     }
   }
 
-  // Writes the sums as (warp, token, fragment, row).
-  GEMMERY_DEVICE void store_sums(float* sums) const {
+  // Writes the partial sums as (warp, token, fragment, row).
+  GEMMERY_DEVICE void store_partials(float* partials) const {
     const int lane = threadIdx.x % 32;
-    sums += warp_ * L::sums_of_a_warp(p_.m) + lane / 4;
+    partials += warp_ * L::partials_per_warp(p_.m) + lane / 4;
     GEMMERY_UNROLL
     for (int fragment = 0; fragment < L::kFragments; ++fragment) {
       GEMMERY_UNROLL
@@ -203,14 +200,14 @@ class Warp {
         const int token = i / 4 * 8 + lane % 4 * 2 + i % 2, half = i / 2 % 2;
         const float factor = half ? factors_[fragment].y : factors_[fragment].x;
         if (token < p_.m)
-          sums[(token * L::kFragments + fragment) * 16 + half * 8] =
+          partials[(token * L::kFragments + fragment) * 16 + half * 8] =
               accumulators_[fragment][i / 4][i % 4] * (Fragments::unit(half) * factor);
       }
     }
   }
 
  private:
-  // Past the last record it commits an empty group, so that the count of pending groups holds.
+  // Past the last record an empty group is committed, so that the count of pending groups holds.
   GEMMERY_DEVICE void load_next(bool exists, int stage, typename Weights::Stage& to) {
     if (exists) weights_.load_next(to), tokens_.copy_next(stage);
     ptx::commit_copies();
@@ -228,8 +225,8 @@ class Warp {
         fragments[i].read(weights.chunks[i], weights.groups[i], k, unpacked);
         GEMMERY_UNROLL
         for (int group = 0; group < L::kTokenGroups; ++group)
-          multiply_add<typename C::Element>(accumulators_[i][group], unpacked,
-                                            tokens[group] + k % 32 / 8);
+          ptx::mma<typename C::Element>(accumulators_[i][group], unpacked,
+                                        tokens[group] + k % 32 / 8);
       }
     }
   }
@@ -242,9 +239,9 @@ class Warp {
   float accumulators_[L::kFragments][L::kTokenGroups][4] = {};
 };
 
-// Adds the warps' sums in a fixed order, so that every run gives the same bits.
+// Adds the warps' partial sums in a fixed order, so that every run gives the same bits.
 template <class C>
-GEMMERY_DEVICE void reduce_and_finish(const Arguments<C>& arguments, const float* sums) {
+GEMMERY_DEVICE void reduce_and_finish(const Arguments<C>& arguments, const float* partials) {
   using L = Layout<C>;
   const Problem<C>& p = arguments.problem;
 #pragma unroll 1
@@ -255,7 +252,8 @@ GEMMERY_DEVICE void reduce_and_finish(const Arguments<C>& arguments, const float
     for (int warp = 0; warp < C::kWarps; ++warp) {
       GEMMERY_UNROLL
       for (int i = 0; i < C::kBs; ++i)
-        totals[i] += sums[warp * L::sums_of_a_warp(p.m) + (token * C::kBs + i) * C::kRows + row];
+        totals[i] +=
+            partials[warp * L::partials_per_warp(p.m) + (token * C::kBs + i) * C::kRows + row];
     }
     if (const int column = blockIdx.x * C::kRows + row; column < p.n)
       finish<1>(p, arguments.scalars, arguments.scalars.alpha, token, column, totals);
@@ -271,10 +269,10 @@ __global__ void __launch_bounds__(32 * C::kWarps)
   gpu::wait_for_previous_grid();
   gpu::launch_next_grid();
   warp.multiply();
-  float* const sums = reinterpret_cast<float*>(shared + C::kWarps * Layout<C>::ring_bytes(p.m));
-  warp.store_sums(sums);
+  float* const partials = reinterpret_cast<float*>(shared + C::kWarps * Layout<C>::ring_bytes(p.m));
+  warp.store_partials(partials);
   __syncthreads();
-  reduce_and_finish(arguments, sums);
+  reduce_and_finish(arguments, partials);
 }
 
 }  // namespace gemmery::hopper_quantized_gemv

@@ -6,7 +6,7 @@
 namespace gemmery::ops {
 
 struct Activation {
-  // It branches once for all the values, and every thread takes the same branch.
+  // One branch serves all the values, and every thread takes the same branch.
   template <int kCount>
   GEMMERY_DEVICE static void apply(int activation, float* values) {
     if (activation == GEMMERY_RELU) to_each<Relu, kCount>(values);

@@ -7,8 +7,8 @@
 
 namespace gemmery::ops {
 
-// Good to a few last places. An activation's instructions are time that the tensor cores wait, so
-// on NVIDIA each of these is one, without the library's care for subnormal numbers.
+// These approximations are right to a few last places. The tensor cores wait while an activation
+// runs, so on NVIDIA each is one instruction that flushes subnormal numbers.
 #ifdef __CUDACC__
 GEMMERY_DEVICE float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));

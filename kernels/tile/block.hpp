@@ -1,4 +1,4 @@
-// How a thread block shares out its tile, and what the host passes to it.
+// How a thread block divides its tile among warps, and the kernel's arguments.
 #pragma once
 
 #include "common/gpu/groups.hpp"

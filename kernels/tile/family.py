@@ -57,7 +57,7 @@ class Block:
 
     @property
     def shuffle_columns(self) -> int:
-        """As many as fit in the main loop's buffers, up to a 128-byte line of the output."""
+        """The columns that cshuffle stages at once: as many as fit in the buffers, up to 64."""
         if self.point["epilogue"] != "cshuffle":
             return 0
         own = self.point["tile_n"] // self.point["warp_n"]
@@ -75,7 +75,7 @@ def element_bytes(dtype: str) -> int:
 
 
 def promotes(operation: Gemm, dtype: str, arch: Arch) -> bool:
-    """MFMA sums fp8 products in full fp32, so on AMD only block scales need it."""
+    """Whether steps accumulate apart. MFMA adds in full fp32, so AMD needs that only for scales."""
     return operation.promotes(dtype) and (arch.kind == "nvidia" or "block" in operation.scales)
 
 
@@ -112,7 +112,7 @@ def whole_repeats(
     tile_m: int, tile_n: int, warp_m: int, warp_n: int, warp_tile_m: int, warp_tile_n: int,
     warp_tile_k: int,
 ) -> str | None:  # fmt: skip
-    """It names warp_tile_k so as to run after `warp_tile`, whose reason says more."""
+    """Taking warp_tile_k makes this rule run after `warp_tile`, whose message says more."""
     for name, tile, unit in (
         ("tile_m", tile_m, warp_m * warp_tile_m),
         ("tile_n", tile_n, warp_n * warp_tile_n),
@@ -157,7 +157,7 @@ def preshuffled(
 def shared_memory(
     arch: Arch, operation: Gemm, dtype: str, tile_m: int, tile_n: int, tile_k: int, pipeline: str
 ) -> str | None:
-    """As Composable Kernel counts: B too, even where it is preshuffled."""
+    """Like Composable Kernel, this rule counts B even where it is preshuffled."""
     needed = (tile_m + tile_n) * tile_k * element_bytes(dtype)
     budget = arch.shared_bytes // (1 if pipeline in SINGLE_BUFFERED else 2)
     if needed > budget:
@@ -197,7 +197,7 @@ def tiling(point: Point) -> Tiling:
 
 
 def summation(point: Point, options: Mapping[str, str]) -> str | None:
-    """These parameters decide which values of K meet in one matrix instruction."""
+    """Name the parameters that decide which values of K meet in one matrix instruction."""
     names = ("tile_k", "warp_k", "warp_tile_m", "warp_tile_n", "warp_tile_k", "pipeline")
     is_whole = options.get("split_k", "1") == "1"
     return " ".join(f"{name}={point[name]}" for name in names) if is_whole else None

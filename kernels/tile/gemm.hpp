@@ -57,13 +57,9 @@ class TileGemm {
   }
 
   Status prepare(const Call& call, void* stream) {
-    arguments_.chiplets = B::kChiplets;
-    const Option options[] = {{"split_k", &split_k_, 1, 256},
-                              {"order", &order_, 1, 1024},
-                              {"chiplets", &arguments_.chiplets, 1, 64},
-                              {"blocks", &blocks_, 1, INT32_MAX}};
     GEMMERY_TRY(job().read(call, B::kTileM));
-    GEMMERY_TRY(read_options(call.options, options, sizeof options / sizeof *options));
+    GEMMERY_TRY(options_.read(call));
+    arguments_.chiplets = options_.chiplets ? options_.chiplets : B::kChiplets;
     if (job().empty()) return GEMMERY_OK;
     arguments_.outputs_in_runs = job().c_step % kOutputRun == 0;
     for (int i = 0; i < job().known_count(); ++i) GEMMERY_TRY(plan_operands(job().known(i)));
@@ -86,7 +82,9 @@ class TileGemm {
       // Two blocks to an SM would be spread over all of them, and leave none free.
       if (job().streaming.free_multiprocessors) resident_ = 1;
     }
-    return plan_schedule(B::kPersistent ? smaller(blocks_, context.sms * resident_) : INT32_MAX);
+    const int most_blocks = options_.blocks ? options_.blocks : INT32_MAX;
+    return plan_schedule(B::kPersistent ? smaller(most_blocks, context.sms * resident_)
+                                        : INT32_MAX);
   }
 
   static Status check_side(const char* flag, bool ragged, char side, int size, int tile) {
@@ -132,33 +130,33 @@ class TileGemm {
   Status plan_schedule(int available) {
     TileSchedule& s = arguments_.schedule;
     s.steps = ceil_div(depth_, B::kTileK);
-    if (s.steps == 0) split_k_ = 1;
-    if ((kInGroups || B::kStreamed) && split_k_ > 1)
+    if (s.steps == 0) options_.split_k = 1;
+    if ((kInGroups || B::kStreamed) && options_.split_k > 1)
       return fail(GEMMERY_UNSUPPORTED, "split_k: grouped and streamed GEMMs are not split");
     if constexpr (kInGroups) {
-      GEMMERY_TRY(
-          table_.plan(job(), {B::kTileM, B::kTileN, B::kTileK, order_}, workspace_, units_));
+      GEMMERY_TRY(table_.plan(job(), {B::kTileM, B::kTileN, B::kTileK, options_.order}, workspace_,
+                              units_));
       s.workers = smaller<int64_t>(units_, available);
     } else {
       const Problem<B>& p = job().whole;
       s.rows = ceil_div(p.m, B::kTileM), s.columns = ceil_div(p.n, B::kTileN);
-      s.members = job().members, s.band = smaller(s.rows, order_);
+      s.members = job().members, s.band = smaller(s.rows, options_.order);
       // HIP counts a grid's threads in 32 bits.
-      const double units = double(s.rows) * s.columns * s.members * split_k_;
+      const double units = double(s.rows) * s.columns * s.members * options_.split_k;
       if (units > (B::kPersistent ? INT32_MAX / 2 : UINT32_MAX / B::kThreads))
         return fail(GEMMERY_UNSUPPORTED, "tiles: %.0f are too many", units);
-      s.split(split_k_, available);
+      s.split(options_.split_k, available);
       units_ = s.units();
-      if (split_k_ > 1) GEMMERY_TRY(plan_partials(s.steps));
+      if (options_.split_k > 1) GEMMERY_TRY(plan_partials(s.steps));
     }
     idle_ = units_ == 0;
     return GEMMERY_OK;
   }
 
   Status plan_partials(int steps) {
-    if (split_k_ > steps)
+    if (options_.split_k > steps)
       return fail(GEMMERY_UNSUPPORTED, "split_k: K has only %d steps of %d", steps, B::kTileK);
-    partial_bytes_ = arguments_.partial_index(split_k_, 0, 0) * sizeof(float);
+    partial_bytes_ = arguments_.partial_index(options_.split_k, 0, 0) * sizeof(float);
     if (partial_bytes_ > kMostPartialBytes)
       return fail(GEMMERY_UNSUPPORTED,
                   "split_k: the partial sums would take %ld MiB, and the most is %ld",
@@ -167,11 +165,11 @@ class TileGemm {
     return GEMMERY_OK;
   }
 
-  // This counts the rough cycles of the busiest SM's products and loads.
+  // Estimates the cycles of the busiest SM's products and loads.
   float estimate() const {
     constexpr float kStep =
         B::kTileK * (B::kTileM * B::kTileN / 1024.f + (B::kTileM + B::kTileN) / 32.f);
-    const float steps = ceil_div(arguments_.schedule.steps, split_k_) + 2;
+    const float steps = ceil_div(arguments_.schedule.steps, options_.split_k) + 2;
     return 5000 + ceil_div(units_, device_sms_) * steps * kStep + partial_bytes_ / 500.f;
   }
 
@@ -196,14 +194,15 @@ class TileGemm {
     how.stream = call.stream;
     GEMMERY_TRY(gpu::launch(gemm_kernel<B>, how, arguments_));
     if constexpr (!kInGroups && !B::kStreamed) {
-      const unsigned blocks = ceil_div(partial_bytes_ / split_k_ / 4 / kOutputRun, kReduceThreads);
+      const unsigned blocks =
+          ceil_div(partial_bytes_ / options_.split_k / 4 / kOutputRun, kReduceThreads);
       if (blocks)
         return gpu::launch(reduce_partials<B>, {blocks, kReduceThreads, call.stream}, arguments_);
     }
     return GEMMERY_OK;
   }
 
-  int split_k_ = 1, order_ = 8, blocks_ = INT32_MAX;  // the defaults are those of family.py
+  typename Config::Options options_;
   bool idle_ = true;
   int device_sms_, resident_, depth_ = 0;
   int64_t units_, partial_bytes_ = 0;

@@ -154,7 +154,7 @@ class Mainloop {
   GEMMERY_DEVICE void refill(Staged& staged, unsigned buffer, int step, Share share) {
     if constexpr (B::kBuffers == 1) __syncthreads();  // the step is read
     commit(staged, buffer, share);
-    Mma::keep_order();  // or the loads take other registers, and the loop ends by waiting for them
+    Mma::keep_order();  // Otherwise the loads take other registers, and the loop waits for them.
     fetch(staged, whole_step(step + 2), share);
   }
 
@@ -174,7 +174,7 @@ class Mainloop {
     GEMMERY_UNROLL
     for (int i = B::kSlices; i < (B::kBuffers - 1) * B::kSlices; ++i)
       copy(i / B::kSlices * kStageBytes, whole_step(first_ + i / B::kSlices), i % B::kSlices);
-    wait_for_copies<B::kBuffers - 2>();
+    ptx::wait_for_copies<B::kBuffers - 2>();
     __syncthreads();  // the first step has arrived
     unsigned buffer = 0, vacant = (B::kBuffers - 1) * kStageBytes;
     Slice slice = read(buffer, 0);
@@ -184,7 +184,7 @@ class Mainloop {
       for (int index = 0; index < B::kSlices; ++index) {
         copy(vacant, whole_step(step + B::kBuffers - 1), index);
         if (index == B::kSlices - 1) {
-          wait_for_copies<B::kBuffers - 2>();
+          ptx::wait_for_copies<B::kBuffers - 2>();
           __syncthreads();  // this step is read, and the next has arrived
           vacant = buffer;
           buffer = buffer + kStageBytes == B::kBuffers * kStageBytes ? 0 : buffer + kStageBytes;
@@ -195,14 +195,14 @@ class Mainloop {
       }
       promote(step);
     }
-    wait_for_copies<0>();
+    ptx::wait_for_copies<0>();
   }
 
   template <bool kPartial = false>
   GEMMERY_DEVICE void copy(unsigned buffer, int step, int share) const {
     a_.template copy<kPartial>(shared_ + buffer, step, {share, B::kSlices});
     b_.template copy<kPartial>(shared_ + buffer + Left::kBytes, step, {share, B::kSlices});
-    if (share == B::kSlices - 1) commit_copies();
+    if (share == B::kSlices - 1) ptx::commit_copies();
   }
 #else
   GEMMERY_DEVICE void run_async();  // family.py gives AMD no comp_async

@@ -26,7 +26,7 @@ struct MatrixLayer {
   template <int kExtent>
   using Transposed = Interleaved<kExtent, kSide, kLaneBytes / 8>;
 
-  // The instruction gives a lane four neighbouring rows. It gets B as its first operand, which
+  // The instruction gives a lane four neighbouring rows. B is passed as the first operand, which
   // makes them neighbouring columns of C.
   GEMMERY_DEVICE static int row(unsigned lane, int) { return lane % kSide; }
   GEMMERY_DEVICE static int column(unsigned lane, int element) {

@@ -2,26 +2,13 @@
 // Every warp tile is made of those, so its shape does not change the code.
 #pragma once
 
-#include "common/elements.hpp"
+#include "common/nvidia/ptx.cuh"
 #include "tile/shared_layout.hpp"
 
 namespace gemmery::tile {
 
 GEMMERY_DEVICE uint32_t shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
-}
-
-// Without `present`, it writes zeros.
-GEMMERY_DEVICE void copy_async(void* to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-               "l"(from), "r"(present ? 16 : 0));
-}
-
-GEMMERY_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
-
-template <int kPending>
-GEMMERY_DEVICE void wait_for_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 template <class Element, int kWarpTileSide, int kWarpTileDepth>
@@ -48,8 +35,8 @@ struct MatrixLayer {
 
   GEMMERY_DEVICE static void multiply(Accumulator& accumulators, const Fragment& a,
                                       const Fragment& b) {
-    instruction(accumulators.values, a.words, b.words);
-    instruction(accumulators.values + 4, a.words, b.words + 2);
+    ptx::mma<Element>(accumulators.values, a.words, b.words);
+    ptx::mma<Element>(accumulators.values + 4, a.words, b.words + 2);
   }
 
   // The rows of A or columns of B from `first`, at one slice of a tile's K. Eight lanes address
@@ -60,15 +47,13 @@ struct MatrixLayer {
     const unsigned side = kIsB ? lane / 16 : lane / 8 % 2, depth = kIsB ? lane / 8 % 2 : lane / 16;
     Fragment f;
     if constexpr (kKMajor)
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
-                   : "r"(shared_address(tile) + first * kLineBytes +
-                         Layout::offset(side * 8 + lane % 8, 2 * slice + depth)));
+      ptx::load_matrices<false>(shared_address(tile) + first * kLineBytes +
+                                    Layout::offset(side * 8 + lane % 8, 2 * slice + depth),
+                                f.words);
     else
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(f.words[0]), "=r"(f.words[1]), "=r"(f.words[2]), "=r"(f.words[3])
-                   : "r"(shared_address(tile) + slice * 16 * kLineBytes +
-                         Layout::offset(depth * 8 + lane % 8, first / 8 + side)));
+      ptx::load_matrices<true>(shared_address(tile) + slice * 16 * kLineBytes +
+                                   Layout::offset(depth * 8 + lane % 8, first / 8 + side),
+                               f.words);
     return f;
   }
 
@@ -91,20 +76,6 @@ struct MatrixLayer {
   template <class Accumulators>
   GEMMERY_DEVICE static void place(Accumulators&) {}
   GEMMERY_DEVICE static void keep_order() {}
-
- private:
-  GEMMERY_DEVICE static void instruction(float* d, const uint32_t* a, const uint32_t* b) {
-#define GEMMERY_MMA(shape, type)                                                      \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-    if constexpr (Element::kDtype == GEMMERY_FP16) GEMMERY_MMA("m16n8k16", "f16");
-    if constexpr (Element::kDtype == GEMMERY_BF16) GEMMERY_MMA("m16n8k16", "bf16");
-    if constexpr (Element::kDtype == GEMMERY_E4M3) GEMMERY_MMA("m16n8k32", "e4m3");
-    if constexpr (Element::kDtype == GEMMERY_E5M2) GEMMERY_MMA("m16n8k32", "e5m2");
-#undef GEMMERY_MMA
-  }
 };
 
 }  // namespace gemmery::tile

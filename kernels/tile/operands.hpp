@@ -1,8 +1,8 @@
-// One operand's way from global memory to the matrix instruction. A pipeline calls `fetch` into
+// Moves one operand from global memory to the matrix instruction. A pipeline calls `fetch` into
 // registers, `commit` into a buffer of shared memory, and `read` for a fragment.
 //
-// No load is under a branch. One that would leave the matrix takes a valid address instead. A row
-// or column beyond the matrix reaches only accumulators that are never stored.
+// No load is under a branch. A load that would leave the matrix takes a valid address instead. A
+// row or column beyond the matrix reaches only accumulators that are never stored.
 //
 // Only a step that is fetched and committed with kPartial may end beyond K, and there it is zeroed.
 // If K is less than one step, step 0 may also be fetched without kPartial, but not used.
@@ -103,21 +103,23 @@ class SharedOperand {
   }
 
 #ifndef __HIP__
-  // This loads straight into shared memory.
+  // Loads straight into shared memory, with cp.async.
   template <bool kPartial>
   GEMMERY_DEVICE void copy(char* buffer, int step, Share share) const {
     GEMMERY_UNROLL
     for (int round = 0; round < kRounds; ++round) {
       if (!share.has(round, kRounds) || !has_unit(round)) continue;
       const bool present = inside<kPartial>(round, 0, step);
-      copy_async(buffer + destination(round), source(0, round, 0, step, present), present);
+      char* const to = buffer + destination(round);
+      const void* const from = source(0, round, 0, step, present);
+      ptx::copy_async_padded<ptx::kPastL1>(shared_address(to), from, present ? 16 : 0);
     }
   }
 #endif
 
   GEMMERY_DEVICE typename Mma::Fragment read(const char* buffer, int repeat, int slice) const {
     unsigned first = kIsB ? B::warp_column() : B::warp_row();
-    // Kept apart from the warp's place, a repeat becomes a constant in the instruction.
+    // `repeat` is kept apart from the warp's offset, so that it becomes an immediate operand.
     if constexpr (kKMajor)
       buffer += repeat * Mma::kSide * kChunks * 16;
     else

@@ -40,8 +40,8 @@ struct Halved {
   }
 };
 
-// This is for a GPU that cannot transpose as it reads. A unit is 8 bytes, which hold four Ks, and
-// the units of all kExtent rows lie side by side. A lane reads kLaneUnits units of one row.
+// The layout for a GPU that cannot transpose as it reads. A unit is 8 bytes, which hold four Ks,
+// and the units of all kExtent rows lie side by side. A lane reads kLaneUnits units of one row.
 template <int kExtent, int kSide, int kLaneUnits>
 struct Interleaved {
   static constexpr unsigned kLaneStride = kExtent * kLaneUnits;
@@ -56,8 +56,8 @@ struct Interleaved {
   }
 };
 
-// A warp's accumulators pass through this on their way out. Where a lane writes only two at once, a
-// cycle takes two chunks of four lines, so neighbouring lines are set two chunks apart.
+// The layout of a warp's accumulators in the cshuffle epilogue. Where a lane writes only two at
+// once, a cycle takes two chunks of four lines, so neighbouring lines are set two chunks apart.
 template <int kColumns, int kRun>
 struct Shuffled {
   static constexpr unsigned kSpan = smaller(8, kColumns / 4);

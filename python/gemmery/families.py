@@ -62,7 +62,7 @@ class Family:
     parameters: tuple[Parameter, ...]
     spell: Callable[[Point], str]  # the name, after operation, dtype and layout
     rules: tuple[Callable[..., str | None], ...] = ()
-    options: tuple[Parameter, ...] = ()  # defaults must match the C++ side's
+    options: tuple[Parameter, ...] = ()  # options.hpp.j2 turns these into a C++ struct
     resolve: Callable[[Point], Point] = dict  # replaces words by the numbers that they stand for
     template_values: Callable[[Point], Mapping[str, object]] = lambda point: {}
     dynamic_shared_bytes: Callable[[Point], int] = lambda point: 0

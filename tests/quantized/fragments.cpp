@@ -1,7 +1,7 @@
 // Runs the Hopper kernel's unpacking on the host, and writes each weight where wgmma would put it.
 #include "common/elements.hpp"
 
-namespace gemmery::hopper_quantized {
+namespace gemmery::nvidia {
 
 template <class Element, class Op>
 uint32_t on_pairs(uint32_t a, uint32_t b, Op op) {
@@ -28,9 +28,9 @@ inline uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t others) {
   return (chosen & mask) | (others & ~mask);
 }
 
-}  // namespace gemmery::hopper_quantized
+}  // namespace gemmery::nvidia
 
-#include "hopper_quantized/fragments.hpp"
+#include "common/nvidia/fragments.hpp"
 
 using namespace gemmery;
 using namespace gemmery::packed;
@@ -39,7 +39,7 @@ using namespace gemmery::packed;
 template <class F, class Element>
 void unpack(const uint8_t* tile, float (*weights)[kRecordDepth]) {
   for (int thread = 0; thread < 128; ++thread) {
-    hopper_quantized::Fragments<F, Element> fragments;
+    nvidia::Fragments<F, Element> fragments;
     for (int first = 0; first < kRecordDepth; first += 16) {
       uint32_t registers[4];
       fragments.read(tile + kFactorBytes, fragments.places_of(thread), first, registers);

@@ -13,7 +13,7 @@ struct Context {
   void* stream;
   int device;
   uint64_t id;  // of the thread's current context; no later context has it again
-  int sms;      // that the stream's kernels run on: in a green context, part of the device's
+  int sms;      // available to the stream; a green context has only some of the device's
 };
 
 #ifdef __HIP__
@@ -28,8 +28,9 @@ inline Status find_context(void* stream, Context& context) {
 
 #else
 
-// Asks the runtime, so that the library links and loads without a driver. It gives null where the
-// driver is older than `version`, as in 12040 for CUDA 12.4. Threads that race find the same.
+// Looks a driver function up through the runtime, so that the library links and loads without a
+// driver. The result is null where the driver is older than `version`, as in 12040 for CUDA 12.4.
+// Threads that race find the same.
 class DriverLookup {
  public:
   void* find(const char* name, int version) {
@@ -67,7 +68,7 @@ inline Status identify_current_context(int device, uint64_t& id) {
     return fail(GEMMERY_DEVICE_ERROR, "driver: it is older than CUDA 12");
   CUcontext current = nullptr;
   unsigned long long found;
-  // This is asked first because compute-sanitizer reports every call that fails.
+  // The state is checked first because compute-sanitizer reports every call that fails.
   get_current(&current);
   if (!current || get_id(nullptr, &found) != CUDA_SUCCESS) {
     GEMMERY_TRY_GPU(SetDevice(device));
@@ -103,7 +104,7 @@ inline Status find_context(void* stream, Context& context) {
 #endif
 
 // A number from 1 to 65,535 that is worked out once for each context and SM count. Contexts come
-// and go, so a newcomer may take another's place, which then only works its number out again.
+// and go, so a new one may evict another's entry, which is then computed again.
 class PerContext {
  public:
   Status get(const Context& context, int& value, Status (*compute)(const Context&, int& value)) {

@@ -21,7 +21,7 @@ using Stream = GEMMERY_RUNTIME(Stream_t);
 
 inline Status status_of(GEMMERY_RUNTIME(Error_t) error) {
   if (error == GEMMERY_RUNTIME(Success)) return GEMMERY_OK;
-  // Reported here, so it must not surface in someone else's next check.
+  // The error is reported here, so it is cleared before the caller's next check.
   (void)GEMMERY_RUNTIME(GetLastError)();
   return fail(GEMMERY_DEVICE_ERROR, GEMMERY_RUNTIME_NAME ": %s (%s)",
               GEMMERY_RUNTIME(GetErrorString)(error), GEMMERY_RUNTIME(GetErrorName)(error));
@@ -56,7 +56,7 @@ constexpr int kLanes = 32;
 constexpr auto kMultiprocessorCount = cudaDevAttrMultiProcessorCount;
 constexpr auto kCooperativeLaunch = cudaDevAttrCooperativeLaunch;
 
-// As in 90 for 9.0.
+// The compute capability, as in 90 for 9.0.
 inline Status compute_capability(int& capability) {
   static PerDevice capabilities;
   return capabilities.get(capability, [](int device, int& found) -> Status {
@@ -69,7 +69,7 @@ inline Status compute_capability(int& capability) {
 }
 #endif
 
-// The whole device's SMs. A launch may have fewer: see Context.
+// Counts the whole device's SMs. A launch may have fewer: see Context.
 inline Status count_multiprocessors(int& count) {
   static PerDevice counts;
   return counts.get(count, [](int device, int& found) {

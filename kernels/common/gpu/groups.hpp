@@ -66,7 +66,7 @@ class GroupTable {
   uint64_t offset_;
 };
 
-// Every thread of the grid takes part. It need not be fast.
+// Fills a matrix with NaN, using every thread of the grid. Only bad input gets here.
 template <class Bits>
 GEMMERY_DEVICE void fill_with_nan(const Lines<Bits>& matrix) {
   const Lines<char> bytes = matrix.bytes();  // All ones is a NaN in every output type.
@@ -131,7 +131,7 @@ Status GroupTable<V, Entry>::write(const Job<V>& job, const Template& shared, ch
   return GEMMERY_OK;
 }
 
-// One worker's walk through the table: what WorkQueue is to a schedule.
+// Gives one worker its tiles from the table, as WorkQueue does from a schedule.
 template <class Entry>
 class GroupQueue {
  public:

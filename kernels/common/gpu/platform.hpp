@@ -1,4 +1,4 @@
-// The exports' view of a GPU.
+// What the exported C functions need of a GPU: a check of the device, and runs on host operands.
 #pragma once
 
 #include <stdlib.h>
@@ -37,7 +37,7 @@ inline Status check_platform() {
 
 #else
 
-// As in 12060 for 12.6, or 0 if the runtime finds no driver that it can ask.
+// The driver's version, as in 12060 for 12.6, or 0 if the runtime finds no driver that it can ask.
 inline int drivers_cuda() {
   int version = 0;
   return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
@@ -107,15 +107,15 @@ inline Status move_operand(const Tensor& host, Tensor& copy, bool to_device) {
     if (layers > 1) copy.stride[middle] = host.extent[inner] * lines;
     if (stacks > 1) copy.stride[outermost] = host.extent[inner] * lines * layers;
   }
-  const size_t pitch = lines > 1 ? host.stride[outer] * element : bytes;
+  const size_t stride_bytes = lines > 1 ? host.stride[outer] * element : bytes;
   for (size_t matrix = 0; matrix < layers * stacks; ++matrix) {
     const int64_t first = (layers > 1 ? matrix % layers * host.stride[middle] : 0) +
                           (stacks > 1 ? matrix / layers * host.stride[outermost] : 0);
     char* const here = static_cast<char*>(host.data) + first * element;
     char* const there = static_cast<char*>(copy.data) + matrix * lines * bytes;
-    GEMMERY_TRY_GPU(Memcpy2D(to_device ? there : here, to_device ? bytes : pitch,
-                             to_device ? here : there, to_device ? pitch : bytes, bytes, lines,
-                             GEMMERY_RUNTIME(MemcpyDefault)));
+    GEMMERY_TRY_GPU(Memcpy2D(to_device ? there : here, to_device ? bytes : stride_bytes,
+                             to_device ? here : there, to_device ? stride_bytes : bytes, bytes,
+                             lines, GEMMERY_RUNTIME(MemcpyDefault)));
   }
   return GEMMERY_OK;
 }

@@ -12,7 +12,7 @@ struct alignas(16) Vector {
   uint32_t words[4];
 };
 
-// Sixteen bytes from any address, by two aligned loads and a shift.
+// Reads 16 bytes from any address, by two aligned loads and a shift.
 GEMMERY_DEVICE Vector load_unaligned(const char* from) {
   const unsigned skew = reinterpret_cast<uintptr_t>(from) % 16;
   const Vector* aligned = reinterpret_cast<const Vector*>(from - skew);
@@ -63,7 +63,8 @@ __global__ void __launch_bounds__(kRepackThreads)
 template <class Owner, bool kStacked>
 class Repacking {
  public:
-  // For `count` matrices, `step` elements apart. A step of 0 is one matrix that all share.
+  // Plans the copy of `count` matrices, `step` elements apart. A step of 0 is one matrix that all
+  // share.
   template <class Bits>
   void plan(const Lines<Bits>& matrix, int count, int64_t step, WorkspaceLayout& workspace) {
     from_ = to_ = matrix.bytes();

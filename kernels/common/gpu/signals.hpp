@@ -1,4 +1,4 @@
-// The wait for a chunk of streamed input.
+// Waits for the signal that a chunk of streamed input has arrived.
 #pragma once
 
 #include "common/gpu/device.hpp"
@@ -20,7 +20,7 @@ inline Status ticks_a_millisecond(int& ticks) {
   return rates.get(ticks, [](int device, int& kilohertz) {
     return status_of(hipDeviceGetAttribute(&kilohertz, hipDeviceAttributeWallClockRate, device));
   });
-#else  // it cannot be asked; a slower clock only makes the limit longer
+#else  // The rate cannot be queried. A slower clock only lengthens the time-out.
   return ticks = 100000, GEMMERY_OK;
 #endif
 }
@@ -35,7 +35,7 @@ GEMMERY_DEVICE uint64_t wall_ticks() {
 
 GEMMERY_DEVICE void nap() { asm volatile("nanosleep.u32 200;"); }
 
-// At system scope, since the producer may be another GPU or a copy engine.
+// The load has system scope, since the producer may be another GPU or a copy engine.
 GEMMERY_DEVICE uint32_t acquire(const uint32_t* from) {
   uint32_t value;
   asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
@@ -46,11 +46,11 @@ inline Status ticks_a_millisecond(int& ticks) { return ticks = 1000000, GEMMERY_
 
 #endif
 
-// One thread's waits. After one has given up, the rest return at once, and the caller must make the
-// results of all those rows NaN.
+// One thread's waits for chunks. After a time-out, later waits return at once, and the caller must
+// make the results of all those rows NaN.
 class ChunkWaiter {
  public:
-  // True if it looked at a signal, and so has acquired something new.
+  // Returns true if a signal was read, so that new data has been acquired.
   GEMMERY_DEVICE bool wait(const Streaming& streaming, int ticks_a_ms, uint32_t tile_row) {
     if (!streaming.signals || tile_row >= streaming.tile_rows || arrived_ == kGaveUp) return false;
     const uint32_t chunk = streaming.chunk_of(tile_row);

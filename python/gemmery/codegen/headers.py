@@ -48,6 +48,7 @@ def render_header(kernel: Kernel, arch: Arch) -> str:
             environment(family.folder)
             .get_template(family.template.name)
             .render(
+                {"family": family},
                 **kernel.point,
                 **family.template_values(kernel.point),
                 name=kernel.name,

@@ -1,4 +1,4 @@
-// The threads' own parts of a workspace.
+// Gives each OpenMP thread its own part of a workspace.
 #pragma once
 
 #include <omp.h>

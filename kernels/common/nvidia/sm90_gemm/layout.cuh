@@ -1,21 +1,23 @@
-// Where everything lies in a block, and what the host passes to it.
+// A block's shared memory and registers, and the kernel's arguments.
 //
 // wgmma multiplies a "left" operand, in blocks of 64 rows, by a "right" one of any width in steps
 // of 8. Left is A and right is B; a swapped kernel computes C transposed, so that a small or
 // awkward M gets the flexible side. Rows and columns here are those of the accumulator.
 //
 // A gated kernel loads the same lines of two weights, the gate's and then the up's, and a thread
-// gets both sums of each of its outputs. The rows and columns count the outputs alone.
+// gets both accumulators of each of its outputs. The rows and columns count the outputs alone.
 #pragma once
 
 #include <cuda.h>
 
 #include "common/gpu/groups.hpp"
+#include "common/gpu/launch.hpp"
 #include "common/job.hpp"
+#include "common/nvidia/ptx.cuh"
+#include "common/nvidia/ring.cuh"
 #include "common/tile_schedule.hpp"
-#include "hopper/ptx.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 // Elements in the 128-byte line that the swizzle permutes. Depths count a pair of fp8 as one.
 constexpr int kLine = 64;
@@ -24,14 +26,14 @@ constexpr int kLineBytes = 128;
 enum Reduction { kTwoStage, kAtomic, kStreamK, kInCluster };
 
 struct OperandMaps {
-  CUtensorMap slice, last_slice;  // the latter for a K-major operand that ends inside a slice
+  CUtensorMap slice, last_slice;  // `last_slice` is for a K-major operand that ends early.
 };
 
 struct TensorMaps {
   OperandMaps left, right;
   CUtensorMap c;
 
-  // In the order in which most blocks need them.
+  // The maps are prefetched in the order in which most blocks need them.
   __device__ __forceinline__ void prefetch() const {
     ptx::prefetch_tensor_map(&left.slice);
     ptx::prefetch_tensor_map(&right.slice);
@@ -58,7 +60,7 @@ struct CacheAdvice {
   bool evict_left, evict_right, evict_output;
 };
 
-// A group, with the host's maps pointed at its matrices.
+// One group of a grouped GEMM, with copies of the host's tensor maps that point at its matrices.
 template <class L>
 struct TableEntry : gpu::Group<L> {
   using Template = TensorMaps;
@@ -88,7 +90,7 @@ struct TableEntry : gpu::Group<L> {
   }
 };
 
-// What a plain kernel reads comes first, in as few lines of the constant cache as may be.
+// The fields that a plain GEMM reads come first, so they take few lines of the constant cache.
 template <class L>
 struct Arguments {
   TileSchedule schedule;
@@ -174,9 +176,9 @@ struct OperandTile {
     }
   }
 
-  // The wgmma descriptor for depth k of the slabs at `address`. It holds, all in units of 16 bytes,
-  // the address, the distance between panels and that between groups of eight lines; and the
-  // swizzle.
+  // The wgmma descriptor for depth k of the slabs at `address`. Its fields are the swizzle mode
+  // and, in units of 16 bytes, the address, the distance between panels and the distance between
+  // groups of eight lines.
   __device__ __forceinline__ static uint64_t descriptor(uint32_t address, int k) {
     constexpr uint32_t kPanelField = (kKMajor ? 1 : kPanelBytes / 16) << 16;
     constexpr uint64_t kUpperHalf = uint64_t(8 * kLineBytes / 16) << 32 | uint64_t(1) << 62;
@@ -197,12 +199,13 @@ struct Layout : Config {
   using Right =
       OperandTile<C::kColumns, C::kSwap ? C::kRowMajorA : !C::kRowMajorB, C::kClusterRows, kRights>;
 
-  // A team is the consumer warps that share a tile: all of them, or in ping-pong each warpgroup.
   static constexpr int kConsumerWarps = 4 * C::kConsumers;
-  static constexpr int kTeamWarps = C::kPingPong ? 4 : kConsumerWarps;
-  static constexpr int kRowBlocks = C::kRows / (16 * kTeamWarps);
+  // The consumer warps that share a tile: all of them, or in ping-pong one warpgroup.
+  static constexpr int kTileWarps = C::kPingPong ? 4 : kConsumerWarps;
+  static constexpr int kRowBlocks = C::kRows / (16 * kTileWarps);
   static constexpr int kColumnGroups = C::kColumns / 8;
-  // The up weight's sums follow the gate's: in further blocks if swapped, or else further columns.
+  // The up weight's accumulators follow the gate's: in further blocks if swapped, or else in
+  // further columns.
   using BlockAccumulators = float[kRights * 4 * kColumnGroups];
   using Accumulators = BlockAccumulators[kLefts * kRowBlocks];
 
@@ -227,7 +230,7 @@ struct Layout : Config {
   // Only a 16-bit output goes through stmatrix and TMA. fp32 fills whole sectors as it is.
   static constexpr bool kStagesOutput = sizeof(typename C::Output::Bits) == 2;
   static constexpr bool kScalesLines = C::kScalingA == kByLine || C::kScalingB == kByLine;
-  // These two choose a path of fusion.cuh. A layer takes that of layers.cuh.
+  // kFuses and kStagesDs choose a function of fusion.cuh. A model's layer uses layers.cuh.
   static constexpr bool kFuses = C::kLayer == kNoLayer && (C::kHasOp || kScalesLines);
   static constexpr bool kStagesDs = kFuses && kStagesOutput && C::kDs > 0;
   static constexpr bool kBlockScaled = C::kScalingA == kByBlock || C::kScalingB == kByBlock;
@@ -243,8 +246,8 @@ struct Layout : Config {
   }();
   static constexpr int kStageBytes = kRightOffset + kSlabs * Right::kSlabBytes;
   static constexpr int kStagingOffset = C::kStages * kStageBytes;
-  // A split's sums can meet in a cluster if that has no other use, and they fit in the ring.
-  static constexpr bool kSumsInCluster =
+  // Split-K can reduce in a cluster if there is no multicast, and the accumulators fit in the ring.
+  static constexpr bool kReducesInCluster =
       kSplits && kClusterSize == 1 && !C::kPingPong &&
       kWeights * C::kRows * C::kColumns * sizeof(float) <= kStagingOffset;
   static constexpr int kBarrierOffset =
@@ -255,7 +258,7 @@ struct Layout : Config {
   static_assert(kTimeOutOffset + (C::kStreamed ? sizeof(uint16_t) : 0) == C::kSharedBytes,
                 "family.py and this layout disagree about shared memory");
 
-  // The first accumulator row of a warp of the team, in one of its blocks.
+  // The first accumulator row of one of a tile's warps, in one of its blocks.
   GEMMERY_HOST_DEVICE static constexpr int first_row(int warp, int block) {
     return (warp / 4 * kRowBlocks + block) * 64 + warp % 4 * 16;
   }
@@ -276,7 +279,7 @@ struct SharedMemory {
   __device__ uint32_t timed_out() const { return base + L::kTimeOutOffset; }
   __device__ uint32_t full(int stage) const { return barrier(stage); }
   __device__ uint32_t empty(int stage) const { return barrier(L::kStages + stage); }
-  __device__ uint32_t turn(int team) const { return barrier(2 * L::kStages + team); }
+  __device__ uint32_t turn(int warpgroup) const { return barrier(2 * L::kStages + warpgroup); }
   __device__ uint32_t chunk_loaded(int warp) const { return barrier(2 * L::kStages + 2 + warp); }
   __device__ uint32_t barrier(int index) const { return base + L::kBarrierOffset + 8 * index; }
 };
@@ -299,4 +302,4 @@ struct BlockPlace {
   }
 };
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

@@ -1,12 +1,11 @@
-// What a variant does to one warp's accumulators where they are: the scales and the op, and the
-// store of an fp32 output. A lane's pairs of columns are whole, since the host wants at least an
-// even N.
+// Fused epilogues: applies the scales and the elementwise op to one warp's accumulators, and stores
+// an fp32 output. The host requires an even N, so a lane always has whole pairs of columns.
 #pragma once
 
 #include "common/epilogue.hpp"
-#include "hopper/chunks.cuh"
+#include "common/nvidia/sm90_gemm/chunks.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 // Calls visit(pair, row, column). (row, column) is the warp's first accumulator.
 template <class L, class Visit>
@@ -38,7 +37,7 @@ __device__ __forceinline__ void prefetch_ds(const Problem<L>& p, int row, int co
   __syncwarp();
 }
 
-// What lies beyond the matrix is never stored, so it takes the last elements rather than a branch.
+// Outputs beyond the matrix are never stored, so their indices are clamped to avoid a branch.
 template <class L>
 __device__ __forceinline__ void fuse_in_place(typename L::Accumulators& accumulators,
                                               const Problem<L>& p, float op_scale, int row,
@@ -48,17 +47,18 @@ __device__ __forceinline__ void fuse_in_place(typename L::Accumulators& accumula
   });
 }
 
-// A copy that stays under its branch. Plain ones become a select for every accumulator.
+// A register copy that the compiler leaves inside its branch. A plain assignment would become a
+// select for every accumulator.
 __device__ __forceinline__ float moved(float from) {
   float to;
   asm volatile("mov.f32 %0, %1;" : "=f"(to) : "f"(from));
   return to;
 }
 
-// For 16-bit Ds, which a lane could load only 4 bytes at a time in the accumulators' order: that
-// takes 13 us for a 128x256 tile. Whole lines go through the warp's free staging buffers instead.
-// A D that is one row, as a bias is, is copied once, with a line of its first buffer for each chunk
-// across: fetched for every row, its few addresses would queue in L2.
+// Applies the op with 16-bit Ds. In the accumulators' order a lane could load only 4 bytes at a
+// time, which takes 13 us for a 128x256 tile. Whole lines go through the warp's free staging
+// buffers instead. A D that is one row, as a bias is, is copied once, with a line of its first
+// buffer for each chunk across: fetched for every row, its few addresses would queue in L2.
 template <class L>
 __device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& accumulators,
                                                      const Problem<L>& p, float op_scale, int row,
@@ -98,7 +98,8 @@ __device__ __forceinline__ void fuse_through_staging(typename L::Accumulators& a
   };
 #pragma unroll 1
   for (int chunk = 0; chunk < kAhead; ++chunk) request(chunk);
-  // Rolled: unrolled, an op such as GELU outgrows the instruction cache and the registers.
+  // If this loop were unrolled, an op such as GELU would outgrow the instruction cache and the
+  // registers.
 #pragma unroll 1
   for (int chunk = 0; chunk < Chunk::kCount; ++chunk) {
     ptx::wait_for_copies<kAhead - 1>();
@@ -143,4 +144,4 @@ __device__ __forceinline__ void store_directly(typename L::Accumulators& accumul
   __syncwarp();
 }
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

@@ -1,11 +1,10 @@
 // The persistent, warp-specialised kernel: consumer warpgroups first, then the producer's warps.
 #pragma once
 
-#include "hopper/epilogue.cuh"
-#include "hopper/mainloop.cuh"
-#include "hopper/partials.cuh"
+#include "common/nvidia/sm90_gemm/epilogue.cuh"
+#include "common/nvidia/sm90_gemm/partials.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 template <int kCount, int kArrivals>
 __device__ __forceinline__ void init_barriers(uint32_t first) {
@@ -13,8 +12,9 @@ __device__ __forceinline__ void init_barriers(uint32_t first) {
   for (int i = 0; i < kCount; ++i) ptx::barrier_init<kArrivals>(first + i * sizeof(uint64_t));
 }
 
-// One thread of each of the first four warps does a part. An mbarrier is initialised by a
-// warp-wide instruction, so a barrier to each lane would compile to a loop with a fence in it.
+// Prefetches the tensor maps and initialises the barriers. One thread of each of the first four
+// warps does a part. An mbarrier is initialised by a warp-wide instruction, so a barrier to each
+// lane would compile to a loop with a fence in it.
 template <class L>
 __device__ __forceinline__ void set_up(const typename L::Maps& maps, SharedMemory<L> shared,
                                        int warp) {
@@ -25,7 +25,7 @@ __device__ __forceinline__ void set_up(const typename L::Maps& maps, SharedMemor
   if (warp == 1) {
     init_barriers<L::kStages, 1 + 32 * L::kBlockScaled>(shared.full(0));
   } else if (warp == 2) {
-    init_barriers<L::kStages, L::kTeamWarps * L::kClusterSize>(shared.empty(0));
+    init_barriers<L::kStages, L::kTileWarps * L::kClusterSize>(shared.empty(0));
   } else {
     init_barriers<L::kConsumerWarps, 1>(shared.chunk_loaded(0));
     if constexpr (L::kPingPong) init_barriers<2, 4>(shared.turn(0));
@@ -34,23 +34,23 @@ __device__ __forceinline__ void set_up(const typename L::Maps& maps, SharedMemor
   ptx::fence_barrier_init();
 }
 
-template <class L, class Queue>
-__device__ __forceinline__ void produce(Loader<L>& loader, Queue& queue, Work work) {
+template <class L, class Loader, class Queue>
+__device__ __forceinline__ void produce(Loader& loader, Queue& queue, Work work) {
   do loader.load(work, queue.exhausted());
   while (queue.next(work));
-  if constexpr (L::kClusterSize > 1) loader.outwait_cluster();
+  if constexpr (L::kClusterSize > 1) loader.wait_for_cluster();
 }
 
 template <class L>
 __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<L>& arguments,
                                         SharedMemory<L> shared, int warp) {
   const BlockPlace<L> place(blockIdx.x);
-  const int team = warp / L::kTeamWarps, team_warp = warp % L::kTeamWarps;
-  Multiplier<L> multiplier(shared, team_warp);
+  const int warpgroup = warp / L::kTileWarps, tile_warp = warp % L::kTileWarps;
+  typename L::template Multiplier<L> multiplier(shared, tile_warp);
   Epilogue<L> epilogue(maps, arguments, shared, warp);
-  const Partials<L> partials(arguments, shared, place, team_warp);
+  const Partials<L> partials(arguments, shared, place, tile_warp);
   auto queue = arguments.queue(place.worker);
-  // Left undefined, ptxas 12.6 and 12.8 would define them among the wgmmas, and serialise those.
+  // Without this initialiser, ptxas 12.6 and 12.8 serialise the wgmma instructions.
   typename L::Accumulators accumulators = {};
   gpu::wait_for_previous_grid();
   for (unsigned turn = 0;; ++turn) {
@@ -58,17 +58,17 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
     const bool working = queue.next(work);
     uint16_t timed_out = 0;
     const auto row = [&] {
-      return place.first_row(work.row, arguments.job.streaming) + L::first_row(team_warp, 0);
+      return place.first_row(work.row, arguments.job.streaming) + L::first_row(tile_warp, 0);
     };
     if (working) {
       const int steps = work.end_step - work.first_step;
       if constexpr (L::kPingPong) {
-        // The teams take turns, so one stores while the other multiplies.
-        if (turn % 2 != team) {
+        // The consumer warpgroups take turns, so one stores while the other multiplies.
+        if (turn % 2 != warpgroup) {
           multiplier.skip(steps);
           continue;
         }
-        if (turn > 0) ptx::barrier_wait(shared.turn(team), (turn - 1) / 2 % 2);
+        if (turn > 0) ptx::barrier_wait(shared.turn(warpgroup), (turn - 1) / 2 % 2);
       }
       if constexpr (L::kDs > 0)
         if (L::kLayer == kNoLayer || partials.completes(work))
@@ -81,7 +81,7 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
           if (epilogue.holding()) epilogue.store_held_chunk();
         });
       }
-      if (L::kPingPong && threadIdx.x % 32 == 0) ptx::barrier_arrive(shared.turn(team ^ 1));
+      if (L::kPingPong && threadIdx.x % 32 == 0) ptx::barrier_arrive(shared.turn(warpgroup ^ 1));
       if constexpr (L::kStreamed) timed_out = ptx::load_shared(shared.timed_out());
       if constexpr (!L::kPromotes) multiplier.finish(accumulators);
     }
@@ -93,7 +93,7 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
     else
       epilogue.forget_held();
   }
-  partials.outwait_cluster();
+  partials.wait_for_cluster();
   epilogue.wait_for_stores();
 }
 
@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
                 const __grid_constant__ typename L::Maps maps) {
   extern __shared__ __align__(1024) char shared_bytes[];
   const SharedMemory<L> shared{uint32_t(__cvta_generic_to_shared(shared_bytes))};
-  // The shuffle tells the compiler that a warp agrees on it, so descriptors use uniform registers.
+  // The shuffle tells the compiler that the index is warp-uniform, so that descriptors use uniform
+  // registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
   if (warp < 4 && ptx::elect_one()) set_up(maps, shared, warp);
   __syncwarp();
@@ -112,7 +113,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
   // The producer finds its first tile while the other warps set up.
   const BlockPlace<L> place(blockIdx.x);
   auto queue = arguments.queue(place.worker);
-  Loader<L> loader(maps, arguments, shared, place);
+  typename L::template Loader<L> loader(maps, arguments, shared, place);
   Work first;
   if constexpr (L::kBatching == kGrouped) gpu::wait_for_previous_grid();  // for the table
   const bool idle = !queue.next(first) && L::kBatching == kGrouped;
@@ -124,7 +125,7 @@ __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
 
   if (warp >= L::kConsumerWarps) {
     if constexpr (L::kConsumerRegisters > 0) ptx::shrink_registers<L::kProducerRegisters>();
-    if (warp == L::kConsumerWarps && ptx::elect_one()) produce(loader, queue, first);
+    if (warp == L::kConsumerWarps && ptx::elect_one()) produce<L>(loader, queue, first);
     if constexpr (L::kBlockScaled) {
       if (warp == L::kConsumerWarps + 1) {
         gpu::wait_for_previous_grid();
@@ -142,4 +143,4 @@ __global__ void __launch_bounds__(L::kThreads, L::kResidentBlocks)
   }
 }
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

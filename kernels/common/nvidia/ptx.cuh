@@ -1,8 +1,9 @@
-// One function for each instruction. Shared memory is addressed by 32-bit offsets. The wgmma
-// instructions themselves depend on the tile's shape, so each kernel's header generates its own.
+// Wrappers of PTX instructions, one function for each. Shared memory is addressed by 32-bit
+// offsets. The wgmma instructions themselves depend on the tile's shape, so each kernel's header
+// generates its own.
 #pragma once
 
-#include <stdint.h>
+#include "common/elements.hpp"
 
 #define GEMMERY_PTX __device__ __forceinline__
 
@@ -138,7 +139,7 @@ GEMMERY_PTX void tma_load(uint32_t to, const void* map, int4 at, uint32_t barrie
       : "memory");
 }
 
-// These two take plain bytes. The addresses and the size are multiples of 16.
+// bulk_load and bulk_prefetch need no tensor map. Addresses and sizes are multiples of 16 bytes.
 GEMMERY_PTX void bulk_load(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier,
                            uint64_t policy) {
   asm volatile(
@@ -198,19 +199,19 @@ GEMMERY_PTX void fence_shared_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Extends what this thread has acquired to the reads of its later TMA loads.
+// Makes the writes that this thread has acquired visible to its later TMA loads.
 GEMMERY_PTX void fence_global_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Points a two-dimensional map in global memory at another matrix.
 GEMMERY_PTX void retarget_tensor_map(void* map, const void* data, uint32_t length, uint32_t lines,
-                                     uint64_t pitch_bytes, uint32_t box_lines) {
+                                     uint64_t stride_bytes, uint32_t box_lines) {
   asm volatile(
       "tensormap.replace.tile.global_address.global.b1024.b64 [%0], %1;\n"
       "tensormap.replace.tile.global_dim.global.b1024.b32 [%0], 0, %2;\n"
       "tensormap.replace.tile.global_dim.global.b1024.b32 [%0], 1, %3;\n"
       "tensormap.replace.tile.global_stride.global.b1024.b64 [%0], 0, %4;\n"
       "tensormap.replace.tile.box_dim.global.b1024.b32 [%0], 1, %5;" ::"l"(map),
-      "l"(data), "r"(length), "r"(lines), "l"(pitch_bytes), "r"(box_lines)
+      "l"(data), "r"(length), "r"(lines), "l"(stride_bytes), "r"(box_lines)
       : "memory");
 }
 
@@ -221,6 +222,23 @@ GEMMERY_PTX void release_tensor_maps() {
 // Each block that uses a map from global memory needs this, even in a later kernel.
 GEMMERY_PTX void acquire_tensor_map(const void* map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(map) : "memory");
+}
+
+// mma.sync
+
+// Adds the product of a 16-row A and an 8-column B, over 32 bytes of K.
+template <class Element>
+GEMMERY_PTX void mma(float* d, const uint32_t* a, const uint32_t* b) {
+#define GEMMERY_MMA(shape, type)                                                      \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (Element::kDtype == GEMMERY_FP16) GEMMERY_MMA("m16n8k16", "f16");
+  if constexpr (Element::kDtype == GEMMERY_BF16) GEMMERY_MMA("m16n8k16", "bf16");
+  if constexpr (Element::kDtype == GEMMERY_E4M3) GEMMERY_MMA("m16n8k32", "e4m3");
+  if constexpr (Element::kDtype == GEMMERY_E5M2) GEMMERY_MMA("m16n8k32", "e5m2");
+#undef GEMMERY_MMA
 }
 
 // wgmma
@@ -319,6 +337,20 @@ GEMMERY_PTX void copy_async(uint32_t to, const void* from) {
                  : "memory");
 }
 
+enum CopyRoute { kThroughL1, kPastL1 };
+
+// Copies `bytes`, which is at most 16, and fills the rest of the 16 with zeros.
+template <CopyRoute kRoute>
+GEMMERY_PTX void copy_async_padded(uint32_t to, const void* from, int bytes) {
+  if constexpr (kRoute == kThroughL1)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+}
+
 GEMMERY_PTX void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>
@@ -334,6 +366,14 @@ GEMMERY_PTX void barrier_arrive_after_copies(uint32_t barrier) {
 
 GEMMERY_PTX void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// For data that is read once, and so should displace nothing in L1.
+GEMMERY_PTX void load_streaming(const void* from, uint32_t (&to)[4], uint64_t policy) {
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from), "l"(policy)
+               : "memory");
 }
 
 GEMMERY_PTX void store_release(uint64_t* to, uint64_t value) {

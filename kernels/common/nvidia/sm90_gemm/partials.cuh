@@ -3,30 +3,30 @@
 #pragma once
 
 #include "common/epilogue.hpp"
-#include "hopper/layout.cuh"
+#include "common/nvidia/sm90_gemm/layout.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 template <class L>
 class Partials {
  public:
-  static constexpr int kThreads = 32 * L::kTeamWarps;
+  static constexpr int kThreads = 32 * L::kTileWarps;
   static constexpr int kQuads = L::kWeights * L::kQuads;  // float4s in a thread
   static constexpr int kBlockQuads = kThreads * kQuads;
 
   __device__ Partials(const Arguments<L>& arguments, SharedMemory<L> shared, BlockPlace<L> place,
-                      int team_warp)
-      : arguments_(arguments), shared_(shared), place_(place), warp_(team_warp) {}
+                      int tile_warp)
+      : arguments_(arguments), shared_(shared), place_(place), warp_(tile_warp) {}
 
-  // What `settle` will return.
+  // Whether this warp will finish the tile, which is what `settle` will return.
   __device__ bool completes(const Work& work) const {
     if (is_clustered()) return completes_in_cluster(work);
     return work.end_step == arguments_.schedule.steps &&
            (work.first_step == 0 || arguments_.reduction == kStreamK);
   }
 
-  // Gives up this worker's share of a tile, or completes it with the others' shares.
-  // True if the accumulators are now the whole tile's.
+  // Either writes out this worker's partial sums, or adds the other workers' to them. Returns true
+  // if the accumulators then hold the whole tile's result.
   __device__ __forceinline__ bool settle(typename L::Accumulators& accumulators,
                                          const Work& work) const {
     const TileSchedule& schedule = arguments_.schedule;
@@ -54,18 +54,18 @@ class Partials {
     __syncwarp();
     if (streamed && threadIdx.x % 32 == 0)
       ptx::store_release(flag(place_.worker), arguments_.token);
-    __syncwarp();  // or ptxas takes the whole tile loop for divergent, and shuns uniform registers
+    __syncwarp();  // Without this, ptxas avoids uniform registers in the whole tile loop.
     return false;
   }
 
-  // A block must outlive the other blocks' reads of its sums.
-  __device__ void outwait_cluster() const {
+  // A block must outlive the other blocks' reads of its partial sums.
+  __device__ void wait_for_cluster() const {
     if (is_clustered()) ptx::cluster_arrive(), ptx::cluster_wait();
   }
 
  private:
   __device__ bool is_clustered() const {
-    return L::kSumsInCluster && arguments_.schedule.clustered;
+    return L::kReducesInCluster && arguments_.schedule.clustered;
   }
 
   // The warps' parts of a tile are dealt out to the cluster's blocks, so that all share the
@@ -75,8 +75,8 @@ class Partials {
     return warp_ - schedule.by_unit_run.divide(warp_) * schedule.splits == work.split;
   }
 
-  // A block has no other tile, so its sums take the place of its stages. The producers have ended
-  // or soon will, and a cluster's barrier does not wait for threads that have.
+  // A block has no other tile, so its partial sums take the place of its stages. The producers have
+  // ended or soon will, and a cluster's barrier does not wait for threads that have.
   __device__ __forceinline__ bool settle_in_cluster(typename L::Accumulators& accumulators,
                                                     const Work& work) const {
     constexpr int kQuadStep = kThreads * sizeof(float4);
@@ -125,7 +125,7 @@ class Partials {
   }
 
   __device__ uint64_t* flag(int worker) const {
-    return arguments_.flags + (worker * L::kClusterSize + place_.rank) * L::kTeamWarps + warp_;
+    return arguments_.flags + (worker * L::kClusterSize + place_.rank) * L::kTileWarps + warp_;
   }
 
   // The workspace is never cleared. A flag counts as raised when it holds this launch's random
@@ -165,12 +165,13 @@ __device__ __forceinline__ void for_each_output(const Problem<L>& p, int row, in
   }
 }
 
-// Finishes a quad of a linear layer. It loads the bias and the residual first, so that they arrive
-// with the partial sums. `finish` would wait for each of the eight values in turn.
+// Finishes a quad of a linear layer. The bias and the residual are loaded first, so that they
+// arrive with the partial sums. The general gemmery::finish would wait for each of the eight values
+// in turn.
 template <class L>
 class LinearQuad {
  public:
-  // What lies beyond the matrix is never stored, so it takes the last values rather than a branch.
+  // Outputs beyond the matrix are never stored, so their indices are clamped to avoid a branch.
   __device__ __forceinline__ void load(const Problem<L>& p, int row, int column) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -202,13 +203,13 @@ class LinearQuad {
 };
 
 constexpr int kReduceThreads = 128;
-constexpr int kLayersAtOnce = 16;  // the kernel is bound by latency, so its loads must overlap
+constexpr int kPartialsAtOnce = 16;  // Loads must overlap, since latency bounds the kernel.
 
-// Split-K's second stage: adds `layers` partial sums and rounds once. A thread takes one quad of
-// outputs. With no layers, the product counts as zero.
+// Split-K's second stage: adds `partial_count` partial sums and rounds once. A thread takes one
+// quad of outputs. With a count of 0, the product is zero.
 template <class L>
 __global__ void __launch_bounds__(kReduceThreads)
-    reduce_partials(const __grid_constant__ Arguments<L> arguments, int layers) {
+    reduce_partials(const __grid_constant__ Arguments<L> arguments, int partial_count) {
   using P = Partials<L>;
   constexpr int kBlocksPerTile = P::kBlockQuads / L::kWeights / kReduceThreads;
   gpu::launch_next_grid();
@@ -225,16 +226,16 @@ __global__ void __launch_bounds__(kReduceThreads)
   [[maybe_unused]] LinearQuad<L> linear;
   if constexpr (L::kLayer == kLinear) linear.load(arguments.problem(work.member), row, column);
   // A block's slot has the gate's quads and then the up's, and the grid counts only the former.
-  constexpr int kWeights = L::kWeights, kAtOnce = kLayersAtOnce / kWeights;
+  constexpr int kWeights = L::kWeights, kAtOnce = kPartialsAtOnce / kWeights;
   const unsigned own = blockIdx.x + (kWeights - 1) * (blockIdx.x - blockIdx.x % kBlocksPerTile);
   const float4* from = arguments.partials + int64_t(own) * kReduceThreads + threadIdx.x;
   float sums[4][kWeights] = {};
 #pragma unroll 1
-  for (int first = 0; first < layers; first += kAtOnce) {
+  for (int first = 0; first < partial_count; first += kAtOnce) {
     float4 shares[kWeights * kAtOnce] = {};
 #pragma unroll
     for (int i = 0; i < kWeights * kAtOnce; ++i)
-      if (first + i / kWeights < layers)
+      if (first + i / kWeights < partial_count)
         shares[i] = __ldcg(from + i % kWeights * kBlocksPerTile * kReduceThreads +
                            (first + i / kWeights) * kWeights * gridDim.x * kReduceThreads);
 #pragma unroll
@@ -254,4 +255,4 @@ __global__ void __launch_bounds__(kReduceThreads)
     });
 }
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

@@ -3,7 +3,7 @@
 
 #include "common/elements.hpp"
 
-namespace gemmery::hopper_quantized {
+namespace gemmery::nvidia {
 
 GEMMERY_DEVICE uint32_t multiply_pairs(Bf16, uint32_t a, uint32_t b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
@@ -37,4 +37,4 @@ GEMMERY_DEVICE uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t oth
   return chosen;
 }
 
-}  // namespace gemmery::hopper_quantized
+}  // namespace gemmery::nvidia

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "common/gpu/launch.hpp"
-#include "hopper/kernel.cuh"
+#include "common/nvidia/sm90_gemm/kernel.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 template <class L>
 gpu::Launch launch_shape(int workers, void* stream) {
@@ -17,7 +17,8 @@ gpu::Launch launch_shape(int workers, void* stream) {
   return shape;
 }
 
-// With one block to an SM. It also lets the kernel have its shared memory in this context.
+// Counts the clusters that fit with one block on each SM. Also raises the kernel's shared memory
+// limit in this context.
 template <class L>
 Status count_clusters(const gpu::Context& context, int& clusters) {
   const void* const kernel = reinterpret_cast<const void*>(gemm_kernel<L>);
@@ -32,7 +33,7 @@ Status count_clusters(const gpu::Context& context, int& clusters) {
   return GEMMERY_OK;
 }
 
-// A worker is a cluster.
+// How many workers can run at once. A worker is a cluster of blocks.
 struct Workers {
   int in_context;  // on the SMs of the call's stream
   int on_device;   // the most in any context
@@ -54,4 +55,4 @@ Status count_workers(void* stream, const Streaming& streaming, Workers& workers)
   return GEMMERY_OK;
 }
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

@@ -1,9 +1,9 @@
-// A place in a ring of stages, each of which has its own barriers.
+// A position in a ring buffer of pipeline stages, each of which has its own barriers.
 #pragma once
 
 #include <stdint.h>
 
-namespace gemmery::hopper {
+namespace gemmery {
 
 template <int kStages>
 struct RingPosition {
@@ -20,4 +20,4 @@ struct RingPosition {
   }
 };
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery

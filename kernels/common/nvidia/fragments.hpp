@@ -1,14 +1,18 @@
-// Turns one lane's part of a record into wgmma's left operand. This is all that differs between
-// the formats. It uses the functions of pairs.cuh, for which a test has its own on the host.
+// Unpacks one lane's part of a record of quantised weights into the A fragment of wgmma or
+// mma.sync. Nothing else differs between the formats. On the host, a test supplies its own versions
+// of the functions of pairs.cuh.
 #pragma once
 
 #include "common/packed.hpp"
+#ifdef __CUDACC__
+#include "common/nvidia/pairs.cuh"
+#endif
 
-namespace gemmery::hopper_quantized {
+namespace gemmery::nvidia {
 
 template <class F, class Element>
 class Fragments {
-  static constexpr uint32_t kBoth = 0x10001;  // A product with it fills both halves.
+  static constexpr uint32_t kBoth = 0x10001;  // Multiplying by this fills both halves of a word.
   static constexpr bool kIsBf16 = Element::kDtype == GEMMERY_BF16;
   static constexpr int kMantissa = kIsBf16 ? 7 : 10, kBias = kIsBf16 ? 127 : 15;
   // The number whose last place is 1. A small integer in its mantissa is added to it exactly.
@@ -87,7 +91,7 @@ class Fragments {
     unpack(k, to);
   }
 
-  // The same, where the lane already holds its whole part of the record in registers.
+  // Like `read` above, for a lane that already holds its whole part of the record in registers.
   GEMMERY_DEVICE void read(const Chunk* chunks, const StoredGroup* groups, int k,
                            uint32_t (&to)[4]) {
     chunk_ = chunks[k / F::kChunkDepth];
@@ -143,9 +147,10 @@ class Fragments {
                           power_of_two(kBias - 7));
   }
 
-  // The same placing for e2m1, without the correction. A code's sign and its magnitude move by
-  // different distances. Two codes of each half are moved together, wherever the one's sign does
-  // not land on the other's magnitude, so the compiler shares that work between two pairs.
+  // Places e2m1 codes as e4m3_pair does, but leaves the bias uncorrected. A code's sign and its
+  // magnitude move by different distances. Two codes of each half are moved together, wherever the
+  // one's sign does not land on the other's magnitude, so the compiler shares that work between two
+  // pairs.
   GEMMERY_DEVICE static uint32_t small_e2m1_pair(uint32_t word, int pair) {
     constexpr int kPartner = kIsBf16 ? 1 : 2;  // how many codes apart those two are
     constexpr uint32_t kSigns = (0x8000 | 0x8000 >> 4 * kPartner) * kBoth;
@@ -180,4 +185,4 @@ class Fragments {
   Group group_;
 };
 
-}  // namespace gemmery::hopper_quantized
+}  // namespace gemmery::nvidia

@@ -1,17 +1,22 @@
-// The host side: checks a call, plans its schedule and workspace, and launches it.
+// The host side of the persistent sm_90a GEMM: it checks a call, plans the schedule and the
+// workspace, and launches the kernel.
+//
+// This folder has everything but the main loop, which a family names in its Config: `Loader` fills
+// the ring of stages, and `Multiplier` empties it. kernel.cuh shows how both are called.
 #pragma once
 
 #include <time.h>
 
 #include "common/gpu/repack.hpp"
+#include "common/nvidia/sm90_gemm/cost.cuh"
+#include "common/nvidia/sm90_gemm/grid.cuh"
+#include "common/nvidia/sm90_gemm/operand_maps.cuh"
 #include "common/options.hpp"
-#include "hopper/cost.cuh"
-#include "hopper/grid.cuh"
-#include "hopper/tensor_map.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
-// Unlike any earlier token and, but for one chance in 2^63, anything else in a workspace.
+// A random value that marks stream-K's flags as raised in this launch. The chance that stale
+// workspace contents equal it is 1 in 2^63.
 inline uint64_t fresh_token() {
   static uint64_t launches;
   timespec now;
@@ -20,6 +25,11 @@ inline uint64_t fresh_token() {
                   __atomic_add_fetch(&launches, 1, __ATOMIC_RELAXED);
   bits = (bits ^ bits >> 32) * 0xd6e8feb86659fd93;
   return (bits ^ bits >> 32) | 1;
+}
+
+inline Reduction reduction_named(Word word) {
+  if (word == "two_stage") return kTwoStage;
+  return word == "cluster" ? kInCluster : word == "stream_k" ? kStreamK : kAtomic;
 }
 
 template <class Config>
@@ -42,7 +52,7 @@ class HopperGemm {
     plan.workspace_bytes = gemm.workspace_.bytes();
     gemm.job().describe(plan);
     if (!gemm.multiplies_) return GEMMERY_OK;
-    gemm.share_out(gemm.workers_.on_device);
+    gemm.assign_work(gemm.workers_.on_device);
     plan.cost = estimate_microseconds<L>(gemm.job().whole, gemm.schedule(), gemm.partial_bytes());
     return GEMMERY_OK;
   }
@@ -51,7 +61,7 @@ class HopperGemm {
     HopperGemm gemm;
     GEMMERY_TRY(gemm.prepare(call, call.stream));
     if (gemm.job().empty()) return GEMMERY_OK;
-    gemm.share_out(gemm.workers_.in_context);
+    gemm.assign_work(gemm.workers_.in_context);
     return gemm.schedule().workers ? gemm.launch(call) : GEMMERY_OK;
   }
 
@@ -60,23 +70,17 @@ class HopperGemm {
   TileSchedule& schedule() { return arguments_.schedule; }
 
   template <class Bits>
-  Stack stack(const Lines<Bits>& matrix, int64_t step) {
+  MatrixBatch as_batch(const Lines<Bits>& matrix, int64_t step) {
     return {matrix.bytes(), sizeof(Bits), kInBatch ? job().members : 0,
             step * int64_t(sizeof(Bits))};
   }
 
   Status prepare(const Call& call, void* stream) {
-    static const char* const reductions[] = {"two_stage", "atomic", "stream_k", "cluster"};
-    const Option options[] = {{"split_k", &split_k_, 1, 256},
-                              {"reduction", &reduction_, kTwoStage, kInCluster, reductions},
-                              {"order", &order_, 1, 1024},
-                              {"pdl", &pdl_, 0, 1},
-                              {"lookahead", &lookahead_, 1, 4096},
-                              {"evict_first", &evict_first_, 0, 1}};
     GEMMERY_TRY(job().read(call, L::kRows));
-    GEMMERY_TRY(read_options(call.options, options, sizeof options / sizeof *options));
+    GEMMERY_TRY(options_.read(call));
+    reduction_ = reduction_named(options_.reduction);
     if (job().empty()) return GEMMERY_OK;
-    if (!L::kSplits && split_k_ > 1)
+    if (!L::kSplits && options_.split_k > 1)
       return fail(GEMMERY_UNSUPPORTED, "split_k: grouped and streamed GEMMs are not split");
     if constexpr (kInGroups)
       for (int i = 0; i < job().known_count(); ++i) GEMMERY_TRY(plan_operands(job().known(i)));
@@ -94,7 +98,7 @@ class HopperGemm {
     if (p.empty()) return GEMMERY_OK;
     // A store that ends inside a 16-byte unit is left to ordinary instructions.
     arguments_.c_by_tma =
-        L::kStagesOutput && stack(p.c, job().c_step).addressable() && p.n % 8 == 0;
+        L::kStagesOutput && as_batch(p.c, job().c_step).addressable() && p.n % 8 == 0;
     constexpr int kRun = L::kStagesDs ? 8 : 2;
     if constexpr (L::kFuses || !L::kStagesOutput)
       if (!outputs_in_runs(p, kRun))
@@ -105,8 +109,8 @@ class HopperGemm {
       return fail(GEMMERY_UNSUPPORTED, "shape: a group with outputs has K = 0");
     if (p.k == 0) return GEMMERY_OK;
     multiplies_ = true;
-    const bool a_fits = stack(p.a[0], job().a_step).addressable();
-    const auto b_fits = [&](int i) { return stack(p.b[i], job().b_step).addressable(); };
+    const bool a_fits = as_batch(p.a[0], job().a_step).addressable();
+    const auto b_fits = [&](int i) { return as_batch(p.b[i], job().b_step).addressable(); };
     if constexpr (kRepacks) {
       if (!a_fits) repack_a_.plan(p.a[0], job().members, job().a_step, workspace_);
       for (int i = 0; i < L::kWeights; ++i)
@@ -118,10 +122,10 @@ class HopperGemm {
     return GEMMERY_OK;
   }
 
-  // The schedule only stands for the groups in the estimate: the kernel walks the table.
+  // For groups the kernel walks the table, and the schedule serves only the time estimate.
   Status plan_groups() {
     const gpu::TileShape tile = {L::kRows * L::kClusterRows, L::kColumns * L::kClusterColumns,
-                                 kStepDepth, int(ceil_div(order_, L::kClusterRows))};
+                                 kStepDepth, int(ceil_div(options_.order, L::kClusterRows))};
     int64_t tiles;
     GEMMERY_TRY(table_.plan(job(), tile, workspace_, tiles));
     TileSchedule& s = schedule();
@@ -136,26 +140,27 @@ class HopperGemm {
     s.columns = ceil_div(L::kSwap ? p.m : p.n, L::kColumns * L::kClusterColumns);
     s.steps = ceil_div(p.k, kStepDepth);
     s.members = job().members;
-    s.band = smaller<int>(s.rows, ceil_div(order_, L::kClusterRows));
+    s.band = smaller<int>(s.rows, ceil_div(options_.order, L::kClusterRows));
     const double tiles = double(s.rows) * s.columns * s.members;
-    if (tiles * split_k_ > INT32_MAX / 2 || int64_t(s.steps) * workers_.on_device > INT32_MAX)
+    if (tiles * options_.split_k > INT32_MAX / 2 ||
+        int64_t(s.steps) * workers_.on_device > INT32_MAX)
       return fail(GEMMERY_UNSUPPORTED, "tiles: %.0f tiles of %d steps are too many", tiles,
                   s.steps);
 
-    if (!multiplies_) split_k_ = 1;
-    return split_k_ > 1 ? plan_partials(tiles) : GEMMERY_OK;
+    if (!multiplies_) options_.split_k = 1;
+    return options_.split_k > 1 ? plan_partials(tiles) : GEMMERY_OK;
   }
 
   Status plan_partials(int64_t tiles) {
-    if (split_k_ > schedule().steps)
+    if (options_.split_k > schedule().steps)
       return fail(GEMMERY_UNSUPPORTED, "split_k: K has only %d steps of %d", schedule().steps,
                   kStepDepth);
-    if (reduction_ == kInCluster) return check_cluster_sums();
-    int64_t slots = tiles * layers();
+    if (reduction_ == kInCluster) return check_cluster_reduction();
+    int64_t slots = tiles * partial_count();
     if (reduction_ == kStreamK) {
       // How many workers stream depends on the context's SMs, so there is room for the most.
       slots = smaller<int64_t>(slots, workers_.on_device);
-      flags_offset_ = workspace_.add(slots * L::kClusterSize * L::kTeamWarps * sizeof(uint64_t));
+      flags_offset_ = workspace_.add(slots * L::kClusterSize * L::kTileWarps * sizeof(uint64_t));
     } else if (slots * kTileBytes > kMostPartialBytes) {
       return fail(GEMMERY_UNSUPPORTED,
                   "split_k: the partial sums would take %ld MiB, and the most is %ld",
@@ -165,32 +170,32 @@ class HopperGemm {
     return GEMMERY_OK;
   }
 
-  Status check_cluster_sums() const {
-    if (!L::kSumsInCluster)
+  Status check_cluster_reduction() const {
+    if (!L::kReducesInCluster)
       return fail(GEMMERY_UNSUPPORTED,
                   "reduction: cluster needs a kernel with no multicast and no ping-pong, whose "
                   "stages can hold a tile's sums");
-    if (split_k_ > gpu::kLargestPortableCluster)
+    if (options_.split_k > gpu::kLargestPortableCluster)
       return fail(GEMMERY_UNSUPPORTED, "split_k: a cluster has at most %d blocks",
                   gpu::kLargestPortableCluster);
     return GEMMERY_OK;
   }
 
-  void share_out(int workers) {
-    if (split_k_ > 1 && reduction_ == kStreamK)
-      schedule().stream(split_k_, workers);
-    else if (split_k_ > 1 && reduction_ == kInCluster)
-      schedule().split_in_clusters(split_k_);
+  void assign_work(int workers) {
+    if (options_.split_k > 1 && reduction_ == kStreamK)
+      schedule().stream(options_.split_k, workers);
+    else if (options_.split_k > 1 && reduction_ == kInCluster)
+      schedule().split_in_clusters(options_.split_k);
     else
-      schedule().split(split_k_, workers);
+      schedule().split(options_.split_k, workers);
   }
 
-  int layers() { return reduction_ == kAtomic ? 1 : split_k_; }
+  int partial_count() { return reduction_ == kAtomic ? 1 : options_.split_k; }
 
-  // Those that the schedule uses.
+  // The bytes of partial sums that the schedule writes.
   int64_t partial_bytes() {
     const TileSchedule& s = schedule();
-    return (s.splits > 1 ? s.unit_tiles * layers() : s.stream_workers) * kTileBytes;
+    return (s.splits > 1 ? s.unit_tiles * partial_count() : s.stream_workers) * kTileBytes;
   }
 
   CacheAdvice cache_advice() {
@@ -202,32 +207,32 @@ class HopperGemm {
                   columns = int64_t(L::kSwap ? p.m : p.n) * L::kRights;
     const int first_wave = smaller(s.workers, s.rows * s.columns);
     CacheAdvice advice;
-    advice.lookahead_steps = ceil_div(lookahead_ * 1024, L::kStageBytes);
+    advice.lookahead_steps = ceil_div(options_.lookahead * 1024, L::kStageBytes);
     advice.left_turns = turn_mask(smaller(s.columns, first_wave / s.band));
     advice.right_turns = turn_mask(smaller(s.band, first_wave));
-    advice.prefetch = pdl_ && !kInGroups;
+    advice.prefetch = options_.pdl && !kInGroups;
     // The larger operand, if no later wave reads it again, should not push the rest out of L2.
-    const bool evicts = evict_first_ && L::kBatching == kSingle;
+    const bool evicts = options_.evict_first && L::kBatching == kSingle;
     advice.evict_left = evicts && rows >= columns && s.columns * s.band <= s.workers;
     advice.evict_right = evicts && columns >= rows && s.rows <= s.band;
-    advice.evict_output = evict_first_ && int64_t(p.m) * p.n * s.members >= kLargeOutput;
+    advice.evict_output = options_.evict_first && int64_t(p.m) * p.n * s.members >= kLargeOutput;
     return advice;
   }
 
-  Status launch_reduction(int layer_count, void* stream) {
+  Status launch_reduction(int count, void* stream) {
     const unsigned blocks =
         schedule().unit_tiles * kTileBytes / L::kWeights / sizeof(float4) / kReduceThreads;
     if constexpr (kInGroups)
-      return GEMMERY_OK;  // never split, and never without a step
+      return GEMMERY_OK;  // Groups are never split, and have K > 0.
     else
-      return gpu::launch(reduce_partials<L>, {blocks, kReduceThreads, stream, pdl_ != 0},
-                         arguments_, layer_count);
+      return gpu::launch(reduce_partials<L>, {blocks, kReduceThreads, stream, options_.pdl != 0},
+                         arguments_, count);
   }
 
   Status encode_maps(typename L::Maps& maps, char* workspace) {
     const Problem<L>& p = job().whole;
-    Stack a = stack(p.a[0], job().a_step), b = stack(p.b[0], job().b_step),
-          c = stack(p.c, job().c_step);
+    MatrixBatch a = as_batch(p.a[0], job().a_step), b = as_batch(p.b[0], job().b_step),
+                c = as_batch(p.c, job().c_step);
     // The groups' own maps are copies of these, pointed elsewhere.
     if constexpr (kInGroups) a.first = b.first = c.first = {workspace, 1, kLineBytes, kLineBytes};
     GEMMERY_TRY(encode_operand_maps<typename L::Right>(maps.right, L::kSwap ? a : b));
@@ -240,7 +245,7 @@ class HopperGemm {
       maps.up = maps.right;
     } else if constexpr (L::kLayer == kGated) {
       using Weights = Either<L::kSwap, typename L::Left, typename L::Right>;
-      GEMMERY_TRY(encode_operand_maps<Weights>(maps.up, stack(p.b[1], 0)));
+      GEMMERY_TRY(encode_operand_maps<Weights>(maps.up, as_batch(p.b[1], 0)));
     }
     maps.c = maps.left.slice;
     if (!arguments_.c_by_tma) return GEMMERY_OK;
@@ -253,38 +258,39 @@ class HopperGemm {
     if (!multiplies_) return launch_reduction(0, call.stream);
 
     arguments_.cache = cache_advice();
-    arguments_.reduction = Reduction(reduction_);
+    arguments_.reduction = reduction_;
     arguments_.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
     arguments_.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
     if (schedule().stream_workers) arguments_.token = fresh_token();
     if constexpr (kRepacks) {
-      GEMMERY_TRY(repack_a_.run(job().whole.a[0], job().a_step, workspace, call.stream, pdl_));
+      GEMMERY_TRY(
+          repack_a_.run(job().whole.a[0], job().a_step, workspace, call.stream, options_.pdl));
       for (int i = 0; i < L::kWeights; ++i)
-        GEMMERY_TRY(repack_b_[i].run(job().whole.b[i], job().b_step, workspace, call.stream, pdl_));
+        GEMMERY_TRY(
+            repack_b_[i].run(job().whole.b[i], job().b_step, workspace, call.stream, options_.pdl));
     }
     typename L::Maps maps = {};
     GEMMERY_TRY(encode_maps(maps, workspace));
     if constexpr (kInGroups) {
-      GEMMERY_TRY(table_.write(job(), maps, workspace, call.stream, pdl_));
+      GEMMERY_TRY(table_.write(job(), maps, workspace, call.stream, options_.pdl));
       arguments_.table = table_.entries(workspace);
     }
 
     const bool split = schedule().splits > 1 && !schedule().clustered;
     gpu::Launch how = launch_shape<L>(schedule().workers, call.stream);
-    how.overlap_previous = pdl_;
-    if (schedule().clustered) how.cluster = split_k_;
+    how.overlap_previous = options_.pdl;
+    if (schedule().clustered) how.cluster = options_.split_k;
     if (split && reduction_ == kAtomic) {
       GEMMERY_TRY_GPU(MemsetAsync(arguments_.partials, 0, partial_bytes(),
                                   static_cast<gpu::Stream>(call.stream)));
       how.overlap_previous = false;  // only a kernel can be overlapped
     }
     GEMMERY_TRY(gpu::launch(gemm_kernel<L>, how, arguments_, maps));
-    return split ? launch_reduction(layers(), call.stream) : GEMMERY_OK;
+    return split ? launch_reduction(partial_count(), call.stream) : GEMMERY_OK;
   }
 
-  // The defaults are those of family.py.
-  int split_k_ = 1, reduction_ = kTwoStage, order_ = 16, pdl_ = 0, lookahead_ = 96,
-      evict_first_ = 0;
+  typename Config::Options options_;
+  Reduction reduction_;
   bool multiplies_ = false;
   Arguments<L> arguments_ = {};
   gpu::Repacking<L, kInBatch> repack_a_, repack_b_[L::kWeights];
@@ -295,4 +301,4 @@ class HopperGemm {
   uint64_t partials_offset_ = 0, flags_offset_ = 0;
 };
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

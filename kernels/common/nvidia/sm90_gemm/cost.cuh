@@ -4,9 +4,9 @@
 
 #include <math.h>
 
-#include "hopper/layout.cuh"
+#include "common/nvidia/sm90_gemm/layout.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 template <class L>
 float estimate_microseconds(const Problem<L>& gemm, const TileSchedule& s, int64_t partial_bytes) {
@@ -15,7 +15,7 @@ float estimate_microseconds(const Problem<L>& gemm, const TileSchedule& s, int64
   constexpr float kL2Rate = L::kClusterSize > 1 ? 7.7e6 : 12e6;
   constexpr float kMemoryRate = 3e6, kPartialRate = 1.5e6;
   constexpr int kSms = 132;
-  // Packed weights are the left operand, and take this share of the room of plain ones.
+  // Packed weights are the left operand, and take this fraction of the space of 16-bit weights.
   constexpr float kWeightShare = float(L::kRightOffset) / (L::kSlabs * L::Left::kSlabBytes);
   const float rows = L::kLefts * smaller<int64_t>(L::kRows, L::kSwap ? gemm.n : gemm.m);
   const float columns = L::kRights * smaller<int64_t>(L::kColumns, L::kSwap ? gemm.m : gemm.n);
@@ -52,4 +52,4 @@ float estimate_microseconds(const Problem<L>& gemm, const TileSchedule& s, int64
   return launch + main_loop + last_store + reduction;
 }
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

@@ -1,9 +1,9 @@
 // A warp's part of a tile moves through its staging buffers in chunks of 16 rows.
 #pragma once
 
-#include "hopper/layout.cuh"
+#include "common/nvidia/sm90_gemm/layout.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 template <class L>
 struct Chunks {
@@ -24,8 +24,8 @@ struct Chunks {
     return L::kSwap ? int2{row, column} : int2{column, row};
   }
 
-  // Calls visit(accumulator, index, own) for a lane's part of a chunk. Those that the chunk before
-  // has too are not its own.
+  // Calls visit(accumulator, index, own) for a lane's part of a chunk. `own` is false for the
+  // columns that overlap the previous chunk.
   template <class Visit>
   __device__ __forceinline__ static void for_each_accumulator(
       typename L::Accumulators& accumulators, int chunk, Visit visit) {
@@ -56,4 +56,4 @@ struct Chunks {
   }
 };
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

@@ -39,7 +39,7 @@ inline Floats widen(Bf16, Words bits) { return Floats(bits << 16); }
 
 inline Floats widen(Fp16, Words bits) { return widen_fp16<Floats>(bits); }
 
-// Both round to nearest, ties to even.
+// Narrowing rounds to nearest, ties to even.
 inline Words narrow(Bf16, Floats value) {
   const Words bits = Words(value);
   return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40;
@@ -79,7 +79,7 @@ inline void store_floats<Fp32>(float* to, int64_t count, Floats value) {
     memcpy(to, &value, count * sizeof(float));
 }
 
-// Op, lane by lane, which the compiler turns back into vectors where it can.
+// Applies Op lane by lane. The compiler vectorises the loop where it can.
 template <class Op, int kCount>
 inline Floats apply_to_lanes(float scale, const Floats* inputs) {
   Floats result;
@@ -91,7 +91,7 @@ inline Floats apply_to_lanes(float scale, const Floats* inputs) {
   return result;
 }
 
-// Out of line, it compiles alike in every kernel, so a row's bits do not depend on which one runs.
+// This function is never inlined, so that every kernel gets the same code and the same bits.
 template <class Activation>
 __attribute__((noinline)) Floats activate(int activation, Floats value) {
   float lanes[kLanes];

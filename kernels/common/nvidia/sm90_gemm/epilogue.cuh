@@ -5,9 +5,9 @@
 // next tile's first steps, while the tensor cores are busy again.
 #pragma once
 
-#include "hopper/layers.cuh"
+#include "common/nvidia/sm90_gemm/layers.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 template <class L>
 class Epilogue {
@@ -25,7 +25,7 @@ class Epilogue {
         staging_(shared.staging(warp)),
         loaded_(shared.chunk_loaded(warp)) {}
 
-  // Starts to fetch what `accept` will need. (row, column) is the warp's first accumulator. For a
+  // Prefetches the Ds that `accept` will need. (row, column) is the warp's first accumulator. For a
   // layer, each `accept` has one `expect` before it, and no other tile has any.
   __device__ __forceinline__ void expect(int member, int row, int column) {
     const auto& problem = arguments_.problem(member);
@@ -43,7 +43,8 @@ class Epilogue {
     }
   }
 
-  // Nothing may be held. After a streamed input's time-out, the results are NaN.
+  // Takes a finished tile. The previous tile's held chunks must all be stored. After a streamed
+  // input's time-out, the results are NaN.
   __device__ __forceinline__ void accept(typename L::Accumulators& accumulators, int member,
                                          int row, int column, bool timed_out) {
     const auto& problem = arguments_.problem(member);
@@ -100,8 +101,8 @@ class Epilogue {
   __device__ const CUtensorMap* map() const { return &arguments_.maps(maps_, member_).c; }
   __device__ bool by_tma() const { return L::kBatching == kGrouped || arguments_.c_by_tma; }
 
-  // Until the warp's first store its staging buffers are free, and in a short kernel there is no
-  // second.
+  // Until the warp's first store its staging buffers are free, and a short kernel has only one
+  // tile.
   __device__ bool stages_residual_early() const { return Bias<L>::kLoadsEarly && member_ < 0; }
 
   __device__ __forceinline__ void apply_layer(typename L::Accumulators& accumulators,
@@ -248,4 +249,4 @@ class Epilogue {
   Bias<L> bias_;
 };
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm

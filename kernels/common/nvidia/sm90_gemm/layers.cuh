@@ -1,20 +1,21 @@
-// What a model's layer does to one warp's accumulators, for any shape and alignment, swapped or
-// not. In each function, (row, column) is the warp's first accumulator.
+// The epilogue of a model's layer: bias, activation, residual and gating. Each works on one warp's
+// accumulators, for any shape and alignment, swapped or not. In each function, (row, column) is the
+// warp's first accumulator.
 //
 // The additions are __fadd_rn, which is never fused with a multiplication. Otherwise the compiler
 // could round differently in each tile, and a row's bits would depend on the kernel that M selects.
 #pragma once
 
-#include "hopper/fusion.cuh"
+#include "common/nvidia/sm90_gemm/fusion.cuh"
 
-namespace gemmery::hopper {
+namespace gemmery::sm90_gemm {
 
 // In a swapped tile a lane holds the bias of its own two rows in each block. Otherwise it holds
 // two of every 64 columns, and shuffles hand them to the lanes that need them.
 template <class L>
 class Bias {
  public:
-  // Whether a warp loads it before it multiplies, so that the epilogue does not wait for it.
+  // With spare registers, the bias is loaded before the main loop, so the epilogue need not wait.
   static constexpr bool kLoadsEarly = L::kHasSpareRegisters;
 
   __device__ __forceinline__ static void prefetch(const Problem<L>& p, int row, int column) {
@@ -71,7 +72,7 @@ class Residual {
 
   __device__ bool present() const { return L::kLayer == kLinear && matrix().data; }
 
-  // Brings it into L2 while the warp multiplies.
+  // Brings the residual into L2 while the warp multiplies.
   __device__ __forceinline__ void prefetch() const {
 #pragma unroll 1
     for (int chunk = 0; chunk < Chunk::kCount; ++chunk)
@@ -79,7 +80,7 @@ class Residual {
     __syncwarp();
   }
 
-  // The staging buffers must be free.
+  // Starts to copy the first chunks. The staging buffers must be free.
   __device__ __forceinline__ void start() const {
 #pragma unroll 1
     for (int chunk = 0; chunk < kAhead; ++chunk) request(chunk);
@@ -120,7 +121,8 @@ class Residual {
     }
   }
 
-  // Past the last chunk it commits an empty group, so that every wait counts alike.
+  // Starts to copy a chunk. Past the last chunk an empty group is committed, so that the count of
+  // pending groups stays the same.
   __device__ __forceinline__ void request(int chunk) const {
     const uint32_t to = buffer(chunk);
     if (chunk < Chunk::kCount && matrix().in_whole_runs(8))
@@ -136,7 +138,7 @@ class Residual {
   uint32_t staging_;
 };
 
-// What lies beyond the matrix is never stored, so it takes the last scales rather than a branch.
+// Applies row and column scales. Indices beyond the matrix are clamped to avoid a branch.
 template <class L>
 __device__ __forceinline__ void scale_lines(typename L::Accumulators& accumulators,
                                             const Problem<L>& p, int row, int column) {
@@ -149,7 +151,7 @@ __device__ __forceinline__ void scale_lines(typename L::Accumulators& accumulato
 }
 
 // A slice of the accumulators at a time passes through one copy of each activation's code, which
-// would otherwise outgrow the instruction cache. In a gated kernel it takes only the gates.
+// would otherwise outgrow the instruction cache. In a gated kernel only the gates are activated.
 //
 // One branch both puts a slice back and takes the next. ptxas would turn a shorter one into
 // predicated moves, and every round would then issue those of all the slices.
@@ -184,4 +186,4 @@ __device__ __forceinline__ void multiply_gates_by_ups(typename L::Accumulators& 
       L::quad(accumulators, quad)[i] *= L::quad(accumulators, L::kQuads + quad)[i];
 }
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm
