@@ -69,7 +69,7 @@ def test_a_problem_added(built):
 
 def test_a_comment_and_then_code_in_a_header(built):
     before = [path.read_bytes() for path in built.libraries()]
-    built.edit("kernels/cpu/vector.hpp", "#pragma once", "// A remark.\n\n#pragma once")
+    built.edit("kernels/common/cpu/vector.hpp", "#pragma once", "// A remark.\n\n#pragma once")
     run, rewritten = rewritten_by(built)
     assert run.did == {"compiled": 2}
     assert all(name.endswith((".so", ".o", ".deps")) for name in rewritten)

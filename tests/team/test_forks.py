@@ -31,7 +31,8 @@ def test_a_fork_has_its_own_names_and_races_the_original(tmp_path, family):
 
     own, original = text_of(tmp_path / "kernels/mine"), text_of(ROOT / "kernels" / family)
     assert f'"{family}/' not in own
-    for namespace in set(re.findall(r"namespace (gemmery::\w+)", original)):
+    assert '"common/nvidia/sm90_gemm/' not in own
+    for namespace in set(re.findall(r"^namespace (gemmery::\w+)", original, re.MULTILINE)):
         assert not re.search(rf"{namespace}\b", own)
 
 
@@ -39,10 +40,17 @@ def test_an_edit_to_a_fork_rebuilds_only_the_fork(project):
     project.gemmery("new", "mine", "--like", "cpu")
     words = ("sweep=mine", "only=*x256x256_4x2", "problems=40x40x40")
     assert project.scons(*words, "kernels").did == {"compiled": 2}
-    project.append("kernels/mine/vector.hpp", "#error the fork's own\n")
+    project.append("kernels/mine/panels.hpp", "#error the fork's own\n")
     run = project.scons(*words, "kernels", succeeds=False)
     assert run.did == {"failed": 1}
     assert [path.stem for path in project.libraries()] == ["gemm_bf16_rcr_cpu_1024x256x256_4x2"]
+
+
+def test_a_fork_that_includes_a_moved_header_is_sent_to_the_changelog(project):
+    project.gemmery("new", "mine", "--like", "elementwise")
+    project.edit("kernels/mine/cpu.hpp", "common/cpu/vector.hpp", "cpu/vector.hpp")
+    run = project.scons("sweep=mine", "only=*_mine_*", "max_kernels=1", "kernels", succeeds=False)
+    assert "cpu/vector.hpp has moved under kernels/common/. CHANGELOG.md" in run.stderr
 
 
 @pytest.mark.exhaustive
@@ -51,6 +59,12 @@ def test_an_edit_to_a_fork_rebuilds_only_the_fork(project):
     [
         ("elementwise", "cpu", "*_fp32_rrr_*_square_to_fp32_*"),
         pytest.param("hopper", "sm_90a", "*_128x208x64_*_c1x1_*", marks=pytest.mark.needs("nvcc")),
+        pytest.param(
+            "hopper_quantized",
+            "sm_90a",
+            "*int4_g128_linear_bf16*_16x128_s8_w2",
+            marks=pytest.mark.needs("nvcc"),
+        ),
         pytest.param("tile", "sm_80", "*_128x64x32_*", marks=pytest.mark.needs("nvcc")),
     ],
 )

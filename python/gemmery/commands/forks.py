@@ -14,6 +14,8 @@ from gemmery.locations import DATA, search_path
 
 # Up to the opening quote of the first string in a family's `spell`.
 _SPELLING = r'((?:def spell\(|spell=lambda )(?:[^"]|""".*?""")*"(?!"))'
+# Two families share all of this kernel but its main loop. A fork gets a copy, so it can edit all.
+_SM90_GEMM = "common/nvidia/sm90_gemm/"
 
 
 def shipped_families() -> list[str]:
@@ -29,6 +31,16 @@ def fork_files(workspace: Path, name: str, original: str) -> dict[str, str]:
         for path in sorted(folder.rglob("*.*"))
         if path.is_file() and "__pycache__" not in path.parts
     }
+    if _SM90_GEMM in texts["kernel.hpp.j2"]:
+        shared = {
+            path.name: path.read_text()
+            for root in roots[::-1]
+            for path in (root / _SM90_GEMM).glob("*")
+        }
+        texts = {
+            path: text.replace(f'"{_SM90_GEMM}', f'"{original}/')
+            for path, text in (shared | texts).items()
+        }
     # A release links both, and the linker keeps only one inline function of each name.
     namespaces = set(re.findall(r"^namespace gemmery::(\w+)", "\n".join(texts.values()), re.M))
     files = {}

@@ -14,6 +14,11 @@ _MISSING_FILE = re.compile(
     # The assemblers' .incbin and .include.
     r"|Error: (?:file not found: (.+)|can't open (.+) for reading)|Could not find \w+ file '(.+)'"
 )
+_MOVED_HEADER = re.compile(r"cpu/vector\.hpp|hopper/(ptx|ring|gemm)\.cuh")
+_UPGRADE_ADVICE = (
+    "{} has moved under kernels/common/. CHANGELOG.md has the command that updates this family, "
+    'under "Forks of shipped families".'
+)
 
 
 def errors_in(log: str) -> list[str]:
@@ -26,7 +31,9 @@ def errors_in(log: str) -> list[str]:
             keeping = kind in ("error", "fatal") or (keeping and kind == "note")
         if keeping:
             kept.append(line)
-    return kept[:_MOST_LINES] or lines[-_MOST_LINES:]
+    moved = [name for name in missing_headers(log) if _MOVED_HEADER.fullmatch(name)]
+    advice = [_UPGRADE_ADVICE.format(name) for name in moved[:1]]
+    return (kept[:_MOST_LINES] or lines[-_MOST_LINES:]) + advice
 
 
 def warnings_in(log: str) -> list[str]:
