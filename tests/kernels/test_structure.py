@@ -5,7 +5,7 @@ import re
 import pytest
 
 from gemmery.authoring import Parameter
-from gemmery.codegen.rendering import environment
+from gemmery.codegen.jinja import environment
 from gemmery.families import Families
 from gemmery.locations import SHIPPED_FAMILIES
 from support import ROOT, output_of
