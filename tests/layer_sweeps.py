@@ -11,7 +11,7 @@ from gemmery.results.files import RESULT_COLUMNS, to_csv
 from gemmery.runtime.dtypes import limits_of, numpy_type
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.variants import read_variants
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -105,7 +105,7 @@ def make_up_results(path, times):
     """`times` has each library's at M = 16 and at M = 4096."""
     rows = [
         {"kernel": library.stem, "sizes": f"{m}x64x64", "latency_ms": ms, "status": "ok"}
-        | {"cost": 1, "library_sha256": read_sealed(library).sha256, "format": 1}
+        | {"cost": 1, "library_sha256": read_intact(library).sha256, "format": 1}
         for library, its in times.items()
         for m, ms in zip((16, 4096), its, strict=True)
     ]

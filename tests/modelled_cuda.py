@@ -6,14 +6,14 @@ import shutil
 from pathlib import Path
 
 from gemmery.toolchains.nvcc import find_nvcc
-from gemmery.toolchains.toolchain import ask
+from gemmery.toolchains.toolchain import program_output
 from support import ROOT, output_of
 
 SONAME = "libcudart.so.0"  # It differs from a real runtime's, which a test may have loaded.
 
 
 def real_headers():
-    plan = ask(find_nvcc(), "--dryrun", "-x", "cu", "-E", os.devnull)
+    plan = program_output(find_nvcc(), "--dryrun", "-x", "cu", "-E", os.devnull)
     return Path(re.findall(r'^#\$ INCLUDES="-I([^"]+)"', plan, re.MULTILINE)[0]).resolve()
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 
 ROOT = Path(__file__).parents[1]
 KINDS = [(dtype, layout) for dtype in ("fp16", "bf16") for layout in ("rcr", "rrr", "crr", "ccr")]
@@ -116,7 +116,7 @@ class Project:
             cells |= {
                 "latency_ms": 1,
                 "cost": 1,
-                "library_sha256": read_sealed(path).sha256,
+                "library_sha256": read_intact(path).sha256,
                 "format": 1,
             }
             lines.append(",".join(str(cells.get(column, "")) for column in columns.split(",")))

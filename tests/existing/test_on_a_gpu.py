@@ -7,7 +7,7 @@ import pytest
 
 from existing.scaling import Scaling, X, Y
 from gemmery import UnsupportedError
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 from support import ROOT, Project, shared_file
 from workbench import Workbench
 
@@ -61,7 +61,7 @@ def test_static_shared_memory_that_ptxas_refuses_is_no_failure(tmp_path):
     bench = Workbench(tmp_path, "sm_90a")
     variables = {"sweep": str(HERE / "volume.yaml"), "only": "*_60000"}
     assert bench.build(**variables) == "compiled"
-    assert b"shared_memory: its static arrays need 240000" in read_sealed(*bench.paths).content
+    assert b"shared_memory: its static arrays need 240000" in read_intact(*bench.paths).content
     assert "volume.cu" in bench.paths[0].with_suffix(".deps").read_text()
     assert bench.build(**variables) == ""
 

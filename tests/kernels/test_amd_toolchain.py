@@ -11,7 +11,7 @@ from gemmery.archs import arch_named
 from gemmery.toolchains import hip
 from gemmery.toolchains.disassembly import disassemble
 from gemmery.toolchains.discovery import toolchain_for
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 from support import ROOT, Project, integers, output_of
 from variant_sweeps import NARROW, SWEEPS_WITHOUT_AMD_KERNELS, TILE
 
@@ -45,7 +45,7 @@ def test_the_shipped_kernels_load_use_mfma_and_spill_nothing(tmp_path, arch):
     assert len(project.libraries()) == 8
     for path in project.libraries():
         assert gemmery.load(path).kernels == (path.stem,)
-        code, resources = machine_code(path, arch), read_sealed(path).resources
+        code, resources = machine_code(path, arch), read_intact(path).resources
         assert set(re.findall(r"v_mfma_f32_(\w+)", code)) == {INSTRUCTIONS[arch][path.stem[-8:]]}
         assert "global_load_dwordx4" in code
         assert not re.search(r"scratch_|buffer_(load|store)", code)
@@ -64,7 +64,7 @@ def test_no_kernel_of_any_shipped_sweep_spills(tmp_path, arch, sweep):
         pytest.skip("it has no AMD kernels")
     project = Project(tmp_path / "project", arch)
     project.scons(f"sweep={sweep}", "kernels")
-    spills = {path.stem: read_sealed(path).resources.spill_bytes for path in project.libraries()}
+    spills = {path.stem: read_intact(path).resources.spill_bytes for path in project.libraries()}
     assert set(spills.values()) == {0}, spills
 
 
@@ -86,7 +86,7 @@ def test_a_shallow_warp_tile_keeps_its_loads_in_registers(built):
     built.write_sweep(TILE | NARROW | {"warp_tile_k": 16}, name="shallow")
     built.scons("sweep=shallow", "kernels")
     [path] = built.libraries("*16x16x16")
-    assert read_sealed(path).resources.spill_bytes == 0
+    assert read_intact(path).resources.spill_bytes == 0
 
 
 def test_without_the_gpu_bench_and_calls_say_why(built):
@@ -113,7 +113,7 @@ def test_blocks_per_unit_gets_its_own_file_and_a_release_links(built):
         assert built.scons("sweep=t", "kernels").did == {"compiled": 1}
     [loose], [tight] = built.libraries("*fp16*"), built.libraries("k_block_per_cu_4/*")
     assert loose.name == tight.name
-    assert read_sealed(tight).resources.registers <= 128 < read_sealed(loose).resources.registers
+    assert read_intact(tight).resources.registers <= 128 < read_intact(loose).resources.registers
 
     built.make_up_results("t", [tight])
     built.scons("sweep=t", "package")

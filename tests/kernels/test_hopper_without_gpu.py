@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import gemmery
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 from real_toolchains import toolchain
 from support import Project, integers, output_of
 from variant_sweeps import TILE, write_variant_sweeps
@@ -38,8 +38,8 @@ def test_libraries_are_small_spill_nothing_and_load_with_no_driver(built):
     assert len(built.libraries()) == 2
     for path in built.libraries():
         assert path.stat().st_size < 200_000
-        assert read_sealed(path).resources.spill_bytes == 0
-        assert not read_sealed(path).resources.compiler_note
+        assert read_intact(path).resources.spill_bytes == 0
+        assert not read_intact(path).resources.compiler_note
         assert gemmery.load(path).kernels == (path.stem,)
 
 
@@ -57,7 +57,7 @@ def test_other_layouts_and_schedules_compile(built):
     run = built.scons("sweep=t", "kernels")
     assert run.did == {"compiled": 1}
     [path] = built.libraries("gemm_fp16_crr*")
-    assert not read_sealed(path).resources.compiler_note
+    assert not read_intact(path).resources.compiler_note
     built.scons("sweep=t", "-c")
 
 
@@ -71,9 +71,9 @@ def test_variants_and_the_tile_family_compile(built):
     assert run.did == {"compiled": 3}
     assert "warning" not in run.output
     for path in built.folder.glob("variants/*/kernels/*.so"):
-        assert not read_sealed(path).resources.compiler_note
+        assert not read_intact(path).resources.compiler_note
         # With block scales, two words spill once for each tile.
-        assert read_sealed(path).resources.spill_bytes <= 8 * ("scales_block" in path.name)
+        assert read_intact(path).resources.spill_bytes <= 8 * ("scales_block" in path.name)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_an_older_ptxas_does_not_serialise_wgmma(tmp_path, toolkit):
     project = hopper_project(tmp_path / "p")
     project.environment["NVCC"] = str(toolchain(toolkit) / "bin/nvcc")
     project.scons("kernels", "only=*swap")
-    assert not read_sealed(*project.libraries()).resources.compiler_note
+    assert not read_intact(*project.libraries()).resources.compiler_note
 
 
 def test_bench_says_why_it_cannot_run(built):

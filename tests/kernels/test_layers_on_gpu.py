@@ -11,7 +11,7 @@ import pytest
 
 import gemmery
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 from layer_sweeps import (
     ACTIVATIONS,
     HOPPER_LAYERS,
@@ -71,7 +71,7 @@ def test_right_on_every_trial(built, name):
 
 
 def test_no_kernel_has_its_wgmmas_serialised(built):
-    notes = {name: read_sealed(path).resources.compiler_note for name, path in built.paths.items()}
+    notes = {name: read_intact(path).resources.compiler_note for name, path in built.paths.items()}
     assert not any(notes.values()), notes
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import gemmery
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 from real_toolchains import toolchain
 from support import ROOT, Project, integers, output_of
 from variant_sweeps import SWEEPS_WITHOUT_AMD_KERNELS, TILE
@@ -49,7 +49,7 @@ def build_one(project, space):
     project.write_sweep(space)
     assert "warning" not in project.scons("kernels").output
     [library] = project.libraries()
-    assert read_sealed(library).resources.spill_bytes == 0
+    assert read_intact(library).resources.spill_bytes == 0
     return library
 
 

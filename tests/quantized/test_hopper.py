@@ -12,7 +12,7 @@ from gemmery.operations.quantized.samples import Sample
 from gemmery.quantization import weights
 from gemmery.quantization.formats import FORMATS
 from gemmery.runtime.dtypes import numpy_type
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 from layer_sweeps import normal
 from sanitizing import assert_clean
 from support import ROOT, Project, output_of
@@ -52,7 +52,7 @@ def test_each_weight_reaches_its_place_in_the_registers(tmp_path):
 def test_no_kernel_spills_or_is_serialised(tmp_path, only):
     project = Project(tmp_path, "sm_90a")
     project.scons("sweep=quantized", f"only={only}", "kernels", "-j2")
-    resources = {path.stem: read_sealed(path).resources for path in project.libraries()}
+    resources = {path.stem: read_intact(path).resources for path in project.libraries()}
     assert {(r.spill_bytes, r.compiler_note) for r in resources.values()} == {(0, None)}, resources
 
 

@@ -8,7 +8,7 @@ import pytest
 from gemmery.errors import BuildError, InputError
 from gemmery.pipeline import package
 from gemmery.toolchains.diagnostics import errors_in
-from gemmery.toolchains.flag_steps import place_flags
+from gemmery.toolchains.flag_steps import split_by_step
 from gemmery.toolchains.nvcc import read_resources
 from support import output_of
 from workbench import Workbench, value_of
@@ -220,7 +220,7 @@ def test_shared_libraries_that_cannot_go_together_are_refused(bench):
 
 def test_each_flag_goes_to_its_step():
     flags = "-DX -Wl,-z,now -Xlinker=--gc-sections -Xcompiler -fopenmp,-Wall -lcublas -lineinfo"
-    placed = place_flags(shlex.split(flags))
+    placed = split_by_step(shlex.split(flags))
     assert shlex.join(placed.compile) == "-DX -Xcompiler -fopenmp,-Wall -lineinfo"
     assert shlex.join(placed.link) == (
         "-Xlinker -z -Xlinker now -Xlinker --gc-sections -fopenmp -lcublas"

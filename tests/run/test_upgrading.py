@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 from real_toolchains import toolchain
 from support import ROOT, Run
 
@@ -136,5 +136,5 @@ def test_serialised_wgmma_is_said_once_and_kept(today):
     run = today.run("-m", "SCons", *arguments, NVCC=nvcc)
     assert run.stderr.count("wgmma") == 1
     libraries = (today.workspace / "older/sm_90a/kernels").glob("*.so")
-    notes = [read_sealed(path).resources.compiler_note for path in libraries]
+    notes = [read_intact(path).resources.compiler_note for path in libraries]
     assert notes == ["ptxas serialised its wgmma instructions (C7515)"] * 2

@@ -13,7 +13,7 @@ from gemmery.progress import Progress
 from gemmery.sweep import expansion
 from gemmery.sweep.documents import read_document
 from gemmery.sweep.sweeps import find_sweep, read_sweep
-from gemmery.toolchains.flags import anchored
+from gemmery.toolchains.flags import with_absolute_paths
 from support import ROOT
 
 CPU = arch_named("cpu")
@@ -92,7 +92,7 @@ def test_joined_sweeps_keep_their_flags_apart(tmp_path):
 def test_only_paths_are_anchored(tmp_path):
     (tmp_path / "more").write_text("--include-path=b -isystem /c")
     kept = ("-lineinfo", "-Xptxas", "-Ix", "-D", "F=x.a", "-include", "cstdint")
-    assert anchored(["-La", "@more", *kept], tmp_path) == (
+    assert with_absolute_paths(["-La", "@more", *kept], tmp_path) == (
         "-L", f"{tmp_path}/a", "-I", f"{tmp_path}/b", "-isystem", "/c", *kept,
     )  # fmt: skip
 

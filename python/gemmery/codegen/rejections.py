@@ -16,7 +16,7 @@ _REFUSALS = (
 )
 
 
-def as_declining(header: str, log: str) -> tuple[str, tuple[str, ...]] | None:
+def declining_stub(header: str, log: str) -> tuple[str, tuple[str, ...]] | None:
     """The text and the further flags to compile with, if the log has such a refusal."""
     for pattern, flags in _REFUSALS if _MACRO in header else ():
         if found := re.search(pattern, log):

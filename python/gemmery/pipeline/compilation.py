@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmery.codegen.c_types import with_probe, with_types
-from gemmery.codegen.rejections import as_declining
+from gemmery.codegen.rejections import declining_stub
 from gemmery.codegen.sources import SourceTree, with_real_path
 from gemmery.errors import InputError
 from gemmery.files import digest
@@ -19,14 +19,14 @@ from gemmery.progress import Progress
 from gemmery.toolchains.cache import Cache, CacheEntry
 from gemmery.toolchains.dependencies import Dependencies, FileView
 from gemmery.toolchains.diagnostics import missing_headers
-from gemmery.toolchains.flag_steps import PlacedFlags, place_flags
-from gemmery.toolchains.flags import anchored
+from gemmery.toolchains.flag_steps import FlagsByStep, split_by_step
+from gemmery.toolchains.flags import with_absolute_paths
 from gemmery.toolchains.inputs import thin_members
 from gemmery.toolchains.machine_code import shares_memory
 from gemmery.toolchains.scratch import SENT, Compiled
 from gemmery.toolchains.symbols import public_symbols
 from gemmery.toolchains.toolchain import KERNELS, CompileRequest, Toolchain, has_c_part
-from gemmery.toolchains.trailer import seal
+from gemmery.toolchains.trailer import with_trailer
 
 _MOST_TRIES = 3
 _IN_TURN = "GEMMERY_IN_TURN"  # makes the calls to an existing kernel take turns
@@ -65,10 +65,10 @@ class Compilation:
         self.cache = Cache(cache_folder)
         self.reads_cache = self.writes_cache = True
         try:
-            self.common_flags = anchored(settings.flags, Path())
+            self.common_flags = with_absolute_paths(settings.flags, Path())
         except InputError as error:
             raise InputError(f"flags=: {error}") from None
-        self.placed = functools.cache(lambda own: place_flags((*own, *self.common_flags)))
+        self.placed = functools.cache(lambda own: split_by_step((*own, *self.common_flags)))
         self._changes: dict[tuple[str, tuple[str, ...]], list[str]] = {}
         self._views: dict[tuple[str, ...], FileView] = {}
         self._found_needed: set[str] = set()  # files that no plain #include leads to
@@ -78,7 +78,7 @@ class Compilation:
     def toolchain(self) -> Toolchain:
         return self._site.toolchain()
 
-    def view(self, flags: PlacedFlags) -> FileView:
+    def view(self, flags: FlagsByStep) -> FileView:
         return FileView({KERNELS: self._roots} | {n: [path] for n, path in flags.mounts.items()})
 
     def bare_request(self, unit: Unit) -> CompileRequest:
@@ -159,7 +159,7 @@ class Compilation:
             log = self._compile_settled(replace(unit, text=probe)).log
             typed = replace(unit, text=with_types(unit.text, log))
         compiled = self._compile_settled(typed)
-        if compiled.dependencies is None and (declining := as_declining(unit.text, compiled.log)):
+        if compiled.dependencies is None and (declining := declining_stub(unit.text, compiled.log)):
             text, more = declining
             compiled = self._compile_settled(replace(unit, text=text, flags=(*unit.flags, *more)))
         elif (
@@ -177,7 +177,7 @@ class Compilation:
         # A shared library is no part of these bytes, but a measurement is of it too.
         hashes = (compiled.dependencies.files.get(name) for name in compiled.linked)
         resources = self.toolchain.read_resources(log)
-        library = compiled.library and seal(compiled.library, resources, [*filter(None, hashes)])
+        library = compiled.library and with_trailer(compiled.library, resources, hashes)
         entry = CacheEntry(compiled.dependencies.text, compiled.object_file, library)
         self.share(unit, entry)
         return Outcome(entry, log)
@@ -203,7 +203,7 @@ class Compilation:
                 also_here = tuple(sorted(n for n in files if posixpath.normpath(n) in ours))
                 dependencies = replace(compiled.dependencies, files=files, also_here=also_here)
                 compiled = replace(compiled, dependencies=dependencies)
-                differing = [*dependencies.changes_here(self.view(flags)), *compiled.unsettled]
+                differing = [*dependencies.changes_here(self.view(flags)), *compiled.modified]
             view = self.view(flags)
             lacking = {
                 view.normalized(name)

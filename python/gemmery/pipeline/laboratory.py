@@ -21,7 +21,7 @@ from gemmery.results.journal import Journal
 from gemmery.results.measurement import FAILURES
 from gemmery.search.strategy import History, Try
 from gemmery.sweep.expansion import Kernel
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 
 _SAMPLES_IN_A_SCREEN = 4  # two to verify, and two to time
 _TRIALS_SHARE = 0.5  # the winners' trials take up to this much of the final rounds' time
@@ -49,7 +49,7 @@ class BuildLaboratory:
 
     def _make(self, unit: Unit, library: Path) -> None:
         libraries = self._steps.libraries
-        if libraries.changes(unit, library.with_suffix(RECORD)) or not read_sealed(library):
+        if libraries.changes(unit, library.with_suffix(RECORD)) or not read_intact(library):
             library.unlink(missing_ok=True)
             libraries.make(unit, library)
 

@@ -18,7 +18,7 @@ from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.cache import CacheEntry, id_of
 from gemmery.toolchains.dependencies import Dependencies
 from gemmery.toolchains.diagnostics import errors_in, warnings_in
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 
 # Beside a library: its object, the files that they were made from, and the log of a failure.
 OBJECT, RECORD, LOG = ".o", ".deps", ".log"
@@ -58,8 +58,8 @@ class Libraries:
 
     def views(self, kernel: Kernel) -> list[str]:
         """A note on each argument that an existing kernel reads as another type than its dtype."""
-        sealed = read_sealed(self._selection.kernel_file(kernel, ".so"))
-        notes = re.findall(VIEW_MARK.encode() + rb"([^\0]+)", sealed.content if sealed else b"")
+        intact = read_intact(self._selection.kernel_file(kernel, ".so"))
+        notes = re.findall(VIEW_MARK.encode() + rb"([^\0]+)", intact.content if intact else b"")
         return sorted(note.decode(errors="replace") for note in notes)
 
     def changes(self, unit: Unit, record: Path, *, same_source: bool = True) -> list[str]:
@@ -103,7 +103,7 @@ class Libraries:
         self.count(unit, "cached" if outcome.is_cached else "compiled")
         for warning in warnings_in(outcome.log):
             self._progress.note_once(warning, key=re.sub(r"\w*gemm\w*", "", warning))
-        if (sealed := read_sealed(library)) and (note := sealed.resources.compiler_note):
+        if (intact := read_intact(library)) and (note := intact.resources.compiler_note):
             self._progress.note_once(
                 f"{unit.kernel}: {note}. The column compiler_note marks each such kernel.", key=note
             )
@@ -141,14 +141,14 @@ class Libraries:
 
     def built(self, kernel: Kernel) -> Built:
         path = self._selection.kernel_file(kernel, ".so")
-        sealed = read_sealed(path)
-        if sealed is None:
+        intact = read_intact(path)
+        if intact is None:
             return Built(kernel, path, error=self.errors.get(path, "its library is damaged"))
-        resources = sealed.resources
+        resources = intact.resources
         if resources.shared_bytes is not None:
             dynamic = kernel.family.dynamic_shared_bytes(kernel.point)
             resources = replace(resources, shared_bytes=resources.shared_bytes + dynamic)
-        return Built(kernel, path, sealed.sha256, resources)
+        return Built(kernel, path, intact.sha256, resources)
 
     def write_compile_commands(self, path: Path, kernel_roots: list[Path]) -> None:
         toolchain, entries = self._compilation.toolchain, []

@@ -18,7 +18,7 @@ from gemmery.pipeline.comparison import earlier_results, races_file, untimed_com
 from gemmery.pipeline.steps import Steps
 from gemmery.results.files import RESULT_COLUMNS, read_rows
 from gemmery.results.measurement import Status
-from gemmery.toolchains.trailer import read_sealed
+from gemmery.toolchains.trailer import read_intact
 
 _Side = dict[tuple[str, str], Candidate]  # by kernel and options
 
@@ -72,7 +72,7 @@ class _Libraries:
         )
         folder = self._earlier.parent.parent / "kernels"
         for path in (*own, *self._earlier_files.get(kernel, ())):
-            if (sealed := read_sealed(path)) and sealed.sha256 == self._measured[kernel]:
+            if (intact := read_intact(path)) and intact.sha256 == self._measured[kernel]:
                 return path
         raise BuildError(
             f"{folder} lacks the {kernel}.so that {self._earlier} measured; build there again, "

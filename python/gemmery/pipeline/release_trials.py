@@ -13,7 +13,7 @@ from gemmery.contracts.limits import Limits
 from gemmery.errors import BuildError
 from gemmery.pipeline.steps import Steps
 from gemmery.release.checks import check_release, required_trials
-from gemmery.release.selection import Shipped, Table
+from gemmery.release.selection import CandidateKey, Table
 from gemmery.results.measurement import Measurement, Status
 
 
@@ -42,8 +42,8 @@ class Vetting:
                 self.steps.progress.note(f"{table.operation.name} is verified for {limits}.")
 
     def _verdicts(
-        self, table: Table, scope: Scope, shipped: Sequence[Shipped]
-    ) -> dict[Shipped, Measurement]:
+        self, table: Table, scope: Scope, shipped: Sequence[CandidateKey]
+    ) -> dict[CandidateKey, Measurement]:
         keys = {(name, o): (self.libraries[name].sha256, o) for name, o in shipped}
         if self.supervisor:
             candidates = {key: Candidate(self.libraries[n].path, o) for (n, o), key in keys.items()}

@@ -35,18 +35,18 @@ class Origin(Enum):
     USER = auto()
     STANDARD = auto()
     INSTALLED = auto()
-    MACHINERY = auto()  # the import system, a compiler or the pipeline, which read for themselves
+    TOOLING = auto()  # the import system, a compiler or the pipeline, which read for themselves
 
 
 @functools.cache
 def origin_of(file: str) -> Origin:
     path = Path(file)
     if file.startswith("<"):
-        return Origin.MACHINERY if "importlib._" in file else Origin.STANDARD
+        return Origin.TOOLING if "importlib._" in file else Origin.STANDARD
     if path.is_relative_to(PACKAGE):
-        return Origin.INSTALLED if path.is_relative_to(PACKAGE / "runtime") else Origin.MACHINERY
+        return Origin.INSTALLED if path.is_relative_to(PACKAGE / "runtime") else Origin.TOOLING
     if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
-        return Origin.INSTALLED if _COMPILERS.isdisjoint(path.parts) else Origin.MACHINERY
+        return Origin.INSTALLED if _COMPILERS.isdisjoint(path.parts) else Origin.TOOLING
     return Origin.STANDARD if path.is_relative_to(_STANDARD_LIBRARY) else Origin.USER
 
 
@@ -59,7 +59,7 @@ def file_of(frame: FrameType) -> str:
 def origin_of_frame(frame: FrameType) -> Origin:
     module = str(frame.f_globals.get("__name__"))
     if module in pipeline_modules:
-        return Origin.MACHINERY
+        return Origin.TOOLING
     return Origin.USER if module.startswith("gemmery_plugin_") else origin_of(file_of(frame))
 
 
@@ -100,43 +100,43 @@ def with_own_variables(reads: Reads) -> dict[str, str]:
     return {name: state_of(name) if name.startswith(VARIABLE) else x for name, x in reads.items()}
 
 
-class _Watch:
+class _Recorder:
     def __init__(self) -> None:
         self.reads: dict[str, str] | None = None
         self.on_read: Callable[[Reads], None] = lambda reads: None
         self.written: set[str] = set()
 
 
-_watch = _Watch()
+_recorder = _Recorder()
 
 
 def record_into(reads: dict[str, str], on_read: Callable[[Reads], None]) -> None:
     """From now on. `on_read` is given all the reads whenever there is a new one."""
     _install()
-    _watch.reads, _watch.on_read = reads, on_read
+    _recorder.reads, _recorder.on_read = reads, on_read
 
 
 @contextmanager
 def recorded() -> Iterator[Reads]:
-    before = _watch.reads, _watch.on_read
+    before = _recorder.reads, _recorder.on_read
     reads: dict[str, str] = {}
     record_into(reads, lambda reads: None)
     try:
         yield reads
     finally:
-        _watch.reads, _watch.on_read = before
+        _recorder.reads, _recorder.on_read = before
 
 
 def note(name: str, state: str | None = None) -> None:
-    if _watch.reads is not None and name not in _watch.reads:
-        _watch.reads[name] = state or state_of(name)
-        _watch.on_read(_watch.reads)
+    if _recorder.reads is not None and name not in _recorder.reads:
+        _recorder.reads[name] = state or state_of(name)
+        _recorder.on_read(_recorder.reads)
 
 
 def note_path(kind: str, path: str | bytes | os.PathLike[Any]) -> None:
     """A path in the workspace is kept relative to it, so that the workspace can be moved."""
     whole = Path(os.fsdecode(path)).absolute()
-    if not str(whole).startswith(_NOT_DATA) and str(whole) not in _watch.written:
+    if not str(whole).startswith(_NOT_DATA) and str(whole) not in _recorder.written:
         here = Path.cwd()
         note(f"{kind}{whole.relative_to(here) if whole.is_relative_to(here) else whole}")
 
@@ -153,15 +153,15 @@ _EVENTS = {
 }  # fmt: skip
 
 
-def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or _watch.reads is None:
+def _audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in _EVENTS or _recorder.reads is None:
         return
     if not _is_for_user(sys._getframe().f_back, Origin.STANDARD, Origin.INSTALLED):
         return
     named = arguments[1] if event == "subprocess.Popen" else arguments[:1]
     for path in (each for each in named if isinstance(each, str | bytes | os.PathLike)):
         if event == "open" and arguments[2] & (os.O_TRUNC | os.O_EXCL | os.O_APPEND):
-            _watch.written.add(str(Path(os.fsdecode(path)).absolute()))
+            _recorder.written.add(str(Path(os.fsdecode(path)).absolute()))
         else:
             note_path(_EVENTS[event], path)
 
@@ -174,7 +174,7 @@ def _watched_stat(path: Any, **options: Any) -> os.stat_result:
     try:
         return _stat(path, **options)
     except FileNotFoundError:
-        if _watch.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
+        if _recorder.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
             note_path(FILE, path)
         raise
 
@@ -182,7 +182,7 @@ def _watched_stat(path: Any, **options: Any) -> os.stat_result:
 @functools.cache
 def _install() -> None:
     """Python has audit events for opening files, and none for `stat` or the environment."""
-    sys.addaudithook(_hear)
+    sys.addaudithook(_audit_hook)
     for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         functions.update({_watched_stat} if _stat in functions else ())
     os.stat = _watched_stat
@@ -191,12 +191,12 @@ def _install() -> None:
 
     def watched_get(self: object, key: str | bytes) -> Any:
         # Libraries read dozens of variables that only tune them, so those do not count.
-        if _watch.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
+        if _recorder.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
             note(VARIABLE + os.fsdecode(key))
         return get(self, key)
 
     def watched_iterate(self: object) -> Any:
-        if _watch.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
+        if _recorder.reads is not None and _is_for_user(sys._getframe().f_back, Origin.STANDARD):
             note(_ALL_VARIABLES)
         return iterate(self)
 

@@ -11,15 +11,15 @@ from gemmery.bench.verification.trials import AT_START, INTEGERS, RANDOM, Scope,
 from gemmery.bench.worker import Bench
 from gemmery.contracts.cases import Case
 from gemmery.release.dispatch import as_dispatch_sees
-from gemmery.release.selection import Shipped, Table, fastest
+from gemmery.release.selection import CandidateKey, Table, fastest
 from gemmery.runtime.abi import Binary
 
 
-def required_trials(table: Table) -> dict[Scope, list[Shipped]]:
+def required_trials(table: Table) -> dict[Scope, list[CandidateKey]]:
     """Dispatch may give a kernel larger problems than those that it won. So each is also tried on
     the tuned problems that reach furthest in each size, and a user's kernel far beyond those.
     """
-    required: dict[Scope, set[Shipped]] = defaultdict(set)
+    required: dict[Scope, set[CandidateKey]] = defaultdict(set)
     required[Scope(table.dtype, table.layout)] = set(table.candidates)
     for case in table.timings:
         required[Scope.of(case)].add(table.winner(case))
@@ -47,29 +47,29 @@ class Fault:
     detail: str
     table: int  # its position
     scope: Scope
-    culprit: Shipped | None = None  # None where dispatch is at fault, rather than a kernel
+    culprit: CandidateKey | None = None  # None where dispatch is at fault, rather than a kernel
 
 
 def check_release(bench: Bench, library: Path, tables: Sequence[Table]) -> Fault | None:
     """It runs in a worker."""
     binary = Binary(str(library))
     # Some problems look alike from a call, such as groups whose rows differ only on the device.
-    winners: dict[object, list[Shipped]] = defaultdict(list)
+    winners: dict[object, list[CandidateKey]] = defaultdict(list)
     for table in tables:
         for case in table.timings:
-            winners[_look_of(table, case)].append(table.winner(case))
+            winners[_dispatch_key(table, case)].append(table.winner(case))
     for index, table in enumerate(tables):
         scope = Scope(table.dtype, table.layout)
         for detail, culprit in _on_edge_cases(bench, binary, table, scope):
             return Fault(detail, index, scope, culprit)
         for case in table.timings:
-            allowed = winners[_look_of(table, case)]
+            allowed = winners[_dispatch_key(table, case)]
             for detail, culprit in _on_a_tuned_problem(bench, binary, table, case, allowed):
                 return Fault(detail, index, Scope.of(case), culprit)
     return None
 
 
-def _look_of(table: Table, case: Case) -> object:
+def _dispatch_key(table: Table, case: Case) -> object:
     """The stride of an extent of 1 means nothing."""
     views, setting = as_dispatch_sees(table, case)
     geometry = (
@@ -79,7 +79,7 @@ def _look_of(table: Table, case: Case) -> object:
     return table.operation.name, setting, *geometry
 
 
-_Faults = Iterator[tuple[str, Shipped | None]]
+_Faults = Iterator[tuple[str, CandidateKey | None]]
 
 
 def _faults_of(records: Sequence[Record]) -> _Faults:
@@ -108,7 +108,7 @@ def _on_edge_cases(bench: Bench, binary: Binary, table: Table, scope: Scope) -> 
 
 
 def _on_a_tuned_problem(
-    bench: Bench, binary: Binary, table: Table, case: Case, winners: Sequence[Shipped]
+    bench: Bench, binary: Binary, table: Table, case: Case, winners: Sequence[CandidateKey]
 ) -> _Faults:
     recipe = INTEGERS if table.operation.checker.is_exact(case, INTEGERS.init) else RANDOM
     record = Record(binary)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gemmery.codegen.sources import SourceTree
 from gemmery.toolchains.dependencies import FileView
-from gemmery.toolchains.flag_steps import PlacedFlags
+from gemmery.toolchains.flag_steps import FlagsByStep
 from gemmery.toolchains.flags import FILE_OPTIONS, options_in
 from gemmery.toolchains.toolchain import KERNELS, Toolchain, has_c_part
 
@@ -15,7 +15,7 @@ _SECOND_LINE = "// That command builds this file into a library with the C ABI b
 
 
 def exported_source(
-    name: str, header: str, flags: PlacedFlags, view: FileView, toolchain: Toolchain
+    name: str, header: str, flags: FlagsByStep, view: FileView, toolchain: Toolchain
 ) -> str:
     """Headers from -I folders are pasted in too. Those of -isystem stay where they are."""
     own = [folder for folder, option in flags.searched.items() if option in ("-I", "-iquote")]

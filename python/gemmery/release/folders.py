@@ -84,16 +84,16 @@ def _link_users_files(release: Path, new: Path) -> None:
     own = own_files(release)
     own_folders = {parent for path in own for parent in path.parents}
     for path in release.rglob("*"):
-        twin = new / path.relative_to(release)
-        if path in own or path in own_folders or (twin.exists() and (path.is_dir() or not own)):
+        copy = new / path.relative_to(release)
+        if path in own or path in own_folders or (copy.exists() and (path.is_dir() or not own)):
             continue  # with no manifest left, a file that the new release has is taken for ours
-        if twin.exists():
+        if copy.exists():
             raise InputError(f"{path} is not Gemmery's, and the release needs that name; move it")
-        twin.parent.mkdir(parents=True, exist_ok=True)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() and not path.is_symlink():
-            twin.mkdir()
+            copy.mkdir()
             continue
         with suppress(OSError):
-            os.link(path, twin, follow_symlinks=False)
-        if not os.path.lexists(twin):
-            shutil.copy2(path, twin, follow_symlinks=False)
+            os.link(path, copy, follow_symlinks=False)
+        if not os.path.lexists(copy):
+            shutil.copy2(path, copy, follow_symlinks=False)

@@ -38,10 +38,10 @@ class Identity:
                 f"release_name={name}: it becomes a Python module, so it must be up to 120 "
                 "lower-case letters, digits and single underscores"
             )
-        if holder := _holder_of(module):
+        if conflict := _name_conflict(module):
             raise InputError(
                 f"release_name={name}: it becomes a Python module and lib{module}.so, and that "
-                f"name is already {holder}; choose another, such as {module}_kernels"
+                f"name is already {conflict}; choose another, such as {module}_kernels"
             )
         if not _is_version(version):
             raise InputError(
@@ -98,7 +98,7 @@ def _is_version(text: str) -> bool:
     return re.fullmatch(r"[0-9][a-z0-9.+]*", text) is not None
 
 
-def _holder_of(module: str) -> str | None:
+def _name_conflict(module: str) -> str | None:
     if keyword.iskeyword(module):
         return "a keyword of Python"
     if module in sys.stdlib_module_names:

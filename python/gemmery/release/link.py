@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gemmery.errors import BuildError
 from gemmery.release.identity import Identity
 from gemmery.toolchains.diagnostics import errors_in
-from gemmery.toolchains.flag_steps import PlacedFlags
+from gemmery.toolchains.flag_steps import FlagsByStep
 from gemmery.toolchains.scratch import Compiled
 from gemmery.toolchains.symbols import needed_symbols, offered_symbols
 from gemmery.toolchains.toolchain import LIBRARY, CompileRequest, Toolchain
@@ -17,7 +17,7 @@ _EXPORTS = "{ global: gemmery_*; local: *; };\n"
 @dataclass(frozen=True)
 class KernelObject:
     content: bytes
-    flags: PlacedFlags
+    flags: FlagsByStep
 
 
 def link_release(

@@ -8,7 +8,7 @@ from pathlib import Path
 from gemmery.errors import BuildError
 from gemmery.runtime.elf import SharedLibrary, read_library
 from gemmery.runtime.requirements import newest_version
-from gemmery.toolchains.toolchain import ask
+from gemmery.toolchains.toolchain import program_output
 
 OPENMP_RUNTIME = "libgomp.so.1"
 # What auditwheel lets a wheel take from the system.
@@ -74,7 +74,7 @@ def _openmp_runtime(library: SharedLibrary, compiler: str) -> dict[str, bytes]:
     """The compiler's own. A cluster's compiler may not be on this machine."""
     if OPENMP_RUNTIME in library.needed:
         with suppress(OSError, ValueError, BuildError):
-            path = ask(compiler, f"-print-file-name={OPENMP_RUNTIME}").strip()
+            path = program_output(compiler, f"-print-file-name={OPENMP_RUNTIME}").strip()
             content = Path(path).read_bytes()
             found = read_library(content)
             if (found.machine, found.soname) == (library.machine, OPENMP_RUNTIME):

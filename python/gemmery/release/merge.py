@@ -28,8 +28,8 @@ class Merged:
 def merge(releases: Sequence[Release], name: str = "", version: str = "") -> Merged:
     """The order in which they are given changes nothing."""
     parts = sorted(_one_for_each_target(releases), key=_preference)
-    _agreed("machine", [(part.machine, part) for part in parts], "a wheel is for only one")
-    version = version or _agreed("version", [(p.version, p) for p in parts], "pass --version")
+    _common_value("machine", [(part.machine, part) for part in parts], "a wheel is for only one")
+    version = version or _common_value("version", [(p.version, p) for p in parts], "pass --version")
     identity = Identity.of(name or _shared_name(parts), version, parts[0].arch)
     identity = replace(identity, target="-".join(part.target for part in parts))
     manifest = {
@@ -77,7 +77,7 @@ def _entry(part: Release) -> dict[str, object]:
     }
 
 
-def _agreed(what: str, values: Sequence[tuple[str, Release]], remedy: str) -> str:
+def _common_value(what: str, values: Sequence[tuple[str, Release]], remedy: str) -> str:
     value, first = values[0]
     for other, part in values:
         if other != value:
@@ -94,7 +94,7 @@ def _shared_name(parts: Sequence[Release]) -> str:
     distinct = {name for name, _ in names}
     if len(distinct) > 1 and all(name.startswith("gemmery_") for name in distinct):
         return "gemmery_kernels"  # nobody chose them: they come from the sweeps' names
-    return _agreed("name", names, "pass --name")
+    return _common_value("name", names, "pass --name")
 
 
 def _platform(parts: Sequence[Release]) -> WheelPlatform:

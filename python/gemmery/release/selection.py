@@ -20,7 +20,7 @@ from gemmery.sweep.expansion import Kernel
 from gemmery.sweep.problems import read_problems
 
 Kind = tuple[str, str, str]  # an operation's name, a dtype and a layout
-Shipped = tuple[str, str]  # a candidate, by its kernel's name and its run-time options
+CandidateKey = tuple[str, str]  # a candidate, by its kernel's name and its run-time options
 # Finalists this close are equals. Keeping both gives dispatch more tiles to fit unseen shapes with.
 _TIE = 1.01
 
@@ -37,7 +37,7 @@ class Timing:
         return self.final_ms or math.inf, self.screen_ms
 
 
-Timings = dict[Case, dict[Shipped, Timing]]
+Timings = dict[Case, dict[CandidateKey, Timing]]
 
 
 @dataclass(frozen=True)
@@ -47,16 +47,16 @@ class Table:
     operation: Operation
     dtype: str
     layout: str
-    candidates: list[Shipped]
+    candidates: list[CandidateKey]
     timings: Timings
     # For each kernel of a user's. They cover its timed problems, until its trials widen them.
     limits: dict[str, Limits] = field(default_factory=dict)
 
-    def winner(self, case: Case) -> Shipped:
+    def winner(self, case: Case) -> CandidateKey:
         return fastest(self.timings[case])
 
 
-def fastest(timings: Mapping[Shipped, Timing]) -> Shipped:
+def fastest(timings: Mapping[CandidateKey, Timing]) -> CandidateKey:
     return min(timings, key=lambda candidate: (timings[candidate].rank, candidate))
 
 
@@ -69,13 +69,13 @@ def select_tables(
     batch_invariant: bool = False,
 ) -> list[Table]:
     rows = [row for row in rows if row["kernel"] in libraries]
-    unfit = _unfit_kernels(rows, libraries, wrong, note)
+    excluded = _excluded_kernels(rows, libraries, wrong, note)
     timings: dict[Kind, Timings] = {b.kernel.kind: defaultdict(dict) for b in libraries.values()}
     case_of = functools.cache(lambda name, sizes: _case(libraries[name].kernel, sizes))
     first_of = {built.kernel.kind: name for name, built in libraries.items()}
     for row in rows:
         kernel, candidate = libraries[row["kernel"]].kernel, (row["kernel"], row["options"])
-        if row["status"] != Status.OK or kernel.name in unfit:
+        if row["status"] != Status.OK or kernel.name in excluded:
             continue
         if atomics or kernel.family.is_repeatable(row["options"]):
             timing = _timing(row)
@@ -83,14 +83,14 @@ def select_tables(
             if candidate not in its or timing.rank < its[candidate].rank:  # it has a pinned twin
                 its[candidate] = timing
     if batch_invariant:
-        timings = _summing_alike(timings, libraries)
+        timings = _with_one_summation_order(timings, libraries)
     return [
-        _table(libraries[first_of[kind]].kernel, timings[kind], libraries, unfit)
+        _table(libraries[first_of[kind]].kernel, timings[kind], libraries, excluded)
         for kind in sorted(timings)
     ]
 
 
-def _summing_alike(
+def _with_one_summation_order(
     timings: Mapping[Kind, Timings], libraries: Mapping[str, Built]
 ) -> dict[Kind, Timings]:
     """Keeps the candidates of one order of summation, for each operation and dtype.
@@ -99,7 +99,7 @@ def _summing_alike(
     """
 
     @functools.cache
-    def order_of(candidate: Shipped) -> str | None:
+    def order_of(candidate: CandidateKey) -> str | None:
         kernel = libraries[candidate[0]].kernel
         return kernel.family.summation_of(kernel.point, candidate[1])
 
@@ -128,26 +128,26 @@ def _summing_alike(
     return chosen
 
 
-def _unfit_kernels(
+def _excluded_kernels(
     rows: Sequence[Row],
     libraries: Mapping[str, Built],
     wrong: Mapping[str, str],
     note: Callable[[str], None],
 ) -> dict[str, str]:
     """Each with the reason. Stored results may predate another command's finding."""
-    unfit: dict[str, str] = {}
+    excluded: dict[str, str] = {}
     for row in rows:
         if row["status"] in FAILURES:
-            unfit.setdefault(row["kernel"], f"{row['status']}: {row['detail']}")
+            excluded.setdefault(row["kernel"], f"{row['status']}: {row['detail']}")
     for row in rows:
         if problem := wrong.get(row["library_sha256"]):
-            unfit.setdefault(row["kernel"], f"wrong on {problem}")
+            excluded.setdefault(row["kernel"], f"wrong on {problem}")
         elif row["barred"]:
-            unfit.setdefault(row["kernel"], row["barred"])
+            excluded.setdefault(row["kernel"], row["barred"])
     changed = (row for row in rows if row["library_sha256"] != libraries[row["kernel"]].sha256)
-    if stale := {row["kernel"] for row in changed} - unfit.keys():
+    if stale := {row["kernel"] for row in changed} - excluded.keys():
         note(f"{len(stale)} kernels have changed since they were measured, and are left out.")
-    return unfit | dict.fromkeys(sorted(stale), "it has changed since it was measured")
+    return excluded | dict.fromkeys(sorted(stale), "it has changed since it was measured")
 
 
 def _case(kernel: Kernel, sizes: str) -> Case:
@@ -175,14 +175,17 @@ def _timing(row: Row) -> Timing:
     return timing
 
 
-def _of_most_reach(kernels: Sequence[Kernel]) -> set[str]:
+def _least_restricted(kernels: Sequence[Kernel]) -> set[str]:
     reaches = {kernel.name: kernel.family.reach(kernel.point) for kernel in kernels}
     most = max(reaches.values())
     return {name for name, reach in reaches.items() if reach == most}
 
 
 def _table(
-    any_kernel: Kernel, timings: Timings, libraries: Mapping[str, Built], unfit: Mapping[str, str]
+    any_kernel: Kernel,
+    timings: Timings,
+    libraries: Mapping[str, Built],
+    excluded: Mapping[str, str],
 ) -> Table:
     operation, kind = any_kernel.operation, any_kernel.kind
     measured = {candidate for its in timings.values() for candidate in its}
@@ -190,7 +193,7 @@ def _table(
     needs_general = operation.needs_general_kernel(any_kernel.dtype)
     if not general and (not measured or needs_general):
         reasons = [
-            f"{n} is out.\n{why}" for n, why in unfit.items() if libraries[n].kernel.kind == kind
+            f"{n} is out.\n{why}" for n, why in excluded.items() if libraries[n].kernel.kind == kind
         ]
         cause = reasons[0] if reasons else "none that is selected has run a problem"
         raise BuildError(
@@ -201,7 +204,7 @@ def _table(
     for its in timings.values():
         finals = [(timing.final_ms, name) for (name, _), timing in its.items() if timing.final_ms]
         names |= {name for ms, name in finals if ms <= min(finals)[0] * _TIE}
-    widest = general or _of_most_reach(
+    widest = general or _least_restricted(
         [libraries[name].kernel for name in {n for n, _ in measured}]
     )
     if not names & widest:

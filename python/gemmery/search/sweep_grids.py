@@ -14,8 +14,8 @@ from gemmery.search.space import Axis, Candidate, Grid, Indices
 from gemmery.sweep.expansion import (
     Expansion,
     Kernel,
+    first_rejection,
     kernel_name,
-    objection,
     require_same_kernel,
     rules_by_depth,
 )
@@ -78,7 +78,7 @@ class _Source:
 
     def _admits(self, bound: dict[str, Any]) -> bool:
         rules = itertools.chain.from_iterable(self._rules[: len(bound)])
-        return objection(self._family, rules, bound, self._seen.rejections) is None
+        return first_rejection(self._family, rules, bound, self._seen.rejections) is None
 
     def kernel(self, point: Indices) -> Kernel:
         resolved = self._family.resolve(self._bound(point))

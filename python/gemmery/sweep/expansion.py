@@ -107,7 +107,7 @@ class Expansion:
         ]
 
 
-class _Meter:
+class _PointCounter:
     """Counts the points that have been accepted or rejected."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
@@ -130,7 +130,7 @@ def expand(
 ) -> Expansion:
     """The kernels whose names match one of the comma-separated globs in `only`, up to `most`."""
     source = ", ".join(str(sweep.path) for sweep in sweeps)
-    meter = _Meter(_checked_size(sweeps, source), progress)
+    counter = _PointCounter(_checked_size(sweeps, source), progress)
     expansion = Expansion()
     globs = only.split(",")
     any_legal = False
@@ -138,7 +138,7 @@ def expand(
         for space in sweep.spaces:
             option_sets = _option_sets(space)
             flags = (*space.family.flags_on(arch), *sweep.flags)
-            for point in _legal_points(sweep, space, arch, expansion.rejections, meter):
+            for point in _legal_points(sweep, space, arch, expansion.rejections, counter):
                 any_legal = True
                 name = kernel_name(space.family, point)
                 kernel = Kernel(name, space.family, point, option_sets, flags)
@@ -255,7 +255,7 @@ def rules_by_depth(space: Space, names: Sequence[str]) -> list[list[BoundRule]]:
     return rules_at
 
 
-def objection(
+def first_rejection(
     family: Family, rules: Iterable[BoundRule], bound: Point, rejections: dict[str, Rejection]
 ) -> Rejection | None:
     """The entry in `rejections` of the first rule that objects to these values."""
@@ -272,7 +272,7 @@ def objection(
 
 
 def _legal_points(
-    sweep: Sweep, space: Space, arch: Arch, rejections: dict[str, Rejection], meter: _Meter
+    sweep: Sweep, space: Space, arch: Arch, rejections: dict[str, Rejection], counter: _PointCounter
 ) -> Iterator[Point]:
     """Depth first, in the family's order of parameters and the file's order of values."""
     family = space.family
@@ -291,13 +291,13 @@ def _legal_points(
     def descend(depth: int) -> Iterator[Point]:
         for value in values[depth]:
             bound[names[depth]] = value
-            if rejection := objection(family, rules_at[depth], bound, rejections):
+            if rejection := first_rejection(family, rules_at[depth], bound, rejections):
                 rejection.points += points_below[depth]
-                meter.add(points_below[depth])
+                counter.add(points_below[depth])
             elif depth + 1 < len(names):
                 yield from descend(depth + 1)
             else:
-                meter.add(1)
+                counter.add(1)
                 yield family.resolve(dict(bound))
 
     return descend(0)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 
-class Ignored:
+class IgnoredKeys:
     """Collects a file's unused columns or keys, each with the known key that it resembles."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ from gemmery.contracts.signature import Signature
 from gemmery.errors import InputError
 from gemmery.files import user_path
 from gemmery.sweep.documents import Entry, read_document, read_text
-from gemmery.sweep.records import LABELS, Demand, Records
+from gemmery.sweep.records import LABELS, Demand, RecordReader
 from gemmery.sweep.tables import Columns, cells_of, find_header, read_table
 
 MOST_PROBLEMS = 10_000
@@ -48,7 +48,7 @@ def read_problems(
 
     `note` is told what was ignored, and what was read in a way that could surprise.
     """
-    records = Records(signature)
+    records = RecordReader(signature)
     if not isinstance(entry.value, str) or _is_inline(entry.value, folder):
         problems = _listed(entry, signature, records)
     elif not (path := folder / user_path(entry.text())).exists():
@@ -67,7 +67,7 @@ def read_problems(
     return distinct
 
 
-def _list_in(document: Entry, records: Records) -> Entry:
+def _list_in(document: Entry, records: RecordReader) -> Entry:
     """The list is the whole document, or is under `problems`."""
     if not isinstance(document.value, dict) or "problems" not in (fields := document.fields()):
         return document
@@ -106,7 +106,7 @@ def _example(signature: Signature) -> str:
     return "x".join(["16", *["4096"] * (len(_needed(signature)) - 1)])
 
 
-def _listed(entry: Entry, signature: Signature, records: Records) -> Iterator[Problem]:
+def _listed(entry: Entry, signature: Signature, records: RecordReader) -> Iterator[Problem]:
     for item in entry.items():
         if not isinstance(item.value, str):
             cells = item.fields().values()
@@ -161,7 +161,7 @@ def _grouped(entry: Entry, signature: Signature) -> Problem:
 
 
 def _problem(
-    origin: Entry, cells: Mapping[str, Entry], signature: Signature, records: Records
+    origin: Entry, cells: Mapping[str, Entry], signature: Signature, records: RecordReader
 ) -> Problem:
     given, demand = records.read(origin, cells)
 
@@ -190,7 +190,7 @@ def _problem(
 
 
 def _rows(
-    path: Path, signature: Signature, records: Records
+    path: Path, signature: Signature, records: RecordReader
 ) -> Iterable[tuple[Entry, Mapping[str, Entry]]]:
     """Those of another tool's log, if the operation recognises one, or else of a table."""
     lines = io.StringIO(read_text(path), newline=None).readlines()

@@ -9,7 +9,7 @@ from gemmery.contracts.problem_formats import dtype_called
 from gemmery.contracts.signature import Signature
 from gemmery.errors import InputError
 from gemmery.sweep.documents import Entry
-from gemmery.sweep.ignored import Ignored
+from gemmery.sweep.ignored import IgnoredKeys
 
 LABELS = ("name", "group")
 _KIND_KEYS = ("dtype", "layout", "batch", "count")
@@ -28,7 +28,7 @@ class Demand:
     place: str = field(default="", compare=False)  # in the source, such as a line
 
 
-class Records:
+class RecordReader:
     """Reads the records of one file, and remembers what its user should be told about them."""
 
     def __init__(self, signature: Signature) -> None:
@@ -44,7 +44,7 @@ class Records:
             *self._formats.keys,
         ]
         self._resemblances = _RESEMBLANCES | dict(self._formats.resemblances)
-        self._ignored = Ignored()
+        self._ignored = IgnoredKeys()
         self._remarks: dict[str, None] = {}
         self.known_as = functools.lru_cache(self._known_as)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gemmery.operations.gemm.variant import PRESHUFFLES
 from gemmery.sweep.documents import Entry
-from gemmery.sweep.ignored import Ignored
+from gemmery.sweep.ignored import IgnoredKeys
 
 _TILE_KEYS = tuple(f"{part}_{side}" for part in ("tile", "warp", "warp_tile") for side in "mnk")
 _TRAIT_KEYS = ("pipeline", "scheduler", "epilogue", "pad_m", "pad_n", "pad_k", "persistent")
@@ -98,7 +98,7 @@ class _Config:
     """Hands out a config's parts, and keeps track of the keys that nothing asked for."""
 
     def __init__(self, document: Entry) -> None:
-        self.ignored = Ignored()
+        self.ignored = IgnoredKeys()
         self.top = self._known(document, _TOP_KEYS)
 
     def _known(self, entry: Entry, known: Collection[str]) -> dict[str, Entry]:

@@ -67,11 +67,11 @@ class FileView:
         return last in self.entries(folder or "/") and self.locate(name) is not None
 
     def hash(self, name: str) -> str:
-        return sighting(self.locate(name) or name).sha256
+        return file_state(self.locate(name) or name).sha256
 
 
 @dataclass(frozen=True)
-class Sighting:
+class FileState:
     """One state of a file. Unlike the time of modification, that of a change cannot be set."""
 
     stamp: tuple[int, ...]
@@ -88,18 +88,18 @@ class Sighting:
         return self.first_seen < moment or (self.changed < moment and not self.replaces_another)
 
 
-_sightings: dict[str, Sighting] = {}
+_file_states: dict[str, FileState] = {}
 
 
-def sighting(path: str) -> Sighting:
-    status, known, now = os.stat(path), _sightings.get(path), time.time()  # noqa: PTH116
+def file_state(path: str) -> FileState:
+    status, known, now = os.stat(path), _file_states.get(path), time.time()  # noqa: PTH116
     stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     if known and known.stamp == stamp and known.changed < known.hashed:
         return known
     content = Path(path).read_bytes()
     sha256 = hashlib.sha256(content).hexdigest()
     same = known if known and (known.stamp, known.sha256) == (stamp, sha256) else None
-    _sightings[path] = Sighting(
+    _file_states[path] = FileState(
         stamp,
         sha256,
         probes_in(content),
@@ -109,11 +109,11 @@ def sighting(path: str) -> Sighting:
         hashed=now,
         replaces_another=same.replaces_another if same else known is not None,
     )
-    return _sightings[path]
+    return _file_states[path]
 
 
 def was_seen(path: str) -> bool:
-    return path in _sightings
+    return path in _file_states
 
 
 def probes_in(content: bytes) -> tuple[str, ...]:
@@ -147,7 +147,7 @@ class Dependencies:
         values = json.loads(text)
         return cls(values.pop("files"), **{name: tuple(items) for name, items in values.items()})
 
-    def survey(
+    def rescan(
         self, view: FileView, hash_of: Callable[[str], str], *, absolute: bool
     ) -> dict[str, str]:
         """What `files` would be now, for the absolute names or for the others."""
@@ -168,7 +168,7 @@ class Dependencies:
 
     def changes(self, view: FileView, *, absolute: bool) -> list[str]:
         """The files that were edited, added or removed since."""
-        now = self.survey(view, view.hash, absolute=absolute)
+        now = self.rescan(view, view.hash, absolute=absolute)
         before = {n: sha256 for n, sha256 in self.files.items() if n.startswith("/") == absolute}
         settings = set(loader_settings()) - set(self.loader) if absolute and self.loader else ()
         return sorted({name for name, _ in now.items() ^ before.items()}.union(settings))

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
-from gemmery.toolchains.toolchain import Toolchain, ask, find_program
+from gemmery.toolchains.toolchain import Toolchain, find_program, program_output
 
 
 def disassemble(library: Path, arch: Arch, toolchain: Toolchain) -> str:
     if arch.kind == "nvidia":
         beside = str(Path(toolchain.compiler).with_name("cuobjdump"))
-        return ask(_program(beside, "cuobjdump"), "-sass", "-res-usage", str(library))
+        return program_output(_program(beside, "cuobjdump"), "-sass", "-res-usage", str(library))
 
     def run(name: str, *arguments: str) -> str:
-        beside = ask(toolchain.compiler, f"-print-prog-name={name}").strip()
-        return ask(_program(beside, name), *arguments)
+        beside = program_output(toolchain.compiler, f"-print-prog-name={name}").strip()
+        return program_output(_program(beside, name), *arguments)
 
     if arch.kind == "cpu":
         return run("objdump", "--disassemble", "--demangle", "--no-show-raw-insn", str(library))

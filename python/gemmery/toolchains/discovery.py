@@ -14,7 +14,7 @@ from gemmery.toolchains.hip import hip_toolchain
 from gemmery.toolchains.host import host_toolchain
 from gemmery.toolchains.inputs import FLAG_VARIABLES, first_bytes
 from gemmery.toolchains.nvcc import nvcc_toolchain
-from gemmery.toolchains.toolchain import Toolchain, ask, find_program
+from gemmery.toolchains.toolchain import Toolchain, find_program, program_output
 
 _BY_KIND = {"cpu": host_toolchain, "nvidia": nvcc_toolchain, "amd": hip_toolchain}
 _VARIABLES = (
@@ -36,10 +36,14 @@ def _programs(toolchain: Toolchain) -> Iterator[str]:
     for name in ("as", "ld"):
         with suppress(BuildError, OSError):
             # A wrapper may understand nothing but compiles, so it is not asked.
-            own = name if _is_script(driver) else ask(driver, f"-print-prog-name={name}").strip()
+            own = (
+                name
+                if _is_script(driver)
+                else program_output(driver, f"-print-prog-name={name}").strip()
+            )
             if found := find_program(own):
                 programs.append(found)
-                yield ask(found, "--version").partition("\n")[0]
+                yield program_output(found, "--version").partition("\n")[0]
     for script in filter(_is_script, dict.fromkeys(programs)):  # it may add flags
         yield f"script {hashlib.sha256(Path(script).read_bytes()).hexdigest()[:16]}"
 

@@ -17,7 +17,7 @@ _TO_THE_HOST_COMPILER = re.compile(r"(?:-Xcompiler|--compiler-options)[= ](.*)")
 
 
 @dataclass
-class PlacedFlags:
+class FlagsByStep:
     """A user's folder or static library goes by a name in the scratch folder. So its path reaches
     neither nvcc's shell nor the output, and two checkouts give the same commands.
     """
@@ -50,52 +50,52 @@ class PlacedFlags:
             self.link += [*_library_folder(path.parent), f"-l:{path.name}"]
 
 
-def place_flags(flags: Sequence[str]) -> PlacedFlags:
+def split_by_step(flags: Sequence[str]) -> FlagsByStep:
     """The flags have absolute paths already."""
-    placed, options = PlacedFlags(), list(options_in(flags))
+    steps, options = FlagsByStep(), list(options_in(flags))
     folders = [Path(value) for option, value in options if option == "-L" and value]
     suffixes = [".so", ".a"]
     for option, value in options:
         spelled = option if value is None else f"{option} {value}"
         if option == "-L" and value:
             if not Path(value).is_dir():  # Dask workers may have it
-                placed.link += _library_folder(Path(value))
+                steps.link += _library_folder(Path(value))
         elif option == "-l" and value:
             names = [value[1:]] if value[0] == ":" else [f"lib{value}{s}" for s in suffixes]
             paths = (folder / name for folder in folders for name in names)
             if path := next(filter(Path.is_file, paths), None):
-                placed.add_library(path)
+                steps.add_library(path)
             else:
-                placed.link.append(f"-l{value}")
+                steps.link.append(f"-l{value}")
         elif value is None and is_library_file(option):
-            placed.add_library(Path(option))
+            steps.add_library(Path(option))
         elif option in SEARCH_OPTIONS and value:
-            placed.searched[name := placed.mount(Path(value))] = option
-            placed.compile += [option, name]
+            steps.searched[name := steps.mount(Path(value))] = option
+            steps.compile += [option, name]
         elif option in FILE_OPTIONS and value:
             if value.startswith("/"):
-                value = f"{placed.mount(Path(value).parent)}/{Path(value).name}"
-            placed.forced.append(value)
-            placed.compile += [option, value]
+                value = f"{steps.mount(Path(value).parent)}/{Path(value).name}"
+            steps.forced.append(value)
+            steps.compile += [option, value]
         elif forwarded := _TO_THE_LINKER.fullmatch(spelled):
             for word in forwarded[1].split(","):
                 if word in ("-Bstatic", "-Bdynamic"):
                     suffixes = [".a"] if word == "-Bstatic" else [".so", ".a"]
                 if word.endswith("-whole-archive"):
-                    placed.archives.append(word)
+                    steps.archives.append(word)
                 elif word.startswith("/") and word.endswith((".a", ".o")):
-                    placed.add_library(Path(word))
+                    steps.add_library(Path(word))
                 else:
-                    placed.link += ["-Xlinker", word]
+                    steps.link += ["-Xlinker", word]
         elif _FOR_THE_LINK.fullmatch(spelled) or option in ("-z", "-u"):
-            placed.link += spelled.split(" ", 1)
+            steps.link += spelled.split(" ", 1)
         elif not option.startswith("-flto"):  # it would put off the compile until a release's link
-            placed.compile += [option] if value is None else [option, value]
+            steps.compile += [option] if value is None else [option, value]
             host = _TO_THE_HOST_COMPILER.fullmatch(spelled)
-            placed.link += filter(
+            steps.link += filter(
                 _FOR_BOTH.fullmatch, re.split("[, ]", host[1]) if host else [option]
             )
-    return placed
+    return steps
 
 
 def _library_folder(folder: Path) -> list[str]:

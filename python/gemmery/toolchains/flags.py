@@ -43,7 +43,7 @@ def options_in(flags: Iterable[str]) -> Iterator[tuple[str, str | None]]:
         yield (_LONG_NAMES.get(match[1], match[3]) if match else word), value
 
 
-def anchored(flags: Iterable[str], folder: Path) -> tuple[str, ...]:
+def with_absolute_paths(flags: Iterable[str], folder: Path) -> tuple[str, ...]:
     """The flags, with their relative paths taken from `folder` and their @files read."""
     result: list[str] = []
     for option, value in options_in(_without_response_files(flags, folder)):
@@ -72,7 +72,7 @@ def declared_flags(key: str, values: Iterable[str], folder: Path) -> tuple[str, 
         values = [word for value in values for word in ("-I", str(_existing(value, folder)))]
     elif key == "libraries":
         values = [_library(value) for value in values]
-    return anchored(values, folder)
+    return with_absolute_paths(values, folder)
 
 
 def split_words(text: str) -> list[str]:

@@ -5,7 +5,7 @@ import re
 
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
-from gemmery.toolchains.toolchain import ASSEMBLER_RULE, Toolchain, ask, find_program
+from gemmery.toolchains.toolchain import ASSEMBLER_RULE, Toolchain, find_program, program_output
 
 
 def reproducible_link_flags(debug: bool) -> tuple[str, ...]:
@@ -25,7 +25,7 @@ def find_host_compiler() -> tuple[str, str]:
 
 def compiler_identity(compiler: str) -> str:
     # `-v` rather than `--version`, which starts with whatever name the compiler was called by.
-    answer = ask(compiler, "-v")
+    answer = program_output(compiler, "-v")
     lines = [re.search(p, answer, re.MULTILINE) for p in (r"^.*\bversion \d.*", r"^Target: .*")]
     return ", ".join(line[0].strip() for line in lines if line)
 

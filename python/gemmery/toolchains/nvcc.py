@@ -11,7 +11,7 @@ from pathlib import Path
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
 from gemmery.toolchains.host import assembler_listing, find_host_compiler, reproducible_link_flags
-from gemmery.toolchains.toolchain import Resources, Toolchain, ask, find_program
+from gemmery.toolchains.toolchain import Resources, Toolchain, find_program, program_output
 
 _OLDEST = (12, 5)  # for cudaGetDriverEntryPointByVersion
 
@@ -38,12 +38,12 @@ def find_nvcc() -> str:
 
 def nvcc_toolchain(arch: Arch, debug: bool) -> Toolchain:
     nvcc = find_nvcc()
-    version = re.findall(r"\bV(\d+\.\d+\S*)", ask(nvcc, "--version"))[0]
+    version = re.findall(r"\bV(\d+\.\d+\S*)", program_output(nvcc, "--version"))[0]
     if tuple(map(int, version.split(".")[:2])) < _OLDEST:
         raise BuildError(
             f"{nvcc} is version {version}; Gemmery needs {_OLDEST[0]}.{_OLDEST[1]} or later"
         )
-    known = ask(nvcc, "--list-gpu-code").split()
+    known = program_output(nvcc, "--list-gpu-code").split()
     if arch.name.removesuffix("a") not in known:
         raise BuildError(f"nvcc {version} cannot build for {arch.name}; it has {', '.join(known)}")
     host, host_identity = find_host_compiler()
@@ -97,7 +97,7 @@ def _through_nvcc(runtime_folders: Sequence[Path], flags: Sequence[str]) -> list
 
 def _runtime_folders(nvcc: str) -> list[Path]:
     """Where this toolkit's libcudart is, so that a kernel's library loads with no set-up."""
-    plan = ask(nvcc, "--dryrun", "-x", "cu", "-E", os.devnull)
+    plan = program_output(nvcc, "--dryrun", "-x", "cu", "-E", os.devnull)
     libraries = " ".join(re.findall(r"^#\$ LIBRARIES=(.*)", plan, re.MULTILINE))
     named = (Path(folder).resolve() for folder in re.findall(r'"-L([^"]+)"', libraries))
     folders = (*named, Path(nvcc).parents[1] / "lib")

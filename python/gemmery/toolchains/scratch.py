@@ -21,11 +21,11 @@ from gemmery.toolchains.dependencies import (
     OUTSIDE,
     Dependencies,
     FileView,
+    file_state,
     folders_from_environment,
     loader_settings,
     names_in_rule,
     probes_in,
-    sighting,
     was_seen,
 )
 from gemmery.toolchains.symbols import without_unique_symbols
@@ -38,8 +38,8 @@ from gemmery.toolchains.toolchain import (
     OBJECT,
     RULE,
     CompileRequest,
-    ask,
     find_program,
+    program_output,
 )
 
 SENT = "sent"  # in place of the hash of a file that came with the request
@@ -61,7 +61,7 @@ class Compiled:
     object_file: bytes = b""
     library: bytes = b""
     linked: tuple[str, ...] = ()  # the libraries among the dependencies that the last link took
-    unsettled: tuple[str, ...] = ()  # files that may have changed while they were being read
+    modified: tuple[str, ...] = ()  # files that may have changed while they were being read
 
 
 class _Failed(Exception):
@@ -83,7 +83,7 @@ def compile_in_scratch(request: CompileRequest, stop: threading.Event) -> Compil
 @functools.cache
 def _binary_utility(linker: str, name: str) -> str:
     """The one that goes with the compiler, which may be a cross compiler."""
-    if found := find_program(ask(linker, f"-print-prog-name={name}").strip(), name):
+    if found := find_program(program_output(linker, f"-print-prog-name={name}").strip(), name):
         return found
     raise BuildError(f"{name} was not found beside {linker} or on PATH; install binutils")
 
@@ -103,7 +103,7 @@ class _Job:
         if request.compile:
             read += self._compile(request.compile, RULE)
         if request.public_symbols:
-            read += self._isolate()
+            read += self._localise_symbols()
             read += [word for word in request.archives if not word.startswith("-")]
         if request.link:
             choices = (word for word in request.link if word.startswith(("-fuse-ld", "-B/")))
@@ -113,11 +113,11 @@ class _Job:
             read += [name for name in opened if not inputs.is_system_library(name)]
         # Some flags name a file that no list has, such as a response file, a plugin or a profile.
         named = inputs.paths_in_flags((*request.compile, *request.users_link_flags))
-        dependencies, unsettled = self._dependencies([*read, *linked, *named], began)
+        dependencies, modified = self._dependencies([*read, *linked, *named], began)
         if linked:
             dependencies = replace(dependencies, loader=loader_settings())
         library = self._required(LIBRARY) if request.link else b""
-        return Compiled(self.log, dependencies, self._content(OBJECT), library, linked, unsettled)
+        return Compiled(self.log, dependencies, self._content(OBJECT), library, linked, modified)
 
     def _stage(self) -> None:
         for name, content in self._request.files.items():
@@ -143,7 +143,7 @@ class _Job:
         if assembled := self._content(ASSEMBLER_RULE):
             return [*read, *self._existing(list(names_in_rule(os.fsdecode(assembled))))]
         paths = (str(self._scratch / name) for name in self._existing(read))
-        if any(sighting(path).may_name_assembler_files for path in paths):
+        if any(file_state(path).may_name_assembler_files for path in paths):
             preprocessing = ("-E" if word == "-c" else word for word in arguments[:-1])
             self._execute(request.compiler, *preprocessing, _PREPROCESSED)
             text = os.fsdecode(self._content(_PREPROCESSED))
@@ -163,7 +163,7 @@ class _Job:
         lasting = (name for name in dict.fromkeys(names) if not name.startswith(str(self._scratch)))
         return [name for name in lasting if os.path.isfile(self._scratch / name)]  # noqa: PTH113
 
-    def _isolate(self) -> list[str]:
+    def _localise_symbols(self) -> list[str]:
         """Takes in the static libraries, makes all but the public symbols local, and gives the
         files that were read.
 
@@ -220,7 +220,7 @@ class _Job:
         for name in names:
             content = sent(name)
             probes.update(
-                sighting(view.locate(name) or name).probes
+                file_state(view.locate(name) or name).probes
                 if content is None
                 else probes_in(content)
             )
@@ -232,13 +232,13 @@ class _Job:
             *folders_from_environment(bool(request.users_link_flags)),
         )
         draft = Dependencies(dict.fromkeys(names, SENT), searched, tuple(sorted(probes)))
-        files = draft.survey(view, hash_of, absolute=False)
-        files |= draft.survey(view, hash_of, absolute=True)
+        files = draft.rescan(view, hash_of, absolute=False)
+        files |= draft.rescan(view, hash_of, absolute=True)
         in_place = {name: view.locate(name) or name for name in files if sent(name) is None}
-        unsettled = (name for name, path in in_place.items() if not sighting(path).predates(began))
+        modified = (name for name, path in in_place.items() if not file_state(path).predates(began))
         # nvcc also lists the names in #line directives, which need never have been files.
         removed = (n for n in read if not view.locate(n) and (OUTSIDE.match(n) or was_seen(n)))
-        return replace(draft, files=files), (*unsettled, *removed)
+        return replace(draft, files=files), (*modified, *removed)
 
     def _content(self, name: str) -> bytes:
         with suppress(FileNotFoundError):

@@ -108,7 +108,7 @@ def find_program(*candidates: str | None) -> str | None:
     return found and str(Path(found).absolute())
 
 
-def ask(*command: str) -> str:
+def program_output(*command: str) -> str:
     """A compiler's answer to a question about itself."""
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:

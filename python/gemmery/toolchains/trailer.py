@@ -6,7 +6,7 @@ folder and in a cache alike.
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ _CHECKSUM_BYTES = 64
 
 
 @dataclass(frozen=True)
-class Sealed:
+class IntactLibrary:
     content: bytes
     resources: Resources
 
@@ -26,13 +26,14 @@ class Sealed:
         return hashlib.sha256(self.content).hexdigest()
 
 
-def seal(library: bytes, resources: Resources, linked: Sequence[str] = ()) -> bytes:
+def with_trailer(library: bytes, resources: Resources, linked: Iterable[str | None] = ()) -> bytes:
     """`linked` has the hashes of the user's shared libraries, which so become part of its own."""
-    body = library + "".join(linked).encode() + _MARK + json.dumps(asdict(resources)).encode()
+    hashes = "".join(filter(None, linked)).encode()
+    body = library + hashes + _MARK + json.dumps(asdict(resources)).encode()
     return body + hashlib.sha256(body).hexdigest().encode()
 
 
-def read_sealed(path: Path) -> Sealed | None:
+def read_intact(path: Path) -> IntactLibrary | None:
     """None if the file is missing or damaged."""
     try:
         content = path.read_bytes()
@@ -41,4 +42,4 @@ def read_sealed(path: Path) -> Sealed | None:
     body, checksum = content[:-_CHECKSUM_BYTES], content[-_CHECKSUM_BYTES:]
     if hashlib.sha256(body).hexdigest().encode() != checksum:
         return None
-    return Sealed(content, Resources(**json.loads(body.rpartition(_MARK)[2])))
+    return IntactLibrary(content, Resources(**json.loads(body.rpartition(_MARK)[2])))

@@ -13,7 +13,7 @@ from gemmery.operations.wrappable import WRAPPABLE
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.existing.arguments import SYMBOL, Argument, one_of, read_argument
 from gemmery.sweep.existing.declaration import DECLARING_KEYS, declare
-from gemmery.sweep.existing.family import ExistingFamily, Wrapping
+from gemmery.sweep.existing.family import ExistingFamily, Wrapper
 from gemmery.sweep.existing.macros import IDENTIFIER, Macro, read_macros, spell
 from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.restrictions import listed, restrict
@@ -91,7 +91,7 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     only_for_source = [m for m in macros if m.key not in used and m.name not in in_entry]
     is_c = source.suffix == ".c" and arch.kind == "cpu"
     takes_default_stream = arch.kind != "cpu" and not grid and not _has_stream(arguments)
-    wrapping = Wrapping(
+    wrapping = Wrapper(
         source, entry, sweep_file, not known, sizes, arguments, macros, on_calls, alignment,
         grid, threads, shared, is_c, takes_default_stream, success, only_for_source,
     )  # fmt: skip

@@ -127,7 +127,7 @@ def declare(
             reference=PyTorch(measured) if isinstance(given, PyTorch) else measured,
             tolerance=measured.stated if is_stated else measured.tolerances,
             extremes=extremes,
-            edge_cases=_round_cases(sizes, shapes, texts),
+            edge_cases=_whole_tile_cases(sizes, shapes, texts),
             flops=lambda **sizes: evaluate(flops, sizes),
             baseline=own,
         )
@@ -164,7 +164,7 @@ def _shape(argument: Argument) -> tuple[str, ...]:
     return tuple(shape) or ("1",)
 
 
-def _round_cases(
+def _whole_tile_cases(
     sizes: Sequence[str], shapes: Sequence[Sequence[str]], restrictions: Sequence[str]
 ) -> list[Mapping[str, int]]:
     """The largest small ones, since a kernel that takes only whole tiles declines the others."""

@@ -50,7 +50,7 @@ class ExistingFamily(Family):
 
 
 @dataclass(frozen=True)
-class Wrapping:
+class Wrapper:
     """All that the template needs to know about a kernel block."""
 
     source: Path
