@@ -13,12 +13,9 @@ from gemmery.contracts.operation import Operation
 from gemmery.contracts.ops import Op
 from gemmery.contracts.parameters import Parameter, Value
 from gemmery.errors import InputError, unknown
-from gemmery.operations.matrices import MatrixOperation
 from gemmery.operations.ops import ops_in
 from gemmery.plugins import load_module
 from gemmery.toolchains.flags import declared_flags
-
-__all__ = ["Families", "Family", "Options", "Parameter", "Point", "Tiling", "Value"]
 
 Point = Mapping[str, Any]  # arch, operation, dtype, layout and the compile-time parameters
 Options = Mapping[str, Value]  # the run-time parameters
@@ -172,15 +169,8 @@ def _mistakes(family: Family) -> Iterator[str]:
     """Those that would otherwise show far from their cause. Only the first may be taken."""
     operation = family.operation
     if not isinstance(operation, Operation):
-        yield (
-            "operation must be GEMM, what declare_operation returns, or an instance of an "
-            f"Operation, not {operation!r}"
-        )
-    if not hasattr(operation, "name") or not hasattr(operation, "dtypes"):
-        yield f"{type(operation).__name__} must set name and dtypes"
+        yield f"operation must be GEMM or what declare_operation returns, not {operation!r}"
     for name, items, kind in (
-        ("dtypes", operation.dtypes, str),
-        ("layouts", operation.layouts, str),
         ("archs", family.archs, str),
         ("parameters", family.parameters, Parameter),
         ("options", family.options, Parameter),
@@ -191,8 +181,6 @@ def _mistakes(family: Family) -> Iterator[str]:
         yield from (
             f"in {name}, {i!r} is no {kind.__name__}" for i in items if not isinstance(i, kind)
         )
-    if isinstance(operation, MatrixOperation):
-        yield from (f"the operation {operation.name}: {each}" for each in operation.mistakes())
     yield from (unknown("arch", arch, ARCHS) for arch in family.archs if arch not in ARCHS)
     for key in DECLARATIONS:
         yield from _declaration_mistakes(key, getattr(family, key))

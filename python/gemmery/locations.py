@@ -7,19 +7,18 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent
 DATA = PACKAGE / "data" if (PACKAGE / "data").is_dir() else PACKAGE.parents[1]
 VERIFIER_SOURCE = DATA / "kernels/common/gpu/verifier.cu"
-# By name, since in a checkout a user's own families lie beside them.
-SHIPPED_FAMILIES = (
-    "cpu", "cpu_attention", "cpu_quantized", "elementwise", "hopper", "hopper_attention",
-    "hopper_quantized", "hopper_quantized_gemv", "tile",
-)  # fmt: skip
 
 
 def is_shipped_family(folder: Path) -> bool:
-    """An unchanged copy counts, as in a checkout that is built with an installed Gemmery."""
+    """Whether the folder is one of Gemmery's own families, or an unchanged copy of one.
+
+    In a checkout, users' families lie beside them. So each has a file SHIPPED with its name in it.
+    """
     shipped = DATA / "kernels" / folder.name
     names = [path.name for path in shipped.glob("*") if path.is_file()]
     _, *differing = filecmp.cmpfiles(shipped, folder, names, shallow=False)
-    return folder.name in SHIPPED_FAMILIES and not any(differing)
+    is_marked = "SHIPPED" in names and (shipped / "SHIPPED").read_text().strip() == folder.name
+    return is_marked and not any(differing)
 
 
 def search_path(workspace: Path, folder: str) -> list[Path]:

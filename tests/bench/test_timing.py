@@ -3,20 +3,21 @@ from itertools import pairwise
 
 import pytest
 
-from gemmery.authoring import Case
+from gemmery.authoring import GEMM
 from gemmery.bench.devices.cpu import CpuDevice, describe_cpu
 from gemmery.bench.method import Inputs
 from gemmery.bench.timer import Timed, interleave, summarise
 from gemmery.bench.workload import Workload
 from gemmery.contracts.method import METHODS
-from gemmery.operations.gemm import GEMM
 
 CACHE = 4 << 20
 
 
 def workload_of(side, timing="behind"):
     device = CpuDevice(replace(describe_cpu(), cache_bytes=CACHE, peak_flops=1e12, peak_bytes=1e11))
-    return Workload(device, GEMM, Case("bf16", "rcr", side, side, side), Inputs(timing=timing))
+    return Workload(
+        device, GEMM, GEMM.signature.case("bf16", "rcr", side, side, side), Inputs(timing=timing)
+    )
 
 
 @pytest.mark.parametrize(("side", "flushes"), [(8, True), (256, False)])

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from gemmery.authoring import GEMM, Case
+from gemmery.authoring import GEMM
 from trial_projects import EITHER_ARCH, first_failure, project_with, supervisor_for
 
-TALL = Case("bf16", "rcr", 1024, 96, 64)
+TALL = GEMM.signature.case("bf16", "rcr", 1024, 96, 64)
 FAULTED = r"SIGSEGV|ILLEGAL_ADDRESS|error 700"
 # Each with the stage that must catch it, and words of the cause.
 ANYWHERE = {

@@ -11,12 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from gemmery.archs import arch_named
-from gemmery.authoring import Case
+from gemmery.authoring import GEMM
 from gemmery.bench.devices.discovery import device_for, open_device
 from gemmery.bench.method import Inputs
 from gemmery.bench.workload import Workload
 from gemmery.calls.gemm_abi import variant_arguments
-from gemmery.operations.gemm import GEMM
 from gemmery.runtime.abi import Binary, PlannedCall
 from gemmery.runtime.numpy_arrays import view
 from support import integers, product
@@ -27,7 +26,7 @@ BUILD = Path("build/gfx942")
 def baseline():
     device = open_device(device_for(arch_named("gfx942")), BUILD / "verifier.so")
     for layout in GEMM.layouts:
-        workload = Workload(device, GEMM, Case("fp16", layout, 24, 40, 16), Inputs())
+        workload = Workload(device, GEMM, GEMM.signature.case("fp16", layout, 24, 40, 16), Inputs())
         workload.verify(workload.integers, workload.baseline())
     print(len(GEMM.layouts), "layouts")
 

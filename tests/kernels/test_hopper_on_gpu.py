@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.authoring import Case
+from gemmery.authoring import GEMM
 from gemmery.bench.method import Inputs
 from gemmery.bench.timer import screen
 from gemmery.bench.workload import Workload
-from gemmery.operations.gemm import GEMM
 from gemmery.runtime.abi import Binary
 from random_trials import passed, random_trials, trial
 from sanitizing import assert_clean
@@ -50,7 +49,7 @@ def test_sums_in_a_cluster(hopper_build, gpu, blocks):
 
 @pytest.mark.parametrize("shape", [(8, 8192, 8192), (2900, 3000, 200), (2200, 4104, 712)])
 def test_many_tiles_on_every_variant(hopper_build, gpu, shape):
-    workload = Workload(gpu, GEMM, Case("bf16", "rcr", *shape), Inputs())
+    workload = Workload(gpu, GEMM, GEMM.signature.case("bf16", "rcr", *shape), Inputs())
     verified = 0
     for path in hopper_build.libraries("gemm_bf16_rcr_*"):
         for options in OPTIONS:
@@ -72,7 +71,7 @@ def test_beta_and_gaps_over_several_waves(hopper_build, gpu):
 
 @pytest.mark.parametrize(("dtype", "layout"), KINDS)
 def test_the_baseline_computes_the_same_product(gpu, dtype, layout):
-    workload = Workload(gpu, GEMM, Case(dtype, layout, 136, 264, 72), Inputs())
+    workload = Workload(gpu, GEMM, GEMM.signature.case(dtype, layout, 136, 264, 72), Inputs())
     assert workload.verify(workload.integers, workload.baseline())[0].non_zero > 0
     workload.free()
 

@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gemmery.authoring import Indices, Operand, Operation, Scalar, Tensor, declare_operation
+from gemmery.authoring import Indices, Scalar, Tensor, declare_operation
 from gemmery.calls.expressions import as_cpp, evaluate
 from gemmery.codegen.dtype_list import HEADER, with_current_list
 from gemmery.errors import InputError
+from gemmery.plugins import load_module
 from support import ROOT, output_of
 
 X, Y = Tensor("x", ("n",)), Tensor("y", ("n",), "out")
@@ -67,18 +68,11 @@ def test_edge_cases_keep_to_the_restrictions_and_take_the_operations_own():
     assert (len(sizes) > 3, sizes[-1]) == (True, 40)
 
 
-@pytest.mark.parametrize(
-    ("operand", "words"),
-    [(Operand("X", "fp24", (1, 1)), "dtype 'fp24'"), (Operand("X", "fp32", (1,) * 5), "shape")],
-)
-def test_an_operation_written_as_a_class_is_checked_too(operand, words):
-    class Own(Operation):
-        name, dtypes, reference, tolerance = "own", ("fp32",), None, None
-
-        def operands(self, case):
-            return operand, Operand("Y", "fp32", (case.m, case.n))
-
-    assert words in next(Own().mistakes())
+@pytest.mark.parametrize("name", ["Operation", "Case", "Operand"])
+def test_the_class_route_points_to_its_upgrade_step(name, tmp_path):
+    (tmp_path / "family.py").write_text(f"from gemmery.authoring import Family, {name}")
+    with pytest.raises(InputError, match=f"no longer has {name}.*declare_operation.*CHANGELOG"):
+        load_module(tmp_path / "family.py")
 
 
 def test_the_c_list_of_dtypes_is_the_tables():

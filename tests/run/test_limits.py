@@ -10,7 +10,7 @@ import pytest
 
 import gemmery
 from gemmery.contracts.limits import Limits, Range
-from gemmery.locations import DATA, SHIPPED_FAMILIES, is_shipped_family
+from gemmery.locations import DATA, is_shipped_family
 from gemmery.runtime.abi import Binary, PlannedCall, View, declared_arguments
 from support import Project
 
@@ -125,8 +125,7 @@ def test_the_limits_of_several_options_keep_the_scalars_that_all_allow():
 
 
 def test_only_the_shipped_families_go_without_limits(tmp_path):
-    assert {file.parent.name for file in DATA.glob("kernels/*/family.py")} == set(SHIPPED_FAMILIES)
-    assert is_shipped_family(DATA / "kernels/cpu")
+    assert all(is_shipped_family(file.parent) for file in DATA.glob("kernels/*/family.py"))
     fork = shutil.copytree(DATA / "kernels/cpu", tmp_path / "cpu")
     assert is_shipped_family(fork)
     (fork / "gemm.hpp").write_text("")

@@ -18,7 +18,7 @@ def traits(kernel: Kernel, arch: Arch) -> str:
     if all(tile := kernel.family.tiling(kernel.point).tile[:2]):
         values["tiling"] = tile
     description = {  # calls/kernels.py reads it
-        "kind": kernel.family.operation.kind or kernel.family.operation.name,
+        "kind": kernel.family.operation.name,
         "dtype": kernel.dtype,
         "variant": dict(kernel.operation.variant_values),
         **kernel.operation.signature.traits(kernel.dtype),

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from gemmery.contracts.parameters import Parameter
 from gemmery.errors import InputError
-from gemmery.families import Families, Parameter
+from gemmery.families import Families
 from gemmery.locations import search_path
 from gemmery.pipeline.selection import chosen_arch
 from gemmery.pipeline.settings import read_settings

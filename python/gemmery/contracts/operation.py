@@ -31,7 +31,9 @@ class Operation(ABC):
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...] = ("r",)
     synonyms: tuple[tuple[str, str], ...] = ()  # other spellings of those, each with its meaning
-    source_digest = ""  # of the code that defines it, so that an edit to that verifies again
+    # The checker hash covers both of these, so an edit to either verifies the kernels again.
+    source_digest = ""  # a hash of the user's code that defines the operation, or a shipped name
+    source_files: tuple[str, ...] = ()  # Gemmery's code that does, as patterns under the package
 
     @property
     @abstractmethod
@@ -67,7 +69,6 @@ class Operation(ABC):
 
     # The rest serves an operation that has variants, each of which is an operation too.
 
-    kind = ""  # the name that calls find the variants by, if it is not this operation's own
     # This one's value of each variant parameter that rules, templates and restrictions may read.
     variant_values: Mapping[str, Value] = MappingProxyType({})
 

@@ -78,6 +78,9 @@ class Signature(ABC):
     ordered: tuple[int, ...] = ()  # the operands whose order a layout's letters give
     implementation = "Implementation"  # the C++ type with a kernel's `plan` and `run`
     exports_template = ""  # of further functions that a library of one kernel exports
+    # What an existing kernel that implements this operation may be passed besides the sizes: each
+    # tensor, and each number with its dtype. If it is empty, a `kernel:` block cannot name it.
+    entry_arguments: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def operands(self, case: Case) -> tuple[Operand, ...]: ...

@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gemmery.contracts.operands import Array
 from gemmery.contracts.ops import Op
 from gemmery.errors import InputError
 from gemmery.plugins import load_module
-
-__all__ = ["Array", "Op", "ops_in"]
 
 
 @functools.cache

@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from gemmery.archs import Arch
+from gemmery.contracts.parameters import Parameter
 from gemmery.errors import InputError, NoKernels
-from gemmery.families import Options, Parameter
+from gemmery.families import Options
 from gemmery.search.space import Axis, Candidate, Grid, Indices
 from gemmery.sweep.expansion import (
     Expansion,

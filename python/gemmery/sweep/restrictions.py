@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gemmery.contracts.parameters import Value
 from gemmery.errors import InputError
-from gemmery.families import Families, Value
+from gemmery.families import Families
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.spaces import Space

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gemmery.archs import ARCHS, KINDS, Arch
+from gemmery.contracts.parameters import Parameter, Value
 from gemmery.errors import InputError, unknown
-from gemmery.families import Families, Family, Parameter, Value
+from gemmery.families import Families, Family
 from gemmery.sweep.documents import Entry
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}

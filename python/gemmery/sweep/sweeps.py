@@ -7,9 +7,10 @@ from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch
 from gemmery.contracts.operation import Operation
+from gemmery.contracts.parameters import Parameter
 from gemmery.contracts.signature import Signature
 from gemmery.errors import InputError, NoKernels, unknown
-from gemmery.families import DECLARATIONS, Families, Parameter
+from gemmery.families import DECLARATIONS, Families
 from gemmery.files import user_path
 from gemmery.locations import DATA
 from gemmery.sweep.documents import Entry, read_document

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from gemmery.archs import Arch
 from gemmery.contracts.operation import Operation
+from gemmery.contracts.ops import Op
 from gemmery.errors import InputError
-from gemmery.operations.ops import Op
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.spaces import read_parameters
 

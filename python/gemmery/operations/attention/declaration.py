@@ -117,4 +117,4 @@ ATTENTION = declare_variants(
     declare=_declare,
     size_defaults={"page_size": 16},
 )
-ATTENTION.source_digest = "attention"  # The judge's own hash covers this folder.
+ATTENTION.source_digest = "attention"  # so that an edit to a family.py does not verify again

@@ -20,6 +20,7 @@ from gemmery.runtime.abi import MOST_DIMENSIONS, SCALAR_DTYPES
 from gemmery.runtime.dtypes import DTYPES
 
 MOST_TENSORS = 32  # a call's outputs are the bits of one word
+RESERVED_OPERATIONS = ("gemm", "variant")  # gemmery.h already has structs with these names
 _LISTS = {
     "dtypes": str, "sizes": str, "tensors": Tensor, "scalars": Scalar, "restrictions": str,
     "extremes": str, "edge_cases": Mapping, "hard_inputs": object,
@@ -73,7 +74,7 @@ def _in_names(given: Mapping[str, Any]) -> Iterator[str]:
     for name in (given["name"], *names):
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name):
             yield f"the name {name!r} must be letters, digits and single underscores between them"
-    if given["name"] in ("gemm", "variant"):
+    if given["name"] in RESERVED_OPERATIONS:
         yield "that name is taken; for a GEMM, use GEMM"
     for name in names:
         if not is_free_name(name) or names.count(name) > 1:

@@ -1,6 +1,7 @@
 """`declare_operation`, and the operation that it makes."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,11 @@ from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import View
 
 _RACED_LAUNCHES = 4
+_SOURCE_FILES: tuple[str, ...] = (
+    "operations/declared/*.py",
+    "operations/pytorch.py",
+    "calls/expressions.py",
+)
 
 
 @dataclass(eq=False)
@@ -37,6 +43,7 @@ class Declared(Operation):
     _checker: DeclaredChecker
     _flops: Callable[..., int] | None
     _baseline: Callable[..., Any] | tuple[PyTorch, ...] | None
+    source_files: tuple[str, ...] = ()
     vendors: Mapping[str, Baseline] | None = None  # the baselines, where it has no function
 
     @property
@@ -136,4 +143,9 @@ def declare_operation(
         signature, reference, tolerance or {}, tuple(hard_inputs), tuple(edge_cases)
     )
     peers = (baseline,) if isinstance(baseline, PyTorch) else baseline
-    return Declared(name, tuple(dtypes), checker, flops, peers)
+    files = _SOURCE_FILES
+    # The checker hash of a shipped operation also covers the folder that declares it.
+    caller = str(sys._getframe(1).f_globals.get("__package__"))
+    if caller.startswith("gemmery.operations."):
+        files += (f"operations/{caller.split('.')[2]}/*.py",)
+    return Declared(name, tuple(dtypes), checker, flops, peers, files)

@@ -31,6 +31,7 @@ class Gemm(Variant, Operation):
     layouts = ("rcr", "rrr", "crr", "ccr")
     # A fourth letter is Composable Kernel's, for the Ds.
     synonyms = (*((v, k) for k, v in FP8.items()), *((f"{each}r", each) for each in layouts))
+    source_files = ("operations/gemm/*.py", "calls/gemm_abi.py", "calls/preshuffle.py")
 
     def __post_init__(self) -> None:
         size = "x".join(map(str, self.preshuffle))
@@ -40,7 +41,7 @@ class Gemm(Variant, Operation):
 
     @property
     def signature(self) -> GemmSignature:
-        return GemmSignature(self, composable_kernel_abi=self.name == "gemm")
+        return GemmSignature(self, is_plain=self.name == "gemm")
 
     @property
     def checker(self) -> GemmChecker:

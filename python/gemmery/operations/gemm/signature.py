@@ -46,7 +46,7 @@ class GemmSignature(Signature):
     sizes = ("M", "N", "K")
     pins = MappingProxyType({"split_k": 1})
 
-    def __init__(self, variant: Variant, composable_kernel_abi: bool) -> None:
+    def __init__(self, variant: Variant, is_plain: bool) -> None:
         self.variant = variant
         self.scalars = (_ALPHA, _BETA, *[_OP_SCALE] * any(op.has_scale for op in variant.ops))
         self.ordered = (0, variant.a_tensors)
@@ -55,8 +55,13 @@ class GemmSignature(Signature):
             self.size_sources += (SizeSource(-1, 0),)
         if variant.layer:
             self.setting_offset = type(variant_arguments()).activation.offset
-        if composable_kernel_abi:
+        if is_plain:
             self.exports_template = "composable_kernel.hpp.j2"
+            self.entry_arguments = {
+                **dict.fromkeys(("A", "B", "C"), ""),
+                **dict.fromkeys(("lda", "ldb", "ldc"), "int32"),
+                **dict.fromkeys(("alpha", "beta"), "fp32"),
+            }
 
     def is_packed(self, case: Case) -> bool:
         """Groups that differ only in their rows share one A and one C; others are listed."""

@@ -48,7 +48,7 @@ def dequantised(sample: Sample) -> Array:
 class QuantizedChecker(Checker):
     def __init__(self, signature: QuantizedSignature) -> None:
         self._signature, self._variant = signature, signature.variant
-        self._plain = GemmChecker(GemmSignature(self._variant, composable_kernel_abi=False))
+        self._plain = GemmChecker(GemmSignature(self._variant, is_plain=False))
 
     def write_reference(
         self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]

@@ -36,7 +36,7 @@ class QuantizedSignature(GemmSignature):
     """
 
     def __init__(self, variant: Variant, format: str) -> None:
-        super().__init__(variant, composable_kernel_abi=False)
+        super().__init__(variant, is_plain=False)
         self.format, self.ordered = format, (0,)
 
     def sample(self, case: Case, origin: Sequence[int] | Array) -> Sample:

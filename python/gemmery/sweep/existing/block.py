@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch
+from gemmery.contracts.parameters import Parameter
 from gemmery.errors import NoKernels, unknown
-from gemmery.families import Parameter
 from gemmery.files import user_path
-from gemmery.operations.wrappable import WRAPPABLE
+from gemmery.operations import SHIPPED, shipped_operation
+from gemmery.operations.declared.mistakes import RESERVED_OPERATIONS
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.existing.arguments import SYMBOL, Argument, one_of, read_argument
 from gemmery.sweep.existing.declaration import DECLARING_KEYS, declare
@@ -51,11 +52,13 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     known = None
     given: Mapping[str, str] = {}
     if "operation" in fields:
-        if (word := fields["operation"].text().lower()) not in WRAPPABLE:
-            raise fields["operation"].error(unknown("operation", word, WRAPPABLE))
+        names = [each for each in SHIPPED if shipped_operation(each).signature.entry_arguments]
+        if (word := fields["operation"].text().lower()) not in names:
+            raise fields["operation"].error(unknown("operation", word, names))
         for key in fields.keys() & set(DECLARING_KEYS):
             raise fields[key].error(f"the operation {word} has its own")
-        known, given = WRAPPABLE[word]
+        known = shipped_operation(word)
+        given = known.signature.entry_arguments
     sizes = known.signature.sizes if known else _sizes(fields, macros)
     for macro in (macro for macro in macros if macro.name in sizes):
         raise sweep["parameters"].error(f"{macro.name} is a size too; rename the size")
@@ -147,7 +150,7 @@ def _source(entry: Entry) -> Path:
 
 def _name_after(function: str) -> str:
     name = re.sub("_+", "_", function.rpartition(":")[2]).strip("_")
-    return f"own_{name}" if name in (*WRAPPABLE, "variant") or not name[:1].isalpha() else name
+    return f"own_{name}" if name in RESERVED_OPERATIONS or not name[:1].isalpha() else name
 
 
 def _sizes(fields: Mapping[str, Entry], macros: Sequence[Macro]) -> tuple[str, ...]:

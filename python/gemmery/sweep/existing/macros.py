@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gemmery.archs import Arch
-from gemmery.families import TAKEN_NAMES, Value
+from gemmery.contracts.parameters import Value
+from gemmery.families import TAKEN_NAMES
 from gemmery.files import digest
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.spaces import for_arch, is_by_arch, read_values_with
