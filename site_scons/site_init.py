@@ -1,11 +1,11 @@
-"""SCons runs this before it says anything."""
+"""Set-up that SCons runs before it prints anything."""
 
 import sys
 from pathlib import Path
 
 import SCons.Script.Main
 
-# Its status lines go to stdout, which `list` needs for itself.
+# SCons prints status lines on stdout, which the `list` target needs for itself.
 SCons.Script.Main.progress_display.set_mode(False)
 
 # A checkout works without being installed.

@@ -8,11 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from gemmery.files import write_atomically
-from gemmery.pipeline.release_trials import Vetting
+from gemmery.pipeline.release_trials import ReleaseTrials
 from gemmery.toolchains import local_compiler
 
 _compile = local_compiler.compile_in_scratch
-_try_kernels = Vetting.try_kernels
+_try_kernels = ReleaseTrials.try_kernels
 
 
 def _compile_once(request, stop):
@@ -25,10 +25,10 @@ def _compile_once(request, stop):
     return pickle.loads(path.read_bytes())
 
 
-def _take_made_up_results_on_trust(vetting, tables):
+def _take_made_up_results_on_trust(trials, tables):
     """Tests of linking and dispatch make up their results, so no journal has verdicts on those."""
-    if vetting.supervisor:
-        _try_kernels(vetting, tables)
+    if trials.supervisor:
+        _try_kernels(trials, tables)
     else:
         for table in tables:
             table.limits.clear()
@@ -37,7 +37,7 @@ def _take_made_up_results_on_trust(vetting, tables):
 def take():
     """No plots are drawn, and unless CXX is set, g++ gets no request a second time."""
     if "TRUE_VERDICTS" not in os.environ:
-        Vetting.try_kernels = _take_made_up_results_on_trust
+        ReleaseTrials.try_kernels = _take_made_up_results_on_trust
     local_compiler.compile_in_scratch = _compile_once
     sys.modules["gemmery.report.plots"] = SimpleNamespace(
         **dict.fromkeys(("speedup_plot", "roofline_plot", "search_plot"), lambda *arguments: "")

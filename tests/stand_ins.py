@@ -127,10 +127,10 @@ class LoggingBench(Bench):
             return [Measurement(Status.OK, latency_ms=1.0)] * len(raced)
         return super().final_round(finalists, with_baseline)
 
-    def hold_trials(self, operation, scope, candidates):
+    def run_trials(self, operation, scope, candidates):
         if self.pretending:
             return [Measurement(Status.OK)] * len(candidates)
-        return super().hold_trials(operation, scope, candidates)
+        return super().run_trials(operation, scope, candidates)
 
 
 def install(project):

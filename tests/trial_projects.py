@@ -34,10 +34,8 @@ def first_failure(supervisor, operation, case, library, fault):
     candidate = [Candidate(library, f"fault={fault}")]
     stages = {
         "screen": lambda: supervisor.screen_each(operation, case, Inputs(), candidate),
-        "edge": lambda: supervisor.hold_trials(
-            operation, Scope(case.dtype, case.layout), candidate
-        ),
-        "tuned": lambda: supervisor.hold_trials(operation, Scope.of(case), candidate),
+        "edge": lambda: supervisor.run_trials(operation, Scope(case.dtype, case.layout), candidate),
+        "tuned": lambda: supervisor.run_trials(operation, Scope.of(case), candidate),
     }
     for stage, run in stages.items():
         [result] = run()

@@ -52,7 +52,7 @@ class Workbench:
         settings, progress = read_settings(defaults | {"arch": self.arch} | variables), Progress()
         selection = select(settings, self.folder, progress)
         self.steps = Steps(settings, selection, self.folder, progress)
-        self.steps.site.shares_files = self.shares_files
+        self.steps.backend.shares_files = self.shares_files
         self.units = [
             Unit(
                 selection.kernel_file(k, ".hpp"), render_header(k, selection.arch), k.name, k.flags
@@ -98,7 +98,7 @@ class Workbench:
             dispatch.entry.object_file,
             objects,
             self.steps.toolchain,
-            self.steps.site.compile,
+            self.steps.backend.compile,
         )
         (path := self.folder / "linked.so").write_bytes(linked.library)
         return path

@@ -13,7 +13,7 @@ class Arch:
     kind: str  # nvidia, amd or cpu
     isa: str = ""  # the cpu's resolved instruction set
     capabilities: range = range(0)  # the NVIDIA GPUs that run it, as in 90 for 9.0
-    shared_bytes: int = 0  # the most for one block
+    shared_bytes: int = 0  # the most shared memory for one block
     fp8: str = ""  # the encoding that its matrix instruction takes: ocp or fnuz
     chiplets: int = 1
 

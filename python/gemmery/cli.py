@@ -16,7 +16,7 @@ _FAILED_BUILD = 2  # the exit status of `scons`, which `gemmery compare` shares
 
 
 class _Parser(argparse.ArgumentParser):
-    """It works out a command's list of variables only when that is asked for."""
+    """A parser that builds a command's list of variables only for `--help`."""
 
     page: Page | None = None
 
@@ -89,7 +89,7 @@ def _run(arguments: argparse.Namespace) -> int:
         add_family(Path(), arguments.name, arguments.like)
         print(f"Made kernels/{arguments.name}/ and its sweep. Run: scons sweep={arguments.name}")
         return 0
-    # Each other command is a module's `main`, which is imported only when it is named.
+    # Every other command is the `main` of a module, which is imported on demand.
     command = importlib.import_module(f"gemmery.commands.{arguments.command}")
     if arguments.command == "merge":
         words = arguments.releases, arguments.output, arguments.name, arguments.version
@@ -105,7 +105,7 @@ def main() -> None:
     except BrokenPipeError:  # as in `| head`
         sys.stderr.close()
         if arguments.command == "compare":
-            sys.exit(_FAILED_BUILD)  # a verdict that was cut short must not count as a pass
+            sys.exit(_FAILED_BUILD)  # a truncated comparison must not count as a pass
     except (GemmeryError, OSError) as error:
         print(f"gemmery: {error}", file=sys.stderr)
         sys.exit(_FAILED_BUILD if arguments.command == "compare" else 1)

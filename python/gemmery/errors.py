@@ -26,7 +26,7 @@ class Interrupted(GemmeryError):
 
 
 def unknown(what: str, given: object, allowed: Iterable[object]) -> str:
-    """Words for a name that is not among the allowed ones, with the nearest."""
+    """Word the error for an unknown name, suggesting the closest allowed one."""
     names = [str(name) for name in allowed]
     nearest = difflib.get_close_matches(str(given).lower()[:100], names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

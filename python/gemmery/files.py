@@ -1,4 +1,4 @@
-"""Writing files whole or not at all, and taking turns on folders."""
+"""Atomic writes, hashes and folder locks."""
 
 import errno
 import fcntl
@@ -14,7 +14,7 @@ from pathlib import Path
 from gemmery.errors import BuildError, Interrupted
 
 LOCK_FILE = ".lock"
-_DEVICE_LOCKS = Path("/tmp")  # not TMPDIR: every user of the machine must find the same ones
+_DEVICE_LOCKS = Path("/tmp")  # not TMPDIR, since all users must find the same locks
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -29,12 +29,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def user_path(text: str) -> Path:
-    """With `~` expanded. Unlike Path.expanduser, it leaves a name such as `~$shapes.csv` alone."""
+    """Expand `~` in a path. Unlike Path.expanduser, this leaves `~$shapes.csv` alone."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def digest(*parts: object) -> str:
-    """A key for anything that JSON can hold."""
+    """Hash values that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -47,16 +47,16 @@ def folder_lock(
     shared: bool = False,
     across_machines: bool = False,
 ) -> Iterator[None]:
-    """The kernel drops the lock when its process dies. A folder can be locked by any reader.
+    """Lock a folder, which needs only read access. The lock ends if the process dies.
 
-    NFS keeps a folder's lock to one machine, so `across_machines` also locks a file in it.
+    On NFS a folder's lock is local to one machine, so `across_machines` also locks a file in it.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as opened:
         descriptors = [os.open(folder, os.O_RDONLY)]
         opened.callback(os.close, descriptors[0])
         if across_machines:
-            # NFS locks only a file that is open for writing, which a reader of the folder lacks.
+            # NFS locks only files open for writing, which a read-only user cannot do.
             with suppress(OSError):
                 descriptors.append(opened.enter_context((folder / LOCK_FILE).open("ab")).fileno())
         if not all(_take(descriptor, shared) for descriptor in descriptors):
@@ -73,13 +73,13 @@ def _take(descriptor: int, shared: bool) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:
-        if error.errno != errno.ENOLCK:  # an NFS server with no lock service: nothing to wait for
+        if error.errno != errno.ENOLCK:  # ENOLCK means an NFS server with no lock service
             raise
     return True
 
 
 def device_lock_folder(device_key: str) -> Path:
-    """Makes the folder, such that every user of the machine can lock it."""
+    """Create a device's lock folder, which every user of the machine can lock."""
     parent = Path(os.environ.get("GEMMERY_LOCKS") or _DEVICE_LOCKS)
     folder = parent / f"gemmery-{device_key}.lock"
     try:
@@ -88,7 +88,7 @@ def device_lock_folder(device_key: str) -> Path:
             parent.chmod(0o1777)
         folder.mkdir(exist_ok=True)
         found = folder.lstat()
-        if found.st_uid == os.geteuid() and found.st_mode & 0o055 != 0o055:  # the umask's doing
+        if found.st_uid == os.geteuid() and found.st_mode & 0o055 != 0o055:  # undo the umask
             folder.chmod(0o755)
         os.close(os.open(folder, os.O_RDONLY))
     except OSError as error:

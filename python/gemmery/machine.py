@@ -19,7 +19,7 @@ def usable_cores() -> int:
 
 
 def available_memory() -> int:
-    """What this process may still take: of the shared memory, and within `ulimit -v` and `-d`."""
+    """The bytes that this process may still allocate, within `ulimit -v` and `-d` too."""
     available = _shared_memory()
     for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
@@ -28,7 +28,7 @@ def available_memory() -> int:
 
 
 def _shared_memory() -> int:
-    """What is free on the machine, and in each control group that this process is in."""
+    """The bytes that are free on the machine and in each of this process's control groups."""
     available = 1024 * _figure(Path("/proc/meminfo"), "MemAvailable")
     for folder in _memory_groups():
         for limit, used in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
@@ -39,7 +39,7 @@ def _shared_memory() -> int:
 
 
 def _memory_groups() -> list[Path]:
-    """A batch system sets its limit on a group within the machine's, as a container need not."""
+    """List this process's control groups and their parents, where a batch system may set limits."""
     folders = [CGROUP]
     with suppress(OSError):
         for version_1, name in re.findall(r"(?m)^\d+:(memory)?:/(.*)", OWN_GROUPS.read_text()):
@@ -52,5 +52,5 @@ def _figure(file: Path, name: str) -> int:
 
 
 def compiler_slots() -> int:
-    """One for each core, and for each GB of memory: several times what a shipped kernel needs."""
+    """Allow one compiler for each core and each GB, several times what a shipped kernel needs."""
     return max(min(usable_cores(), _shared_memory() >> 30), 1)

@@ -1,4 +1,4 @@
-"""What the build says while it runs: a bar on a terminal, plain lines elsewhere, all on stderr."""
+"""Progress and notes on stderr, as a bar on a terminal and as plain lines elsewhere."""
 
 import sys
 import threading
@@ -47,7 +47,7 @@ class Progress:
 
     @contextmanager
     def without_stages(self) -> Iterator[None]:
-        """For work that goes through them again and again, and reports for itself."""
+        """Hide the stages, for work that repeats them and reports its own progress."""
         self._shows_stages = False
         try:
             yield
@@ -89,7 +89,7 @@ class Progress:
             transient=True,
             redirect_stdout=False,
             redirect_stderr=False,
-            refresh_per_second=2,  # it shares the cpu with what is being timed
+            refresh_per_second=2,  # drawing competes with cpu kernels being timed
         )
         self._bar.add_task(self._stage, total=total)
         self._bar.start()

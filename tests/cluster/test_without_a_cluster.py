@@ -34,19 +34,19 @@ def test_an_address_that_cannot_work(address, words):
 
 @pytest.mark.needs("distributed")
 def test_the_majority_sets_the_standard_and_order_never_does():
-    from gemmery.cluster.roster import Offer, commonest
+    from gemmery.cluster.registry import Offer, most_common
 
     for identities, standard in (("aab", "a"), ("baa", "a"), ("ab", "b"), ("ba", "b")):
-        assert commonest([Offer(identity, None) for identity in identities]).identity == standard
+        assert most_common([Offer(identity, None) for identity in identities]).identity == standard
 
 
 @pytest.mark.needs("distributed")
 def test_a_missing_resource_is_named():
-    from gemmery.cluster.roster import Roster
+    from gemmery.cluster.registry import WorkerRegistry
 
-    link = SimpleNamespace(address="there", patience=-1, offering=lambda resource: {})
+    link = SimpleNamespace(address="there", grace_seconds=-1, offering=lambda resource: {})
     with pytest.raises(BuildError, match="start one with --resources GPU=1"):
-        Roster(link, Progress(), "GPU", list).standard()
+        WorkerRegistry(link, Progress(), "GPU", list).standard()
 
 
 def test_devices_are_not_for_a_cluster():

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from gemmery.archs import arch_named
+from gemmery.pipeline.backends import LocalBackend
 from gemmery.pipeline.compilation import Compilation, Unit
 from gemmery.pipeline.settings import read_settings
-from gemmery.pipeline.sites import LocalSite
 from gemmery.progress import Progress
 
 CALLS = 'extern "C" int factor();\n#define FACTOR factor()'
@@ -36,15 +36,17 @@ def compiled(tmp_path, monkeypatch):
             read_settings({"flags": flags.replace("$P", str(tmp_path)), "debug": debug}),
             Progress(),
         )
-        site = LocalSite(settings, SimpleNamespace(arch=arch_named(arch)), progress)
-        compilation = Compilation(settings, [tmp_path / "kernels"], tmp_path / "c", site, progress)
+        backend = LocalBackend(settings, SimpleNamespace(arch=arch_named(arch)), progress)
+        compilation = Compilation(
+            settings, [tmp_path / "kernels"], tmp_path / "c", backend, progress
+        )
         entry = 'extern "C" [[gnu::visibility("default")]] int gemmery_abi_version() '
         unit = Unit(tmp_path / "k.hpp", f"{text}\n{entry} {{ return FACTOR; }}\n", "k")
         if cached := compilation.cached(unit):
             return cached.library
         outcome = compilation.compile(unit)
         assert outcome.entry, outcome.log
-        assert Compilation(settings, compilation._roots, tmp_path / "c", site, progress).cached(
+        assert Compilation(settings, compilation._roots, tmp_path / "c", backend, progress).cached(
             unit
         )
         return outcome.entry.library

@@ -50,9 +50,9 @@ def searched(
     axes = [Axis(name, range(1, side + 1)) for name in "xyz"]
     grid, problems = Grid("", axes, str, options, str), [Problem("", (n,)) for n in sizes]
     space = SearchSpace([grid], problems, [grid.at(point, ()) for point in starts], estimate)
-    history, laboratory = History(len(sizes)), MadeUp(time, len(sizes), overlaps)
-    list(Rounds(space, laboratory, seed, budget).run(history))
-    return history, laboratory.events
+    history, evaluator = History(len(sizes)), MadeUp(time, len(sizes), overlaps)
+    list(Rounds(space, evaluator, seed, budget).run(history))
+    return history, evaluator.events
 
 
 def bowl(candidate, problem):

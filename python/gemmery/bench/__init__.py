@@ -1,1 +1,1 @@
-"""Verifies and times kernels, in worker processes, and keeps the results."""
+"""Verifies and times kernels in worker processes, and stores the results."""

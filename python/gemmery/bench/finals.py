@@ -1,14 +1,14 @@
-"""The final rounds: a problem's finalists and its baseline, by turns, on one device."""
+"""The final rounds, which time a problem's finalists and baseline interleaved on one device."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from gemmery.bench.contests import Contest, Outcome
 from gemmery.bench.health import Health
 from gemmery.bench.method import Inputs
 from gemmery.bench.pool import Job, Pool
+from gemmery.bench.rankings import Outcome, Ranking
 from gemmery.bench.supervisor import Supervisor, WorkerFailure
 from gemmery.contracts.method import Method
 from gemmery.files import digest
@@ -35,60 +35,60 @@ class Finals:
     inputs: Inputs
     progress: Progress
     method: Method
-    again: bool  # only the rounds that are held from now on count
-    _held: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by setting
+    again: bool  # ignore the rounds that earlier runs stored
+    _new_rounds: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by setting
 
-    def run(self, contests: Sequence[Contest]) -> None:
-        # Contests with one setting may have the same round, so one device takes them in turn.
-        unsettled: dict[str, list[Contest]] = defaultdict(list)
-        for contest in contests:
-            if not self._settle(contest):
-                unsettled[contest.setting].append(contest)
+    def run(self, rankings: Sequence[Ranking]) -> None:
+        # Rankings with one setting may share a round, so they run in sequence on one device.
+        unsettled: dict[str, list[Ranking]] = defaultdict(list)
+        for ranking in rankings:
+            if not self._load_round(ranking):
+                unsettled[ranking.setting].append(ranking)
         finished: list[str] = []
 
-        def hold_all(setting: str, supervisor: Supervisor) -> None:
+        def run_all(setting: str, supervisor: Supervisor) -> None:
             self.progress.advance("Final rounds", len(finished), len(unsettled))
-            for contest in unsettled[setting]:
-                while not self._settle(contest):
-                    self._hold(contest, supervisor)
+            for ranking in unsettled[setting]:
+                while not self._load_round(ranking):
+                    self._run_round(ranking, supervisor)
             finished.append(setting)
 
-        self.pool.run(Job(setting, functools.partial(hold_all, setting)) for setting in unsettled)
+        self.pool.run(Job(setting, functools.partial(run_all, setting)) for setting in unsettled)
 
-    def _round(self, contest: Contest) -> _Round:
-        ranked = sorted(contest.eligible, key=lambda outcome: outcome.screen_ms)
+    def _round(self, ranking: Ranking) -> _Round:
+        ranked = sorted(ranking.eligible, key=lambda outcome: outcome.screen_ms)
         finalists = ranked[: self.method.finalists]
-        if not any(outcome.repeatable for outcome in finalists):  # a release needs one that is
+        if not any(outcome.repeatable for outcome in finalists):  # a release needs a repeatable one
             finalists += [outcome for outcome in ranked if outcome.repeatable][:1]
-        baseline_failed = contest.baseline is not None and contest.baseline.status != Status.OK
+        baseline_failed = ranking.baseline is not None and ranking.baseline.status != Status.OK
         return _Round(
             sorted(finalists, key=lambda outcome: outcome.key),
-            "" if baseline_failed else contest.baseline_name,
+            "" if baseline_failed else ranking.baseline_name,
         )
 
-    def _settle(self, contest: Contest) -> bool:
-        """From the journal. False if the round has yet to be held."""
-        for outcome in contest.outcomes:
+    def _load_round(self, ranking: Ranking) -> bool:
+        """Load the final round's results from the journal. Return False if it has yet to run."""
+        for outcome in ranking.outcomes:
             outcome.final = None
-        final = self._round(contest)
+        final = self._round(ranking)
         if not final.finalists:
             return True
-        if self.again and final.key not in self._held[contest.setting]:
+        if self.again and final.key not in self._new_rounds[ranking.setting]:
             return False
-        results = self.journal.final(contest.setting, final.key)
+        results = self.journal.final(ranking.setting, final.key)
         if results is None:
             return False
         for outcome, result in zip(final.finalists, results, strict=False):
             outcome.final = result
         if final.baseline:
-            contest.baseline = results[-1]
+            ranking.baseline = results[-1]
         return True
 
-    def _hold(self, contest: Contest, supervisor: Supervisor) -> None:
-        """Records the round, or strikes out whoever failed in it."""
-        final, task = self._round(contest), contest.task
+    def _run_round(self, ranking: Ranking, supervisor: Supervisor) -> None:
+        """Run and record a final round, or disqualify the candidate that failed in it."""
+        final, task = self._round(ranking), ranking.task
         if refusal := supervisor.prepare(task.operation, task.case, self.inputs):
-            self.health.examine(supervisor, contest)
+            self.health.examine(supervisor, ranking)
             for outcome in final.finalists:
                 outcome.screen = refusal
             return
@@ -100,23 +100,25 @@ class Finals:
         except WorkerFailure as failure:
             failures = [(failure.running.index if failure.running else 0, failure.measurement)]
         if failures:
-            self.health.examine(supervisor, contest)
-            self._strike_out(contest, final.finalists, *failures[0])
+            self.health.examine(supervisor, ranking)
+            self._disqualify(ranking, final.finalists, *failures[0])
             return
-        held = self._held[contest.setting]
-        self.journal.record_final(contest.setting, final.key, results, self.again and not held)
-        held.add(final.key)
+        new_rounds = self._new_rounds[ranking.setting]
+        self.journal.record_final(
+            ranking.setting, final.key, results, self.again and not new_rounds
+        )
+        new_rounds.add(final.key)
         self.progress.count("final rounds")
 
-    def _strike_out(
-        self, contest: Contest, finalists: Sequence[Outcome], index: int, failure: Measurement
+    def _disqualify(
+        self, ranking: Ranking, finalists: Sequence[Outcome], index: int, failure: Measurement
     ) -> None:
         if index == len(finalists):
-            contest.baseline = failure
+            ranking.baseline = failure
             return
-        outcome, problem = finalists[index], str(contest.task.case)
+        outcome, problem = finalists[index], str(ranking.task.case)
         outcome.screen = result = replace(failure, detail=f"in the final round: {failure.detail}")
         if failure.status == Status.WRONG:
             self.journal.record_screen(
-                contest.checker_hash, contest.setting, outcome.key, problem, result, True
+                ranking.checker_hash, ranking.setting, outcome.key, problem, result, True
             )

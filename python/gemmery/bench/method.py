@@ -1,12 +1,12 @@
-"""What a measurement is made of: a candidate, the inputs that it is timed on, and how."""
+"""What defines a measurement: a candidate, its inputs and the timing method."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-# Raise it with any change that makes stored measurements unlike new ones.
+# Increase this whenever a change makes stored measurements incomparable with new ones.
 METHOD_VERSION = 2
 INITS = ("random", "integers", "identity")
-# Each timed launch follows a small kernel, as in a model, or else follows the launch before it.
+# A timed launch follows a small kernel, as in a model, or the previous timed launch.
 TIMINGS = ("behind", "chained")
 
 

@@ -1,4 +1,4 @@
-"""Which of this machine's devices measure, and how a worker is tied to one."""
+"""Chooses the devices that measure, and pins a worker to one of them."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,22 +12,22 @@ from gemmery.runtime import DeviceError
 _MOST_DEVICES = 64
 
 
-def make_of(device: DeviceInfo) -> str:
-    """Times may be compared only where this is the same."""
+def model_and_driver(device: DeviceInfo) -> str:
+    """Name a device's model and driver. Times are comparable only where both match."""
     return f"{device.model} ({device.driver})"
 
 
 def visible_devices(arch: Arch) -> list[DeviceInfo]:
-    """Each that runs the arch. Raises DeviceError, with the first one's reason, if none does."""
+    """List the devices that run the arch, or raise the first one's DeviceError if none does."""
     found: dict[str, DeviceInfo] = {}
     errors = []
     for ordinal in range(_MOST_DEVICES):
         try:
             device = device_for(arch, ordinal)
-        except DeviceError as error:  # a later one may be of another generation
+        except DeviceError as error:  # a later device may be of another generation
             errors.append(error)
             continue
-        if device.lock_key in found and device.kind == "cpu":  # it answers to every ordinal
+        if device.lock_key in found and device.kind == "cpu":  # every ordinal is the same cpu
             break
         found.setdefault(device.lock_key, device)
     if not found:
@@ -37,7 +37,7 @@ def visible_devices(arch: Arch) -> list[DeviceInfo]:
 
 def named_devices(arch: Arch, ordinals: Sequence[int]) -> list[DeviceInfo]:
     devices = [device_for(arch, ordinal) for ordinal in ordinals]
-    makes = dict.fromkeys(map(make_of, devices))
+    makes = dict.fromkeys(map(model_and_driver, devices))
     if len(makes) > 1:
         raise InputError(
             f"devices={','.join(map(str, ordinals))}: times on different models cannot be ranked "
@@ -47,7 +47,7 @@ def named_devices(arch: Arch, ordinals: Sequence[int]) -> list[DeviceInfo]:
 
 
 def pinned_environment(device: DeviceInfo, environment: Mapping[str, str]) -> dict[str, str]:
-    """What to add to an environment so that a process sees this device and no other."""
+    """Return the environment variables that make a process see only this device."""
     added = worker_environment() if device.kind == "cpu" else {}
     if variables := device.visibility:
         listed = next(filter(None, map(environment.get, variables)), None)

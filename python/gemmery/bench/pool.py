@@ -1,4 +1,4 @@
-"""One queue of jobs, and a thread for each device that takes from it."""
+"""A queue of jobs, served by one thread for each device."""
 
 import threading
 import time
@@ -16,14 +16,14 @@ _SETUP_TRIES = 3
 
 @dataclass(frozen=True)
 class Job:
-    """If its device fails, it is run again from the start, perhaps on another."""
+    """A unit of work. If its device fails, the job restarts, perhaps on another device."""
 
-    problem: str  # a device keeps to one while it can, since setting one up is slow
+    problem: str  # a device stays on one problem while it can, since set-up is slow
     run: Callable[[Supervisor], None]
-    is_errand: bool = False  # for one device alone, and dropped with it
+    is_pinned: bool = False  # runs on one device only, and is dropped if that is retired
 
 
-def _persist(job: Job, supervisor: Supervisor) -> None:
+def _run_with_retries(job: Job, supervisor: Supervisor) -> None:
     for _ in range(_SETUP_TRIES):
         try:
             return job.run(supervisor)
@@ -33,30 +33,30 @@ def _persist(job: Job, supervisor: Supervisor) -> None:
 
 
 @dataclass
-class _Lane:
+class _DeviceState:
     supervisor: Supervisor
-    errands: deque[Job] = field(default_factory=deque)
+    pinned_jobs: deque[Job] = field(default_factory=deque)
     problem: str | None = None
     busy: bool = False
     retired: bool = False
 
 
 class Pool:
-    """No device is claimed before there is a job. One that another build holds joins when free."""
+    """Runs jobs on devices. Devices are claimed on the first job, and busy ones join when free."""
 
     def __init__(
         self,
         find_devices: Callable[[], Sequence[Supervisor]],
         progress: Progress,
         stop: threading.Event,
-        patience: float = 0,  # seconds to wait for a new device when none is left
+        grace_seconds: float = 0,  # how long to wait for a new device when none is left
     ) -> None:
         self.retired: list[Supervisor] = []
         self._find_devices, self._progress = find_devices, progress
-        self._stop, self._patience = stop, patience
+        self._stop, self._grace_seconds = stop, grace_seconds
         self._changed = threading.Condition()
         self._closing = threading.Event()
-        self._lanes: dict[str, _Lane] = {}
+        self._devices: dict[str, _DeviceState] = {}
         self._threads: list[threading.Thread] = []
         self._queue: dict[str, deque[Job]] = {}
         self._on_retirement: Callable[[Supervisor], None] = lambda supervisor: None
@@ -81,7 +81,7 @@ class Pool:
         jobs: Iterable[Job],
         on_retirement: Callable[[Supervisor], None] = lambda supervisor: None,
     ) -> None:
-        """Returns when all are done."""
+        """Run the jobs, and wait for all of them."""
         with self._changed:
             self._on_retirement = on_retirement
             for job in jobs:
@@ -90,35 +90,35 @@ class Pool:
         self._wait()
 
     def run_on(self, supervisors: Iterable[Supervisor], run: Callable[[Supervisor], None]) -> None:
-        """Once on each of these that is not retired."""
+        """Run a function once on each of these devices that is not retired."""
         with self._changed:
             for supervisor in supervisors:
-                self._lanes[supervisor.name].errands.append(Job("", run, is_errand=True))
+                self._devices[supervisor.name].pinned_jobs.append(Job("", run, is_pinned=True))
             self._changed.notify_all()
         self._wait()
 
     def has_another(self, supervisor: Supervisor) -> bool:
         with self._changed:
-            return any(lane.supervisor is not supervisor for lane in self._working())
+            return any(device.supervisor is not supervisor for device in self._working())
 
     def retire_unless_last(self, supervisor: Supervisor, cause: str) -> None:
-        """From within a job of that device's, which it ends."""
+        """Retire the device if another remains, raising DeviceLost to end its current job."""
         with self._changed:
             if self.has_another(supervisor):
-                self._lanes[supervisor.name].retired = True
+                self._devices[supervisor.name].retired = True
                 raise DeviceLost(cause)
 
-    def _working(self) -> list[_Lane]:
-        return [lane for lane in self._lanes.values() if not lane.retired]
+    def _working(self) -> list[_DeviceState]:
+        return [device for device in self._devices.values() if not device.retired]
 
     def _is_done(self) -> bool:
-        lanes = self._lanes.values()
+        devices = self._devices.values()
         return not self._queue and not any(
-            lane.busy or (lane.errands and not lane.retired) for lane in lanes
+            device.busy or (device.pinned_jobs and not device.retired) for device in devices
         )
 
     def _wait(self) -> None:
-        last_staffed = time.monotonic()
+        last_had_device = time.monotonic()
         while True:
             with self._changed:
                 if self._stop.is_set():
@@ -131,20 +131,20 @@ class Pool:
             with self._changed:
                 for supervisor in found:
                     self._adopt(supervisor)
-                if self._working() or any(lane.busy for lane in self._lanes.values()):
-                    last_staffed = time.monotonic()
-                elif time.monotonic() - last_staffed >= self._patience:
+                if self._working() or any(device.busy for device in self._devices.values()):
+                    last_had_device = time.monotonic()
+                elif time.monotonic() - last_had_device >= self._grace_seconds:
                     raise self._error or BuildError(self._last_cause)
                 self._changed.wait_for(self._is_done, 0.2)
 
     def _adopt(self, supervisor: Supervisor) -> None:
-        if supervisor.name not in self._lanes:
-            lane = self._lanes[supervisor.name] = _Lane(supervisor)
-            self._threads.append(threading.Thread(target=self._serve, args=(lane,)))
+        if supervisor.name not in self._devices:
+            device = self._devices[supervisor.name] = _DeviceState(supervisor)
+            self._threads.append(threading.Thread(target=self._serve, args=(device,)))
             self._threads[-1].start()
 
-    def _serve(self, lane: _Lane) -> None:
-        supervisor = lane.supervisor
+    def _serve(self, device: _DeviceState) -> None:
+        supervisor = device.supervisor
 
         def on_wait() -> None:
             self._progress.note(f"Waiting for another build to finish with {supervisor.name}")
@@ -152,54 +152,59 @@ class Pool:
         try:
             try:
                 with supervisor.claim(on_wait, self._closing), supervisor:
-                    self._work(lane)
+                    self._work(device)
             except DeviceLost as loss:
-                self._retire(lane, str(loss))
+                self._retire(device, str(loss))
         except Exception as error:  # raised again by the thread that waits
             self._error = self._error or error
         finally:
             with self._changed:
-                lane.busy, lane.retired = False, True
+                device.busy, device.retired = False, True
                 self._changed.notify_all()
 
-    def _work(self, lane: _Lane) -> None:
-        while job := self._take(lane):
+    def _work(self, device: _DeviceState) -> None:
+        while job := self._take(device):
             try:
-                _persist(job, lane.supervisor)
+                _run_with_retries(job, device.supervisor)
             except DeviceLost:
-                if not job.is_errand:
+                if not job.is_pinned:
                     self._put_back(job)
                 raise
 
-    def _retire(self, lane: _Lane, cause: str) -> None:
+    def _retire(self, device: _DeviceState, cause: str) -> None:
         with self._changed:
-            lane.retired, self._last_cause = True, cause
-            self.retired.append(lane.supervisor)
-        if self._patience or self.has_another(lane.supervisor):  # or the cause is the run's error
-            self._progress.note(f"Retired {lane.supervisor.name}, and moved its work: {cause}")
-        self._on_retirement(lane.supervisor)
+            device.retired, self._last_cause = True, cause
+            self.retired.append(device.supervisor)
+        # With no device left to wait for, the run fails with this cause instead.
+        if self._grace_seconds or self.has_another(device.supervisor):
+            self._progress.note(f"Retired {device.supervisor.name}, and moved its work: {cause}")
+        self._on_retirement(device.supervisor)
 
     def _put_back(self, job: Job) -> None:
         with self._changed:
             self._queue.setdefault(job.problem, deque()).appendleft(job)
             self._changed.notify_all()
 
-    def _take(self, lane: _Lane) -> Job | None:
-        """Waits for a job. None when the pool closes."""
+    def _take(self, device: _DeviceState) -> Job | None:
+        """Wait for the device's next job. Return None when the pool closes."""
         with self._changed:
-            lane.busy = False
+            device.busy = False
             self._changed.notify_all()
             while not self._closing.is_set() and self._error is None:
-                if job := lane.errands.popleft() if lane.errands else self._next_for(lane):
-                    lane.busy = True
+                if (
+                    job := device.pinned_jobs.popleft()
+                    if device.pinned_jobs
+                    else self._next_for(device)
+                ):
+                    device.busy = True
                     self._changed.notify_all()
                     return job
                 self._changed.wait()
             return None
 
-    def _next_for(self, lane: _Lane) -> Job | None:
-        """Of its own problem; else of one that no device has set up; else it helps a busy one."""
-        problem = lane.problem
+    def _next_for(self, device: _DeviceState) -> Job | None:
+        """Pick a job of the device's current problem, else of a new problem, else of a busy one."""
+        problem = device.problem
         if problem is None or problem not in self._queue:
             taken = {other.problem for other in self._working()}
             served = {other.problem for other in self._working() if not other.busy}
@@ -208,7 +213,7 @@ class Pool:
             )
         if problem is None:
             return None
-        lane.problem, job = problem, self._queue[problem].popleft()
+        device.problem, job = problem, self._queue[problem].popleft()
         if not self._queue[problem]:
             del self._queue[problem]
         return job

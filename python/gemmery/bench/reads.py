@@ -1,4 +1,4 @@
-"""In a worker, keeps apart what each operation's code has read, and tells the supervisor."""
+"""Records, in a worker, the files and variables that each operation's code reads."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from gemmery.plugins import imports, reads
 
 
 class OperationReads:
-    """The reads add up for as long as the worker lives, since code may keep what it has read."""
+    """Accumulates reads for the life of the worker, since code may cache what it has read."""
 
     def __init__(self) -> None:
         self._tell: Callable[[reads.Reads], None] | None = None  # set only in a worker
@@ -16,7 +16,7 @@ class OperationReads:
         self._source: str | None = None
 
     def start(self, bench: str, tell: Callable[[reads.Reads], None]) -> None:
-        """`bench` names the class that runs the kernels, as in `module:Class`."""
+        """Start recording. `bench` names the class that runs the kernels, as in `module:Class`."""
         reads.pipeline_modules.add(bench.partition(":")[0])
         self._tell = tell
 

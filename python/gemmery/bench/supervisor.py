@@ -32,15 +32,15 @@ from gemmery.locations import PACKAGE
 from gemmery.plugins import imports, reads
 from gemmery.results.measurement import Measurement, Status
 
-SETUP_SECONDS = 1800  # for our own work, which `timeout=` does not bound
+SETUP_SECONDS = 1800  # the limit for Gemmery's own work, which timeout= does not cover
 _MOST_LIBRARIES = 2000  # a process never unloads one, and has a limit on its mappings
 
 
 class WorkerFailure(Exception):
     def __init__(self, status: Status, detail: str, running: Running | None) -> None:
-        super().__init__(status, detail, running)  # all three, so that it can be pickled
+        super().__init__(status, detail, running)  # passing all three keeps it picklable
         self.measurement = Measurement(status, detail)
-        self.running = running  # the last candidate that it announced
+        self.running = running  # the last candidate that the worker announced
 
     def __str__(self) -> str:
         return self.measurement.detail
@@ -51,13 +51,13 @@ class SetupFailure(BuildError):
 
 
 class DeviceLost(BuildError):
-    """The device is of no more use in this run."""
+    """The device cannot be used again in this run."""
 
 
 def pickled(message: object, stand_in: Callable[[object], str | None] = lambda part: None) -> bytes:
-    """By cloudpickle, as a worker cannot import a user's family.py.
+    """Pickle a message with cloudpickle, since a worker cannot import a user's family.py.
 
-    A part for which `stand_in` gives a name is sent as that name.
+    Any object for which `stand_in` returns a name is sent as that name.
     """
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -74,7 +74,7 @@ def pickled(message: object, stand_in: Callable[[object], str | None] = lambda p
 class _Process:
     def __init__(self, device: DeviceInfo) -> None:
         self.connection, theirs = Pipe()
-        self.reads: dict[str, str] = {}  # by the code of the operation that it last turned to
+        self.reads: dict[str, str] = {}  # what the current operation's code has read
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end)
         environment = os.environ | pinned_environment(device, os.environ)
         paths = (str(PACKAGE.parent), environment.get("PYTHONPATH"))
@@ -92,7 +92,7 @@ class _Process:
         theirs.close()
 
     def with_reads(self, result: Any) -> Any:
-        """Adds the reads to a measurement, or to each of a list."""
+        """Attach the worker's reads to a measurement, or to each in a list."""
         if isinstance(result, list):
             return list(map(self.with_reads, result))
         return replace(result, reads=self.reads) if isinstance(result, Measurement) else result
@@ -100,11 +100,11 @@ class _Process:
     def cause_of_death(self) -> str:
         code = self.process.wait()
         self.output.seek(max(self.output.seek(0, os.SEEK_END) - 1000, 0))
-        last_words = self.output.read().decode(errors="replace").strip().splitlines()[-1:]
+        last_line = self.output.read().decode(errors="replace").strip().splitlines()[-1:]
         cause = (
             f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         )
-        return ": ".join([cause, *last_words])
+        return ": ".join([cause, *last_line])
 
     def end(self) -> None:
         self.process.kill()
@@ -114,7 +114,7 @@ class _Process:
 
 
 class Supervisor:
-    """Use it from one thread: the kernel kills a worker when the thread that started it ends."""
+    """Runs calls in a worker process. Use it from one thread, since the worker dies with that."""
 
     def __init__(
         self, device: DeviceInfo, verifier: Path, timeout: float, stop: threading.Event
@@ -136,18 +136,18 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._dismiss()
+        self._stop_worker()
 
     def claim(
         self, on_wait: Callable[[], None], give_up: threading.Event
     ) -> AbstractContextManager[None]:
-        """Keeps other builds off the device."""
+        """Lock the device against other builds."""
         return folder_lock(device_lock_folder(self.device.lock_key), on_wait, give_up)
 
     def prepare(self, operation: Operation, case: Case, inputs: Inputs) -> Measurement | None:
-        """Makes a problem current. Gives the refusal, if it does not fit on the device."""
+        """Set up a problem. Return a refusal if it does not fit on the device."""
         if len(self._loaded) > _MOST_LIBRARIES:
-            self._dismiss()
+            self._stop_worker()
         problem = (operation.name, operation.source_digest, case, inputs)
         if self._prepared != problem:
             try:
@@ -174,18 +174,18 @@ class Supervisor:
             yield self.prepare(operation, case, inputs) or self.screen(candidate)
 
     def final_round(self, finalists: Sequence[Candidate], with_baseline: bool) -> list[Measurement]:
-        """Raises WorkerFailure, which names the finalist that was running."""
+        """Time the finalists. A crash raises WorkerFailure, which names the running finalist."""
         return list(self.call("final_round", finalists, with_baseline, timeout=self._timeout))
 
-    def hold_trials(
+    def run_trials(
         self, operation: Operation, scope: Scope, candidates: Sequence[Candidate]
     ) -> list[Measurement]:
-        """Guarded memory makes a stray access a crash, so one that recurs is a wrong result."""
+        """Run trials. A stray access crashes in guarded memory, so two crashes count as wrong."""
         verdicts: dict[Candidate, Measurement] = {}
         crashed_once: set[Candidate] = set()
         while left := [candidate for candidate in candidates if candidate not in verdicts]:
             try:
-                found = self.call("hold_trials", operation, scope, left, timeout=self._timeout)
+                found = self.call("run_trials", operation, scope, left, timeout=self._timeout)
                 verdicts |= zip(left, found, strict=True)
             except WorkerFailure as failure:
                 if failure.running is None:
@@ -205,12 +205,12 @@ class Supervisor:
     def call(
         self, function: Callable[..., Any] | str, *arguments: object, timeout: float = SETUP_SECONDS
     ) -> Any:
-        """Runs function(bench, *arguments) in the worker, or the method of that name."""
-        if function not in ("screen", "final_round"):  # anything else may drop the problem
+        """Run function(bench, *arguments) in the worker, or the Bench method of that name."""
+        if function not in ("screen", "final_round"):  # other calls may free the problem
             self._prepared = None
         if self._worker is None:
             self._worker = _Process(self.device)
-            pinned = replace(self.device, ordinal=0)  # the only one that it sees
+            pinned = replace(self.device, ordinal=0)  # the worker sees only this device
             greeting = pinned, self._verifier, imports.search_path
             self._exchange(self._worker, greeting, SETUP_SECONDS)
         return self._exchange(self._worker, (function, arguments), timeout)
@@ -233,7 +233,7 @@ class Supervisor:
                     worker.reads = reads.with_own_variables(value)
                     continue
                 if kind == "mistake":
-                    self._dismiss()
+                    self._stop_worker()
                     raise OperationError(value)
                 if kind == "error":
                     status, detail = Status.CRASHED, value
@@ -241,12 +241,12 @@ class Supervisor:
                 running, deadline = value, time.monotonic() + (timeout if value else SETUP_SECONDS)
         except (EOFError, ConnectionError):
             status, detail = Status.CRASHED, worker.cause_of_death()
-        self._dismiss()
+        self._stop_worker()
         failure = WorkerFailure(status, detail, running)
         failure.measurement = worker.with_reads(failure.measurement)
         raise failure
 
-    def _dismiss(self) -> None:
+    def _stop_worker(self) -> None:
         if self._worker is not None:
             self._worker.end()
         self._worker = self._prepared = None

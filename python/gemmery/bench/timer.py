@@ -19,7 +19,7 @@ _MOST_SCREEN_SAMPLES = 7
 
 @dataclass(frozen=True)
 class Timed:
-    """What is timed: a candidate, or else a baseline, whose results are not checked."""
+    """A candidate to time, or a baseline, whose results are not checked."""
 
     launch: Launch
     candidate: PlannedCandidate | None = None
@@ -30,10 +30,10 @@ class Timed:
 
 
 class _Replay:
-    """Some launches of one candidate or baseline, timed together again and again."""
+    """A batch of launches of one candidate or baseline, which is timed repeatedly."""
 
     def __init__(self, workload: Workload, timed: Timed, launches: int, held: ExitStack) -> None:
-        self.samples: list[float] = []  # the seconds of one launch
+        self.samples: list[float] = []  # seconds per launch
         self._workload, self._timed, self._launches = workload, timed, launches
         self._clock_mhz: int | None = None
         self._used = workload.take(launches) if workload.device.replays_graphs else []
@@ -68,7 +68,7 @@ class _Replay:
 
 
 def screen(workload: Workload, candidate: PlannedCandidate) -> Measurement:
-    """Raises WrongResult unless the candidate is right, alone and in a run of launches."""
+    """Verify and time a candidate. Raise WrongResult if it is wrong alone or in a batch."""
     method, timed = workload.device.info.method, Timed.of(workload, candidate)
     workload.verify(workload.integers, timed.launch, candidate)
     comparison, rough = workload.verify(workload.timed[0], timed.launch, candidate)
@@ -91,32 +91,32 @@ def screen(workload: Workload, candidate: PlannedCandidate) -> Measurement:
 
 def interleave(
     workload: Workload,
-    raced: Sequence[Timed],
+    contenders: Sequence[Timed],
     announce: Callable[[int], None] = lambda index: None,
     rounds: int | None = None,
 ) -> list[Measurement]:
-    """Times all by turns, each after the same pause, starting each round one further along.
+    """Time the contenders in rounds, with a pause before each and a rotating order.
 
-    Raises WrongResult for the one that was announced last.
+    A WrongResult belongs to the contender that was announced last.
     """
     device, method = workload.device, workload.device.info.method
     with ExitStack() as held:
         roughs, replays = [], []
-        for index, timed in enumerate(raced):
+        for index, timed in enumerate(contenders):
             announce(index)
             device.stopwatch(functools.partial(timed.launch, 0))()
             workload.renew([0])
             shortest = _Replay(workload, timed, workload.replay_length(1, 0), held)
             shortest.sample()
             roughs += shortest.samples
-        # One count for all, so that each does the same work in a replay.
+        # All contenders get the same number of launches in a replay.
         count = workload.replay_length(min(roughs), method.final_replay)
-        for index, timed in enumerate(raced):
+        for index, timed in enumerate(contenders):
             announce(index)
             replays.append(_Replay(workload, timed, count, held))
         for first in range(rounds or method.final_rounds):
-            for turn in range(len(raced)):
-                announce(index := (first + turn) % len(raced))
+            for turn in range(len(contenders)):
+                announce(index := (first + turn) % len(contenders))
                 replays[index].sample(method.final_pause)
     return [replay.measurement() for replay in replays]
 
@@ -124,7 +124,7 @@ def interleave(
 def summarise(workload: Workload, samples: Sequence[float], clock_mhz: int | None) -> Measurement:
     lower, median, upper = statistics.quantiles(samples, method="inclusive")
     info = workload.device.info
-    # The peak is for 16 bits, and matrix instructions are that much faster on narrower types.
+    # The peak is for 16-bit types, and narrower types are proportionally faster.
     narrowest = min(16, *(DTYPES[operand.dtype].bits for operand in workload.operands))
     for amount, peak, unit in (
         (workload.flops, info.peak_flops * 16 / narrowest, "TFLOP/s"),

@@ -1,11 +1,11 @@
-"""The results of trials: from the journal where it has them, and otherwise from a worker."""
+"""The verdicts of trials, read from the journal or else obtained from a worker."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from gemmery.bench.checker_hash import checker_hash_of
 from gemmery.bench.method import Candidate
-from gemmery.bench.placement import make_of
+from gemmery.bench.placement import model_and_driver
 from gemmery.bench.supervisor import SetupFailure, Supervisor, WorkerFailure
 from gemmery.bench.verification.trials import Scope
 from gemmery.contracts.device import DeviceInfo
@@ -16,7 +16,7 @@ from gemmery.results.measurement import Measurement, Status
 
 
 def passed(verdict: Measurement) -> bool:
-    """A candidate that declined every trial has done nothing wrong."""
+    """Whether a verdict is a pass. Declining every trial counts as one."""
     return verdict.is_final and verdict.status != Status.WRONG
 
 
@@ -27,7 +27,7 @@ def _with_scalar_limits(
     candidate: Candidate,
     verdict: Measurement,
 ) -> Measurement:
-    """A value on which the kernel crashes or hangs only ends a range, in a second search."""
+    """Add the verified scalar ranges to a verdict. A value that crashes or hangs ends a range."""
     fatal: set[str] = set()
     while verdict.status == Status.OK and operation.checker.is_users:
         try:
@@ -44,15 +44,15 @@ def _with_scalar_limits(
 
 class Verdicts:
     def __init__(self, journal: Journal, device: DeviceInfo | str, again: bool = False) -> None:
-        """The device may be given by its make. With `again`, only new trials count."""
+        """`device` may be a `model_and_driver` string. `again` ignores stored verdicts."""
         self._journal, self._again = journal, again
-        self._device = device if isinstance(device, str) else make_of(device)
-        self._held: dict[tuple[str, str], dict[Key, Measurement]] = {}
+        self._device = device if isinstance(device, str) else model_and_driver(device)
+        self._new: dict[tuple[str, str], dict[Key, Measurement]] = {}
 
     def known(self, operation: Operation, scope: Scope) -> dict[Key, Measurement]:
         place = checker_hash_of(operation), str(scope)
         stored = {} if self._again else self._journal.trials(*place, self._device)
-        return stored | self._held.get(place, {})
+        return stored | self._new.get(place, {})
 
     def obtain(
         self,
@@ -62,10 +62,10 @@ class Verdicts:
         candidates: Mapping[Key, Candidate],
         before_blaming: Callable[[], object] = lambda: None,
     ) -> dict[Key, Measurement]:
-        """`before_blaming` may raise, if it finds that the device itself is at fault."""
+        """Run the missing trials. After a failure, `before_blaming` may reject the device."""
         known = self.known(operation, scope)
         if missing := [key for key in candidates if key not in known]:
-            found = supervisor.hold_trials(operation, scope, [candidates[key] for key in missing])
+            found = supervisor.run_trials(operation, scope, [candidates[key] for key in missing])
             if not all(map(passed, found)):
                 before_blaming()
             for key, verdict in zip(missing, found, strict=True):
@@ -78,6 +78,6 @@ class Verdicts:
 
     def record(self, operation: Operation, scope: Scope, key: Key, verdict: Measurement) -> None:
         place = checker_hash_of(operation), str(scope)
-        self._held.setdefault(place, {})[key] = verdict
+        self._new.setdefault(place, {})[key] = verdict
         if verdict.is_final:
             self._journal.record_trial(*place, self._device, key, verdict)

@@ -1,4 +1,4 @@
-"""The process in which kernels run, so that a crash or a hang costs one measurement."""
+"""The process in which kernels run, so that a crash or a hang costs only one measurement."""
 
 import ctypes
 import errno
@@ -35,8 +35,8 @@ from gemmery.runtime.abi import Binary
 _PR_SET_PDEATHSIG = 1
 
 
-def _no_room(error: Exception) -> Measurement:
-    """The refusal that an error amounts to. An OSError that is not for want of memory is raised."""
+def _as_refusal(error: Exception) -> Measurement:
+    """Turn an unsupported or out-of-memory error into a refusal. Raise any other OSError."""
     if isinstance(error, UnsupportedError):
         return Measurement(Status.UNSUPPORTED, str(error))
     if isinstance(error, OSError) and error.errno != errno.ENOMEM:
@@ -45,11 +45,11 @@ def _no_room(error: Exception) -> Measurement:
 
 
 class Bench:
-    """The supervisor calls its methods by name, or sends functions that take it first."""
+    """The worker's state. The supervisor calls its methods, or sends functions that take it."""
 
     def __init__(self, info: DeviceInfo, verifier: Path, announce: Announce) -> None:
         self.device = open_device(info, verifier)
-        self.announce = announce  # says what is about to run, and restarts the time-out
+        self.announce = announce  # reports what is about to run, and restarts the time-out
         self._binaries: dict[Path, Binary] = {}
         self._workload: Workload | None = None
         self._audited: set[tuple[str, str, Case]] = set()
@@ -70,7 +70,7 @@ class Bench:
             self._workload = None
 
     def prepare(self, operation: Operation, case: Case, inputs: Inputs) -> Measurement | None:
-        """Gives the refusal, if the problem does not fit."""
+        """Set up a problem. Return a refusal if it does not fit."""
         self._drop_workload()
         try:
             self._workload = Workload(self.device, operation, case, inputs)
@@ -79,7 +79,7 @@ class Bench:
                 self._audited.add(audit)
         except (UnsupportedError, MemoryError, OSError) as error:
             self._drop_workload()
-            return _no_room(error)
+            return _as_refusal(error)
         return None
 
     def _plan(self, candidate: Candidate) -> PlannedCandidate:
@@ -92,13 +92,13 @@ class Bench:
             return Measurement(Status.UNSUPPORTED, str(error))
         except (MemoryError, OSError) as error:
             self.workload.reset()
-            return _no_room(error)
+            return _as_refusal(error)
         except WrongResult as error:
             self.workload.reset()
             return Measurement(Status.WRONG, str(error))
 
     def final_round(self, finalists: Sequence[Candidate], with_baseline: bool) -> list[Measurement]:
-        """After a failure, the list ends with that, and those before it have no times."""
+        """Time the finalists. After a failure the list ends with it, and holds no times."""
         workload, running = self.workload, 0
 
         def announce(index: int) -> None:
@@ -106,14 +106,14 @@ class Bench:
             self.announce(Running(running := index))
 
         try:
-            raced = []
+            contenders = []
             for index, finalist in enumerate(finalists):
                 announce(index)
-                raced.append(Timed.of(workload, self._plan(finalist)))
+                contenders.append(Timed.of(workload, self._plan(finalist)))
             if with_baseline:
                 announce(len(finalists))
-                raced.append(Timed(workload.baseline()))
-            return interleave(workload, raced, announce)
+                contenders.append(Timed(workload.baseline()))
+            return interleave(workload, contenders, announce)
         except (UnsupportedError, WrongResult) as error:
             workload.reset()
             status = Status.WRONG if isinstance(error, WrongResult) else Status.UNSUPPORTED
@@ -130,10 +130,10 @@ class Bench:
     ) -> Limits:
         return scalar_limits(self._session(operation, [candidate]), scope.beyond, fatal)
 
-    def hold_trials(
+    def run_trials(
         self, operation: Operation, scope: Scope, candidates: Sequence[Candidate]
     ) -> list[Measurement]:
-        """Beyond the tuned problems, the detail of a verdict that passes holds the limits."""
+        """Run a scope's trials. Beyond the tuned sizes, a passing verdict's detail holds limits."""
         session = self._session(operation, candidates)
         records = session.records
         if scope.beyond:
@@ -150,7 +150,7 @@ class Bench:
             if scope.case:
                 session.look_for_remembered_results(scope.case)
         except (UnsupportedError, MemoryError, OSError) as error:
-            return [_no_room(error)] * len(records)
+            return [_as_refusal(error)] * len(records)
         except OperationError as error:
             if scope.case:
                 raise
@@ -167,7 +167,7 @@ class Bench:
 def main() -> None:
     descriptor, parent = map(int, sys.argv[1:])
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before the line above
+    if os.getppid() != parent:  # the parent died before prctl took effect
         return
     connection = Connection(descriptor)
 

@@ -14,16 +14,16 @@ from gemmery.contracts.device import Comparison, Device
 from gemmery.contracts.operation import Launch, Operation
 from gemmery.runtime.abi import Binary
 
-MOST_SETS = 256  # a smaller problem gets a cache flush before each sample instead
+MOST_SETS = 256  # smaller problems get a cache flush before each sample instead
 _MOST_LAUNCHES = 1024
 
 
 class Workload:
     """Sets of operands that together overflow the cache.
 
-    Each set holds one of two datasets, and changes to the other once it has been used. A launch
-    takes its inputs from one set and writes to that set or the next, by turns, so an output is
-    never due the values that it already holds. `sets` lists those pairings.
+    Each set holds one of two datasets, and switches to the other after use. A launch reads one set
+    and writes alternately to that set or the next, so an output never already holds its expected
+    values. `sets` lists those pairings.
     """
 
     def __init__(self, device: Device, operation: Operation, case: Case, inputs: Inputs) -> None:
@@ -58,7 +58,7 @@ class Workload:
                 (inputs.init, 3 * inputs.seed + 2),
             )
         )
-        # An operand that is both read and written is right for only one launch.
+        # An operand that is updated in place is valid for only one launch.
         self._updates_in_place = any(each.is_read and each.is_written for each in operands)
         shifts = (0,) if self._updates_in_place else (0, 1)
         self._pairings = [(i, (i + shift) % count) for shift in shifts for i in range(count)]
@@ -88,7 +88,7 @@ class Workload:
         self._held.close()
 
     def audit(self) -> None:
-        """Has the operation check its own reference, and checks that its tolerance can fail."""
+        """Check the operation's reference, and that its tolerance can reject a result."""
         require_failing_zeros(self.operation, self.case, self.timed)
         memory, scratch = place(self.device, [each.reference for each in self.integers.written])
         with blaming(self.operation, self.case):
@@ -112,7 +112,7 @@ class Workload:
             return baseline.launcher(self.device, self.case, self.sets)
 
     def reset(self) -> None:
-        """Also mends what a wrong kernel has done."""
+        """Reload every set, undoing whatever a wrong kernel wrote."""
         for dataset in (self.integers, *self.timed):
             dataset.require_intact()
         for buffer in self._buffers:
@@ -138,11 +138,11 @@ class Workload:
     def replay_length(self, launch_seconds: float, replay_seconds: float) -> int:
         most = self.set_count if self.needs_flush or self._updates_in_place else _MOST_LAUNCHES
         count = max(min(round(replay_seconds / max(launch_seconds, 1e-7)), most), 1)
-        # A graph is the same each time, so it must itself go through every set.
+        # A graph replays the same launches each time, so it must cover every set.
         return -(-count // self.set_count) * self.set_count if self.device.replays_graphs else count
 
     def take(self, count: int) -> list[int]:
-        """The next indices into `sets`. The rotation goes on from one replay to the next."""
+        """Return the next `count` indices into `sets`, continuing the rotation."""
         first, self._next = self._next, (self._next + count) % len(self.sets)
         return [(first + step) % len(self.sets) for step in range(count)]
 
@@ -151,7 +151,7 @@ class Workload:
             self.device.fill(self._eviction.address(), POISON, self._eviction.size)
 
     def check(self, used: Sequence[int], candidate: PlannedCandidate | None) -> Comparison:
-        """Raises WrongResult unless those launches wrote the right outputs and nothing else."""
+        """Raise WrongResult unless these launches wrote the right outputs and nothing else."""
         read, written = self._pairings[used[0]]
         outputs = [p for p in zip(self.operands, self._buffers, strict=True) if p[0].is_written]
         for operand, buffer in outputs:
@@ -168,11 +168,11 @@ class Workload:
         return comparison
 
     def renew(self, used: Sequence[int]) -> None:
-        """Changes the inputs of those launches in place, and poisons their outputs."""
+        """Swap the inputs of these launches to the other dataset, and poison their outputs."""
         pairings = [self._pairings[index] for index in used]
         for read in dict.fromkeys(read for read, _ in pairings):
             self._load(read, self.timed[self._contents[read] is self.timed[0]])
-        # Otherwise the next launches would pay for writing those inputs back from the cache.
+        # Evict the new inputs, or the next launches would pay for their write-back.
         self.device.read_through(self._eviction.address(), self._eviction_bytes)
         for written in dict.fromkeys(written for _, written in pairings):
             self._poison_outputs(written)
@@ -180,7 +180,7 @@ class Workload:
     def verify(
         self, dataset: Dataset, launch: Launch, candidate: PlannedCandidate | None = None
     ) -> tuple[Comparison, float]:
-        """Runs once on the first set and checks the result. Also gives a rough time."""
+        """Launch once on the first set and check it. Return the comparison and a rough time."""
         before = self._contents[0]
         self._load(0, dataset)
         if candidate:

@@ -11,11 +11,11 @@ from gemmery.errors import BuildError, InputError
 from gemmery.progress import Progress
 
 if TYPE_CHECKING:
-    from gemmery.cluster.site import Cluster
+    from gemmery.cluster.backend import Cluster
 
 
 def cluster_at(address: str, progress: Progress, unencrypted: bool = False) -> Cluster:
-    """The only way in, since the modules here import Dask, which is optional."""
+    """Check the address and return its cluster. Dask is optional, and is imported only here."""
     if not unencrypted and not _is_private(address):
         raise InputError(
             f"dask={address} is not on loopback, so code and results would cross the network in "
@@ -23,13 +23,13 @@ def cluster_at(address: str, progress: Progress, unencrypted: bool = False) -> C
         )
     if importlib.util.find_spec("distributed") is None:
         raise BuildError("dask= needs the package `distributed`: pip install 'gemmery[dask]'")
-    from gemmery.cluster.site import Cluster
+    from gemmery.cluster.backend import Cluster
 
     return Cluster(address, progress)
 
 
 def _is_private(address: str) -> bool:
-    """Whether it is encrypted or stays on this machine. No name is looked up, as it may change."""
+    """Whether an address is encrypted or on loopback. Names are not resolved, as DNS may change."""
     scheme, _, place = address.rpartition("://")
     host = re.sub(r":\d+$", "", place).removeprefix("[").removesuffix("]")
     if scheme in ("tls", "wss") or host.lower() == "localhost":

@@ -25,13 +25,11 @@ from gemmery.files import write_atomically
 from gemmery.results.measurement import FAILURES, Measurement
 
 VERIFIER = "verifier.so"
-_BATCH_SECONDS = 1  # long beside a round trip, and little to redo if the worker dies
+_BATCH_SECONDS = 1  # much longer than a round trip, yet little to redo if the worker dies
 
 
 class Lease:
-    """A task's result. Dask drops it when the build ends, however it ends, and that frees the
-    device.
-    """
+    """A task's result whose deletion frees the device. Dask deletes it however the build ends."""
 
 
 class _Session:
@@ -39,7 +37,7 @@ class _Session:
         self.folder = Path(tempfile.mkdtemp(prefix="gemmery-", dir=get_worker().local_directory))
         self.stop = threading.Event()
         self.supervisor = Supervisor(device, self.folder / VERIFIER, timeout, self.stop)
-        self.thread = ThreadPoolExecutor(1)  # a supervisor needs the same one throughout
+        self.thread = ThreadPoolExecutor(1)  # a supervisor must stay on one thread
         self.held = ExitStack()
         self.held.callback(shutil.rmtree, self.folder, ignore_errors=True)
 
@@ -69,7 +67,7 @@ def open_session(name: str, device: DeviceInfo, timeout: float) -> Lease:
 
 
 def _end(name: str) -> Future[None] | None:
-    """It does not wait, since Dask drops a lease in its event loop."""
+    """Start closing a session without waiting, since Dask deletes a lease in its event loop."""
     session = _sessions.pop(name, None)
     if session is None:
         return None
@@ -90,7 +88,7 @@ def claim_device(name: str) -> bool:
 
 
 def measure(name: str, libraries: Mapping[str, bytes], message: bytes) -> Any:
-    """Runs function(supervisor, *arguments), in which the build's libraries go by name."""
+    """Store the libraries sent, and run the pickled function(supervisor, *arguments)."""
     session = _session(name)
 
     class Unpickler(pickle.Unpickler):
@@ -119,7 +117,7 @@ def screen_some(
     inputs: Inputs,
     candidates: Sequence[Candidate],
 ) -> list[Measurement]:
-    """At least the first. It stops at a failure, which the build may want to look into."""
+    """Screen candidates until one fails or the batch's time is up. At least one is screened."""
     results, deadline = [], time.monotonic() + _BATCH_SECONDS
     for result in supervisor.screen_each(operation, case, inputs, candidates):
         results.append(result)

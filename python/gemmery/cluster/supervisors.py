@@ -1,4 +1,4 @@
-"""Stand in, on the build's side, for the supervisors on Dask workers."""
+"""The build's proxies for the supervisors that run on Dask workers."""
 
 import threading
 import uuid
@@ -11,7 +11,7 @@ from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.pool import Job, Pool
 from gemmery.bench.supervisor import SETUP_SECONDS, DeviceLost, Supervisor, pickled
 from gemmery.cluster import sessions
-from gemmery.cluster.link import POLL_SECONDS, Link, WorkerGone
+from gemmery.cluster.scheduler import POLL_SECONDS, SchedulerConnection, WorkerGone
 from gemmery.cluster.version import Refused
 from gemmery.contracts.cases import Case
 from gemmery.contracts.device import DeviceInfo
@@ -26,26 +26,26 @@ def resource_for(kind: str) -> str:
 
 
 class RemoteSupervisor(Supervisor):
-    """It works only under `claim`. Each library that a call names is sent along, once."""
+    """A proxy for one remote device, usable under `claim`. Each library is sent once."""
 
     def __init__(
         self,
         device: DeviceInfo,
         verifier: Path,
         timeout: float,
-        link: Link,
+        scheduler: SchedulerConnection,
         worker: str,
         in_flight: threading.Semaphore,
     ) -> None:
-        super().__init__(device, verifier, timeout, link.stop)
+        super().__init__(device, verifier, timeout, scheduler.stop)
         self.name = f"device {device.ordinal} of worker {worker}"
-        self._link, self._address, self._in_flight = link, worker, in_flight
+        self._scheduler, self._address, self._in_flight = scheduler, worker, in_flight
         self._session = uuid.uuid4().hex
         self._sent: dict[Path, str] = {}
 
     @contextmanager
     def claim(self, on_wait: Callable[[], None], give_up: threading.Event) -> Iterator[None]:
-        lease = self._link.start(
+        lease = self._scheduler.start(
             [self._address], None, sessions.open_session, self._session, self.device, self._timeout
         )
         try:
@@ -58,13 +58,13 @@ class RemoteSupervisor(Supervisor):
                         raise Interrupted
             yield
         finally:
-            with suppress(GemmeryError):  # the lease does the same, but a moment later
+            with suppress(GemmeryError):  # releasing the lease closes it too, but later
                 self._ask(None, sessions.close_session)
             lease.release()
 
     def _ask(self, resource: str | None, function: Callable[..., Any], *arguments: object) -> Any:
         with self._in_flight, _as_loss():
-            return self._link.start(
+            return self._scheduler.start(
                 [self._address], resource, function, self._session, *arguments
             ).take()
 
@@ -105,15 +105,15 @@ class RemoteSupervisor(Supervisor):
 
 @contextmanager
 def _as_loss() -> Iterator[None]:
-    """An OSError here is the worker's, such as its full disk."""
+    """Turn a worker's failure, such as its full disk, into DeviceLost."""
     try:
         yield
     except (WorkerGone, Refused, OSError) as error:
         raise DeviceLost(str(error)) from None
 
 
-class RoamingSupervisor(Supervisor):
-    """For calls that stand alone: each claims whichever device is free, and outlives its worker."""
+class AnyDeviceSupervisor(Supervisor):
+    """Runs each call on any free device, and retries elsewhere if that worker dies."""
 
     def __init__(
         self,

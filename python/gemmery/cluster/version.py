@@ -17,19 +17,19 @@ _NOT_RUN_BY_WORKERS = ("codegen", "data", "report")
 
 
 class Refused(BuildError):
-    """The worker is not one that this build may use."""
+    """This build may not use the worker."""
 
 
 @functools.cache
 def version() -> str:
-    """With a hash, since two checkouts may differ under one number."""
+    """Describe this Gemmery, with a hash of its source since checkouts may share a version."""
     paths = [
         path
         for path in sorted(PACKAGE.rglob("*.py"))
         if path.relative_to(PACKAGE).parts[0] not in _NOT_RUN_BY_WORKERS
     ]
     code = digest([path.read_text(encoding="utf-8") for path in paths])[:8]
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"  # pickled code is tied to it
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"  # pickled code depends on it
     return f"Gemmery {gemmery.__version__} ({code}) on Python {python}"
 
 

@@ -1,1 +1,1 @@
-"""What the `gemmery` command does, beside the build."""
+"""The subcommands of `gemmery`."""

@@ -1,4 +1,4 @@
-"""Lets SCons bring a command's kernels up to date."""
+"""Runs SCons to bring a command's kernels up to date."""
 
 import subprocess
 import sys

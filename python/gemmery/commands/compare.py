@@ -1,4 +1,4 @@
-"""`gemmery compare`: the `compare` target's verdicts on two files, with no build."""
+"""`gemmery compare`: compares two result files as the `compare` target does, with no build."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _COMPARISON = re.compile(r"## `.*` against `.*`\n")
 
 
 def main(old: str, new: str, given: Mapping[str, str]) -> int:
-    """As in a build, a kernel that failed is an error even if it had failed before."""
+    """Compare two files. As in a build, a failed kernel is an error even if it failed before."""
     if stray := [name for name in given if name not in _VARIABLES]:
         raise InputError(unknown("variable", stray[0], _VARIABLES))
     variables = dict(given)

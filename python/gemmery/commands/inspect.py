@@ -1,4 +1,4 @@
-"""`gemmery inspect`: what the compiler made of kernels."""
+"""`gemmery inspect`: shows kernels' resource use and disassembly."""
 
 from collections.abc import Mapping
 

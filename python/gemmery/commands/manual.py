@@ -1,4 +1,4 @@
-"""What each command that takes VARIABLE=VALUE words says under `--help`."""
+"""The `--help` text of each command that takes VARIABLE=VALUE words."""
 
 import textwrap
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _NAME_WIDTH = 16
 class Page:
     summary: str
     shared: tuple[str, ...]  # the variables that it shares with `scons`
-    example: str  # it works in a new workspace, with no GPU
+    example: str  # must work in a new workspace, with no GPU
     own: Mapping[str, str] = field(default_factory=dict)
 
     def epilog(self) -> str:

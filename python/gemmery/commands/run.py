@@ -32,7 +32,7 @@ def _the_one(what: str, variable: str, found: Sequence[object]) -> None:
 
 
 def _require_replaceable(path: Path) -> None:
-    """Only an earlier dump is, which has both an output and its reference."""
+    """Refuse to overwrite a file that is not an earlier dump."""
     kinds = set()
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as arrays:
         kinds = {Path(name).stem.partition("_")[0] for name in arrays.namelist()}
@@ -68,7 +68,7 @@ def main(given: Mapping[str, str]) -> int:
 
 
 def _run(workload: Workload, candidate: PlannedCandidate, dump: Path | None) -> int:
-    """Where the exact check fails, the chosen inputs still run: they may show more."""
+    """Verify on the integers and then on the chosen inputs, even if the first check fails."""
     launch, status = workload.launcher(candidate), 0
     for name, dataset in zip(_DATASETS, (workload.integers, workload.timed[0]), strict=True):
 
@@ -90,7 +90,7 @@ def _run(workload: Workload, candidate: PlannedCandidate, dump: Path | None) -> 
 
 
 def _back_to_back(workload: Workload, candidate: PlannedCandidate) -> None:
-    """The first launch is on the operands of the last one, with other values in them."""
+    """Check consecutive launches. The first reuses the previous buffers with new values."""
     workload.renew([0])
     used = workload.take(min(_BACK_TO_BACK, workload.set_count))
     for index in used:
@@ -99,7 +99,7 @@ def _back_to_back(workload: Workload, candidate: PlannedCandidate) -> None:
 
 
 def _dump(workload: Workload, dataset: Dataset, path: Path) -> None:
-    """Narrow types go as fp32, which holds them all and needs no ml_dtypes to load."""
+    """Save the operands and the reference. Narrow types become fp32, which plain NumPy loads."""
     operands, device = workload.operands, workload.device
     names = [operand.name.replace(" ", "_") for operand in operands]
     keys = [

@@ -1,4 +1,4 @@
-"""`gemmery selftest`: puts kernels through every trial on this machine's device, and times none."""
+"""`gemmery selftest`: runs every trial on this machine's device, and times nothing."""
 
 import contextlib
 import tempfile
@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from gemmery.bench.contests import Built
 from gemmery.bench.method import Candidate
+from gemmery.bench.rankings import Built
 from gemmery.bench.supervisor import Supervisor
 from gemmery.bench.verdicts import Verdicts, passed
 from gemmery.bench.verification.trials import Scope
@@ -81,7 +81,7 @@ def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
 def _faults(
     verdicts: Verdicts, supervisor: Supervisor, built: list[Built], scopes: list[Scope]
 ) -> dict[str, str]:
-    """For kernels of one kind. A kernel that passes has an empty one."""
+    """Map each kernel, all of one kind, to its first fault, or to "" if it passes."""
     found: dict[str, list[Measurement]] = {each.kernel.name: [] for each in built}
     for scope in scopes:
         rows = [

@@ -1,4 +1,4 @@
-"""`gemmery why`: the rule that rejects a point, or else the kernel's name."""
+"""`gemmery why`: prints the rule that rejects a point, or else the kernel's name."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -44,7 +44,7 @@ def main(given: Mapping[str, str]) -> int:
     if arch.name not in family.archs:
         print(f"rejected: {family.name} is for {', '.join(family.archs)}")
         return 1
-    # In expansion's order, since a rule may rely on those before it having passed.
+    # Rules run in expansion's order, since one may rely on the earlier ones having passed.
     needs = {rule: arguments_of(rule, family, list(point)) for rule in rules_of(family)}
     for rule in sorted(needs, key=lambda rule: max(map(list(point).index, needs[rule]), default=0)):
         if reason := rule(**{name: point[name] for name in needs[rule]}):

@@ -34,7 +34,7 @@ def require_workspace(folder: Path) -> None:
 
 
 def add_family(workspace: Path, name: str, like: str) -> None:
-    """A copy of an example or of a shipped family, under that name."""
+    """Copy an example or a shipped family into the workspace, under a new name."""
     require_workspace(workspace)
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name) or name == "gemm":
         raise InputError(

@@ -1,1 +1,1 @@
-"""One `scons` run, without SCons: its settings, its selection and its steps."""
+"""The settings, selection and steps of one `scons` run. Nothing here imports SCons."""

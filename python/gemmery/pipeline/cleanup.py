@@ -19,7 +19,7 @@ _IN_A_SWEEPS_FOLDER = re.compile(
 
 
 def files_to_clean(steps: Steps) -> list[Path]:
-    """The journal stays, since it may stand for hours. So do the archives of other versions."""
+    """List what `scons -c` removes. The journal and other versions' archives are kept."""
     selection, folder = steps.selection, steps.selection.folder
     results, identity = selection.result_files, release_identity(steps)
     found = [*folder.glob("*"), *folder.glob("searches/*")]
@@ -39,15 +39,15 @@ def files_to_clean(steps: Steps) -> list[Path]:
     ]
 
 
-def is_anothers_compile_commands(path: Path) -> bool:
-    """CMake and others write a file of that name in a folder that is also called `build`."""
+def is_foreign_compile_commands(path: Path) -> bool:
+    """Whether another tool, such as CMake, wrote this compile_commands.json."""
     try:
         entries = json.loads(path.read_bytes())
         return path.is_symlink() or not all(
             "kernels" in Path(entry["directory"]).parts and entry["arguments"][-1] == entry["file"]
             for entry in entries
         )
-    except (OSError, ValueError):  # it is missing, or was cut short
+    except (OSError, ValueError):  # the file is missing or truncated
         return False
     except (LookupError, TypeError):
         return True

@@ -19,8 +19,8 @@ class Earlier:
     path: Path
     content: bytes
     timings: list[Timing]
-    is_rewritten: bool  # it is the very results.csv that this run writes
-    is_build: bool  # against= named a folder, so its libraries are at hand
+    is_rewritten: bool  # this run overwrites the file
+    is_build: bool  # against= named a build folder, which has the libraries too
 
     @property
     def sha256(self) -> str:
@@ -29,7 +29,7 @@ class Earlier:
 
 @functools.cache
 def earlier_results(steps: Steps) -> Earlier:
-    """Read once, while the graph is declared: before any measuring can replace the file."""
+    """Read the results that against= names, once, before this run can overwrite them."""
     against, results = steps.settings.against, steps.selection.result_files.results
     if not against:
         raise InputError("`compare` needs earlier results, as in against=old/results.csv")
@@ -45,7 +45,7 @@ def earlier_results(steps: Steps) -> Earlier:
 
 
 def _results_in(folder: Path, steps: Steps) -> Path:
-    """It is a build folder, an arch's folder in that, or a sweep's."""
+    """Find results.csv in a build folder, an arch's folder or a sweep's folder."""
     results, against = steps.selection.result_files.results, steps.settings.against
     tails = [Path(*results.parts[-depth:]) for depth in (3, 2, 1)]
     found = next((folder / tail for tail in tails if (folder / tail).is_file()), None)
@@ -60,7 +60,7 @@ def _results_in(folder: Path, steps: Steps) -> Path:
 
 
 def keep_earlier_results(steps: Steps) -> None:
-    """Named by content, so that running the command again cannot lose the first copy."""
+    """Back up results that this run overwrites. Backups are named by hash, so none is replaced."""
     earlier = earlier_results(steps)
     if earlier.is_rewritten:
         copy = steps.selection.folder / f"results-{earlier.sha256[:8]}.csv"

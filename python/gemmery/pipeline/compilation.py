@@ -1,4 +1,4 @@
-"""Turns a source into an object and a library, from the cache if it can."""
+"""Compiles a source into an object file and a library, or takes them from the cache."""
 
 import functools
 import hashlib
@@ -13,8 +13,8 @@ from gemmery.codegen.rejections import declining_stub
 from gemmery.codegen.sources import SourceTree, with_real_path
 from gemmery.errors import InputError
 from gemmery.files import digest
+from gemmery.pipeline.backends import Backend
 from gemmery.pipeline.settings import Settings
-from gemmery.pipeline.sites import Site
 from gemmery.progress import Progress
 from gemmery.toolchains.cache import Cache, CacheEntry
 from gemmery.toolchains.dependencies import Dependencies, FileView
@@ -29,7 +29,7 @@ from gemmery.toolchains.toolchain import KERNELS, CompileRequest, Toolchain, has
 from gemmery.toolchains.trailer import with_trailer
 
 _MOST_TRIES = 3
-_IN_TURN = "GEMMERY_IN_TURN"  # makes the calls to an existing kernel take turns
+_IN_TURN = "GEMMERY_IN_TURN"  # serialises the calls to an existing kernel
 _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl", ".def")
 
 
@@ -39,14 +39,14 @@ class Unit:
 
     path: Path
     text: str
-    kernel: str = ""  # the one that it defines, whose symbols are then kept to itself
-    flags: tuple[str, ...] = ()  # declared for it
-    is_dispatch: bool = False  # a release's entry code, which gets no library of its own
+    kernel: str = ""  # the kernel that it defines, whose symbols are made local
+    flags: tuple[str, ...] = ()  # the flags that its family and sweep declare
+    is_dispatch: bool = False  # a release's dispatch code, which is compiled but not linked
 
 
 @dataclass(frozen=True)
 class Outcome:
-    entry: CacheEntry | None  # None if it failed
+    entry: CacheEntry | None  # None if the compilation failed
     log: str = ""
     is_cached: bool = False
 
@@ -57,10 +57,10 @@ class Compilation:
         settings: Settings,
         kernel_roots: Sequence[Path],
         cache_folder: Path,
-        site: Site,
+        backend: Backend,
         progress: Progress,
     ) -> None:
-        self._settings, self._roots, self._site = settings, kernel_roots, site
+        self._settings, self._roots, self._backend = settings, kernel_roots, backend
         self._progress = progress
         self.cache = Cache(cache_folder)
         self.reads_cache = self.writes_cache = True
@@ -72,17 +72,17 @@ class Compilation:
         self._changes: dict[tuple[str, tuple[str, ...]], list[str]] = {}
         self._views: dict[tuple[str, ...], FileView] = {}
         self._found_needed: set[str] = set()  # files that no plain #include leads to
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     @functools.cached_property
     def toolchain(self) -> Toolchain:
-        return self._site.toolchain()
+        return self._backend.toolchain()
 
     def view(self, flags: FlagsByStep) -> FileView:
         return FileView({KERNELS: self._roots} | {n: [path] for n, path in flags.mounts.items()})
 
     def bare_request(self, unit: Unit) -> CompileRequest:
-        """The commands, with no files yet."""
+        """Make a request that has the unit's commands but none of its files."""
         toolchain, flags = self.toolchain, self.placed(unit.flags)
         as_c = toolchain.c_arguments(unit.path.name, flags.compile) if has_c_part(unit.text) else ()
         return toolchain.request(
@@ -98,31 +98,29 @@ class Compilation:
         )
 
     def key(self, unit: Unit) -> str:
-        """Stands for all but the dependencies. Only a debug build's has a checkout's path in it."""
+        """Hash the source and commands as a cache key. Only a debug build's key includes paths."""
         request, mounts = self.bare_request(unit), self.placed(unit.flags).mounts
         paths = [*map(str, (unit.path, *self._roots, *mounts.values()))] if request.debug else []
         commands = request.compile, request.public_symbols, request.archives, request.link
         return digest(self.toolchain.identity, self.toolchain.variables, commands, unit.text, paths)
 
     def known_changes(self, unit: Unit, dependencies_id: str) -> list[str] | None:
-        """Kernels mostly share their dependencies, so each list is checked once in a build."""
+        """The cached result of `changes`, if any. Most kernels share one list of dependencies."""
         return self._changes.get((dependencies_id, unit.flags))
 
     def changes(self, unit: Unit, dependencies: Dependencies) -> list[str]:
-        """The real paths of the files that were edited, added or removed since."""
-        with self._turn:
+        """List the real paths of the dependencies that were edited, added or removed."""
+        with self._lock:
             if (known := self.known_changes(unit, dependencies.id)) is not None:
                 return known
             view = self._views.setdefault(unit.flags, self.view(self.placed(unit.flags)))
-            names = dependencies.changes_here(view) or self._site.system_changes(dependencies)
+            names = dependencies.changes_here(view) or self._backend.system_changes(dependencies)
             paths = [view.locate(name) or name for name in names]
             self._changes[dependencies.id, unit.flags] = paths
             return paths
 
     def included_files(self, unit: Unit, entry: CacheEntry) -> Iterator[str]:
-        """The paths of the user's files that the unit includes under any condition, and then of
-        the others that the compiler read. Gemmery's own are left out.
-        """
+        """Yield the user's files that the unit may include, then the system headers read."""
         flags = self.placed(unit.flags)
         view = self.view(flags)
         read = Dependencies.parse(entry.dependencies).files
@@ -174,7 +172,7 @@ class Compilation:
             log = log.replace(name, str(path))
         if compiled.dependencies is None:
             return Outcome(None, log)
-        # A shared library is no part of these bytes, but a measurement is of it too.
+        # A measurement also depends on the shared libraries, so their hashes are added.
         hashes = (compiled.dependencies.files.get(name) for name in compiled.linked)
         resources = self.toolchain.read_resources(log)
         library = compiled.library and with_trailer(compiled.library, resources, hashes)
@@ -183,14 +181,15 @@ class Compilation:
         return Outcome(entry, log)
 
     def _compile_settled(self, unit: Unit) -> Compiled:
-        """Compiles until what the compiler saw is what this machine has.
+        """Compile until the files that the compiler read match those on this machine.
 
-        It differs if a file was saved meanwhile, or if the request lacked one that a macro names.
+        They differ if a file was saved meanwhile, or if the request lacked a file that is included
+        through a macro.
         """
         flags, tries = self.placed(unit.flags), 0
         while True:
             request, tree, by_absolute_path = self._request(unit)
-            compiled = self._site.compile(request)
+            compiled = self._backend.compile(request)
             if compiled.dependencies is None:
                 folders = {posixpath.dirname(name) for name in request.files} - {""}
                 spellings = missing_headers(compiled.log)
@@ -215,12 +214,12 @@ class Compilation:
             elif compiled.dependencies is None or not differing:
                 return compiled
             elif (tries := tries + 1) == _MOST_TRIES:
-                where = "keeps changing" if self._site.shares_files else "differs on the worker"
+                where = "keeps changing" if self._backend.shares_files else "differs on the worker"
                 return Compiled(f"error: {view.locate(differing[0]) or differing[0]} {where}\n")
 
     @staticmethod
     def _sendable(names: Iterable[str], request: CompileRequest) -> list[str]:
-        """Those that lie within the scratch folder, and not behind one of its links."""
+        """Keep the names that lie inside the scratch folder and not behind one of its links."""
         in_place = tuple(f"{link}/" for link in request.links)
         return [
             name
@@ -230,18 +229,18 @@ class Compilation:
         ]
 
     def _request(self, unit: Unit) -> tuple[CompileRequest, SourceTree, set[str]]:
-        """With the tree that its files were read from, and those that absolute includes name."""
+        """Return the request, its source tree, and the files included by absolute path."""
         flags, request = self.placed(unit.flags), self.bare_request(unit)
         view = self.view(flags)
-        # For debug information, each file needs a first line that says where it really is.
-        if self._site.shares_files and not request.debug:
+        # Debug builds copy their files, to add a line that gives each file's real path.
+        if self._backend.shares_files and not request.debug:
             request = replace(request, links=flags.mounts)
         tree = SourceTree(view, [name for name in request.searched if name not in request.links])
         forced = [name for spelling in flags.forced for name in (spelling, *tree.find(spelling))]
         reached = tree.reached_from(
             unit.text, self._sendable((*forced, *self._found_needed), request)
         )
-        # The headers beside them go too, which spares most second tries.
+        # Sending the neighbouring headers too avoids most retries.
         reached |= {
             f"{folder}/{name}"
             for folder in {posixpath.dirname(n) for n in reached if n.startswith(f"{KERNELS}/")}

@@ -1,4 +1,4 @@
-"""The last step of every run: what happened, and whether it counts as a success."""
+"""The last step of a run, which prints the summary and raises if the run failed."""
 
 import os
 from collections.abc import Mapping, Sequence, Set

@@ -1,4 +1,4 @@
-"""The object and the library of each kernel: whether they are current, and making them."""
+"""Builds each kernel's object file and library, and says whether they are up to date."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from gemmery.bench.contests import Built
+from gemmery.bench.rankings import Built
 from gemmery.errors import InputError
 from gemmery.files import write_atomically
 from gemmery.pipeline.compilation import Compilation, Outcome, Unit
@@ -20,7 +20,7 @@ from gemmery.toolchains.dependencies import Dependencies
 from gemmery.toolchains.diagnostics import errors_in, warnings_in
 from gemmery.toolchains.trailer import read_intact
 
-# Beside a library: its object, the files that they were made from, and the log of a failure.
+# The suffixes of a library's object file, dependency record and failure log.
 OBJECT, RECORD, LOG = ".o", ".deps", ".log"
 
 
@@ -28,16 +28,16 @@ class Libraries:
     def __init__(self, compilation: Compilation, selection: Selection, progress: Progress) -> None:
         self._compilation, self._selection, self._progress = compilation, selection, progress
         self.errors: dict[Path, str] = {}
-        self._counted: set[Path] = set()  # a search makes a library before the graph asks for it
+        self._counted: set[Path] = set()  # a search and the graph may both make one library
 
     def forget_unselected(self) -> None:
-        """A search may have compiled kernels that it had no time to try."""
+        """Drop the errors of kernels that a search compiled but had no time to try."""
         selected = {self._selection.kernel_file(k, ".so") for k in self._selection.kernels}
         for library in self.errors.keys() - selected:
             del self.errors[library]
 
     def check_shared_libraries(self) -> None:
-        """A process loads one library of each name, so a kernel could be timed with another's."""
+        """Reject two shared libraries of one name, since a process would load only the first."""
         by_name: dict[str, Path] = {}
         for flags in dict.fromkeys(kernel.flags for kernel in self._selection.kernels):
             for path in self._compilation.placed(flags).shared_libraries:
@@ -48,7 +48,7 @@ class Libraries:
                     )
 
     def check_parameters(self, is_whole: bool) -> None:
-        """Once the kernels are built. `is_whole` says that they are all of the sweep's."""
+        """Reject parameters with no effect. `is_whole` means that the whole sweep was built."""
 
         def object_of(kernel: Kernel) -> Path | None:
             path = self._selection.kernel_file(kernel, OBJECT)
@@ -57,13 +57,13 @@ class Libraries:
         require_effects(self._selection.kernels, object_of, is_whole)
 
     def views(self, kernel: Kernel) -> list[str]:
-        """A note on each argument that an existing kernel reads as another type than its dtype."""
+        """Describe each argument that an existing kernel reads as a type other than its dtype."""
         intact = read_intact(self._selection.kernel_file(kernel, ".so"))
         notes = re.findall(VIEW_MARK.encode() + rb"([^\0]+)", intact.content if intact else b"")
         return sorted(note.decode(errors="replace") for note in notes)
 
     def changes(self, unit: Unit, record: Path, *, same_source: bool = True) -> list[str]:
-        """The files that have changed since the record was written. Itself, if it is of no use."""
+        """List the files changed since the record was written, or the record if it is stale."""
         try:
             with record.open("rb") as file:
                 key, _, identifier = file.readline().decode().strip().partition(" ")
@@ -83,7 +83,7 @@ class Libraries:
         write_atomically(record, head.encode() + entry.dependencies)
 
     def make(self, unit: Unit, library: Path) -> None:
-        """A failure leaves no library but raises nothing, so the rest of the build goes on."""
+        """Build a library. A compile error is recorded, not raised, so the build goes on."""
         if library in self.errors:
             return
         if entry := self._compilation.cached(unit):
@@ -109,7 +109,7 @@ class Libraries:
             )
 
     def share(self, unit: Unit, library: Path) -> None:
-        """Adds a library that was up to date already to a shared cache."""
+        """Add an up-to-date library to the shared cache."""
         head, _, dependencies = library.with_suffix(RECORD).read_bytes().partition(b"\n")
         if self._compilation.cache.read(*head.decode().split()) is None:
             object_file = library.with_suffix(OBJECT).read_bytes() if unit.kernel else b""
@@ -117,7 +117,7 @@ class Libraries:
             self._compilation.share(unit, entry)
 
     def count(self, unit: Unit, outcome: str) -> None:
-        """As compiled, cached or current."""
+        """Count a kernel once, as "compiled", "cached" or "current"."""
         if unit.kernel and unit.path not in self._counted:
             self._counted.add(unit.path)
             self._progress.count(outcome)
@@ -134,7 +134,7 @@ class Libraries:
         lines = [*own_declaration(unit.text, lines), *lines]
         write_atomically(path, log)
         self.errors[library] = cause = lines[0].strip()
-        # The same mistake, whichever kernel's name, line numbers and sizes it comes with.
+        # Names and numbers are stripped so that an error common to many kernels is shown once.
         mistake = re.sub(r"\d+", "", cause.replace(unit.path.stem, ""))
         shown = [f"{unit.path.stem} failed to compile:", *lines, f"The whole log is in {path}"]
         self._progress.note_once("\n".join(shown), key=mistake)

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from gemmery.bench.checker_hash import checker_hash_of
-from gemmery.bench.contests import Built
+from gemmery.bench.rankings import Built
 from gemmery.bench.verdicts import Verdicts
 from gemmery.codegen.headers import traits
 from gemmery.codegen.sources import read_source
@@ -18,7 +18,7 @@ from gemmery.files import digest, write_atomically
 from gemmery.locations import DATA
 from gemmery.pipeline.compilation import Unit
 from gemmery.pipeline.libraries import LOG, OBJECT, RECORD
-from gemmery.pipeline.release_trials import Vetting
+from gemmery.pipeline.release_trials import ReleaseTrials
 from gemmery.pipeline.steps import Steps
 from gemmery.release.archives import make_archive, make_wheel
 from gemmery.release.contents import release_files
@@ -50,13 +50,13 @@ def release_identity(steps: Steps) -> Identity:
 
 
 def _sweep_files(steps: Steps) -> list[str]:
-    """The user's own. A workspace's copy of a shipped sweep takes that one's place."""
+    """List the selected sweep files that are the user's own."""
     paths = (sweep.path.resolve() for sweep in steps.selection.sweeps)
     return [os.path.relpath(path) for path in paths if not path.is_relative_to(DATA / "configs")]
 
 
 def require_own_folder(steps: Steps) -> None:
-    """Sweep files of one name share a folder, where one must not replace the other's release."""
+    """Refuse to replace the release of another sweep file that has the same name."""
     folder, own = steps.selection.folder, _sweep_files(steps)
     with suppress(OSError, ValueError):
         for other in json.loads((folder / _SWEEPS_RECORD).read_bytes()):
@@ -68,14 +68,14 @@ def require_own_folder(steps: Steps) -> None:
 
 
 def package(steps: Steps, check: bool) -> None:
-    """Without `check` there is no device, so the journal must hold every verdict."""
+    """Build the release. Without `check` there is no device, so stored verdicts must do."""
     selection = steps.selection
     steps.progress.finish()
     steps.progress.note("Packaging...")
     libraries = {kernel.name: steps.built(kernel) for kernel in selection.kernels}
     checker_hashes = {checker_hash_of(kernel.operation) for kernel in selection.kernels}
     with open_journal(selection.journal) as journal:
-        # With no device, nothing can overrule a verdict that an earlier Gemmery gave.
+        # Without a device, a failure that an earlier Gemmery recorded cannot be tested again.
         wrong = journal.wrong_libraries(
             checker_hashes if check else {*checker_hashes, UNRECORDED_CHECKER}
         )
@@ -87,9 +87,9 @@ def package(steps: Steps, check: bool) -> None:
         open_journal(selection.journal) as journal,
         steps.supervisor() if check else nullcontext() as supervisor,
     ):
-        vetting = Vetting(steps, Verdicts(journal, device), supervisor, libraries)
-        vetting.try_kernels(tables)
-        _release(steps, tables, libraries, rows, vetting)
+        trials = ReleaseTrials(steps, Verdicts(journal, device), supervisor, libraries)
+        trials.try_kernels(tables)
+        _release(steps, tables, libraries, rows, trials)
 
 
 def _release(
@@ -97,7 +97,7 @@ def _release(
     tables: Sequence[Table],
     libraries: Mapping[str, Built],
     rows: Sequence[Row],
-    vetting: Vetting,
+    trials: ReleaseTrials,
 ) -> None:
     selection, toolchain, release = steps.selection, steps.toolchain, release_identity(steps)
     names = sorted({name for table in tables for name, _ in table.candidates})
@@ -111,7 +111,7 @@ def _release(
     }
     dispatch_unit = _dispatch_unit(steps, dispatch_source(tables, names))
     dispatch = _compile_dispatch(steps, dispatch_unit)
-    linked = link_release(release, dispatch.object_file, objects, toolchain, steps.site.compile)
+    linked = link_release(release, dispatch.object_file, objects, toolchain, steps.backend.compile)
     assert linked.dependencies is not None
 
     provenance = {
@@ -122,7 +122,7 @@ def _release(
         "source_sha256": digest([_sources_of(steps, kernel) for kernel in kernels]),
         "objects": {n: hashlib.sha256(kernel.content).hexdigest() for n, kernel in objects.items()},
         "measured_on": sorted({f"{row['device']} ({row['driver']})" for row in rows}),
-        "linked_library_checked": vetting.supervisor is not None,
+        "linked_library_checked": trials.supervisor is not None,
         "atomics": steps.settings.atomics,
         "batch_invariant": steps.settings.batch_invariant,
         "kernels": {kernel.name: json.loads(traits(kernel, selection.arch)) for kernel in kernels},
@@ -138,8 +138,8 @@ def _release(
     }
 
     def check(staged: Path) -> None:
-        if vetting.supervisor:
-            vetting.check_library(staged / release.library, tables)
+        if trials.supervisor:
+            trials.check_library(staged / release.library, tables)
 
     write_release(selection.folder, release, files, archives, check)
     if platform.obstacle:
@@ -155,14 +155,14 @@ def _dispatch_unit(steps: Steps, text: str = "") -> Unit:
 
 
 def dispatch_changes(steps: Steps) -> list[str]:
-    """Among the files that the last release's dispatch and its link read."""
+    """List the changed files among those that the last release's dispatch and link read."""
     unit, record = _dispatch_unit(steps), steps.selection.folder / _LINK_RECORD
     try:
         link = Dependencies.parse(record.read_bytes())
     except (OSError, ValueError, KeyError, TypeError):
         return [str(record)]
     compiled = steps.libraries.changes(unit, unit.path.with_suffix(RECORD), same_source=False)
-    return compiled or steps.site.system_changes(link)
+    return compiled or steps.backend.system_changes(link)
 
 
 def _compile_dispatch(steps: Steps, unit: Unit) -> CacheEntry:
@@ -177,7 +177,7 @@ def _compile_dispatch(steps: Steps, unit: Unit) -> CacheEntry:
 
 
 def _sources_of(steps: Steps, kernel: Kernel) -> str:
-    """A record's first line stands for the header, the commands and each file that was read."""
+    """Return the hashes of a kernel's header, commands and dependencies, from its record."""
     return steps.selection.kernel_file(kernel, RECORD).read_text().partition("\n")[0]
 
 
@@ -192,7 +192,7 @@ def export_text(steps: Steps, unit: Unit) -> str:
 
 
 def drop_unselected_exports(steps: Steps) -> None:
-    """The sweep's folder shows the last command's selection."""
+    """Delete the exported sources of kernels that are no longer selected."""
     for path in (steps.selection.folder / "export").glob(f"*{steps.toolchain.suffix}"):
         if path.stem not in steps.selection.expansion.kernels and is_export(path):
             path.unlink()

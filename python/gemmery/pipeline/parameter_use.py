@@ -1,4 +1,4 @@
-"""Refuses a parameter of an existing kernel that has no effect, since one value would still win."""
+"""Rejects a parameter of an existing kernel that has no effect on the compiled code."""
 
 import difflib
 import re
@@ -13,14 +13,14 @@ from gemmery.sweep.existing.macros import Macro
 from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.machine_code import code_digest
 
-# A kernel's header has these two lines.
+# These match two comments in a kernel's generated header.
 _ALL = re.compile(r"^// The parameters of (.*): (.*)$", re.MULTILINE)
 _UNNAMED = re.compile(r"^// Those that only an included file can use: (.+)$", re.MULTILINE)
 _LOCATION = re.compile(r"^(/.+?)[:(](\d+)[:)]")
 
 
 def require_named(header: str, files: Callable[[], Iterable[str]]) -> None:
-    """Some file that the source includes must name each parameter that the source does not."""
+    """Require each parameter to appear in the source or in a file that it includes."""
     if not (unnamed := _UNNAMED.search(header)) or not (listed := _ALL.search(header)):
         return
     missing, seen = unnamed[1].split(), set[str]()
@@ -39,7 +39,7 @@ def require_named(header: str, files: Callable[[], Iterable[str]]) -> None:
 
 
 def own_declaration(header: str, errors: Sequence[str]) -> list[str]:
-    """Explains the errors that a parameter's macro causes in a line such as `int BLOCK = 64;`."""
+    """Explain the errors that a parameter's macro causes in a line such as `int BLOCK = 64;`."""
     names = "|".join(listed[2].split()) if (listed := _ALL.search(header)) else ""
     declaration = (
         rf"\b({names})\s*=(?!=)|\b(?:const|constexpr|typedef|enum)\b[^=(]*\s({names})\s*[;{{]"
@@ -59,10 +59,11 @@ def own_declaration(header: str, errors: Sequence[str]) -> list[str]:
 def require_effects(
     kernels: Sequence[Kernel], object_of: Callable[[Kernel], Path | None], is_whole: bool
 ) -> None:
-    """A parameter has an effect if two kernels that differ only in it have different code.
+    """Reject a parameter whose values all compile to the same code.
 
-    `is_whole` says that the kernels are all of the sweep's. With fewer, a parameter might matter
-    only at the other points, so those that were compared must have every value of every parameter.
+    `is_whole` means that `kernels` is the whole sweep. Otherwise the parameter might matter at
+    other points, so it is rejected only if the kernels compared cover every value of every
+    parameter.
     """
     by_name = {kernel.name: kernel for kernel in kernels}
 
@@ -75,7 +76,7 @@ def require_effects(
         if isinstance(family, ExistingFamily):
             members = [kernel for kernel in kernels if kernel.family is family]
             for macro in family.only_for_source:
-                compared = _alike_but_for(macro, members, code)
+                compared = _pairs_with_same_code(macro, members, code)
                 is_all = is_whole and all(code(k.name) for k in members if compared)
                 if compared and (is_all or _have_every_value(compared, family.macros)):
                     raise InputError(
@@ -86,10 +87,10 @@ def require_effects(
                     )
 
 
-def _alike_but_for(
+def _pairs_with_same_code(
     macro: Macro, kernels: Sequence[Kernel], code: Callable[[str], bytes | None]
 ) -> list[Kernel]:
-    """The kernels that have a twin with another value, or none if the code of any twins differs."""
+    """List the kernels that differ from another only in `macro`, or none if it changes any code."""
     groups: dict[tuple[object, ...], list[Kernel]] = {}
     for kernel in kernels:
         others = (value for key, value in kernel.parameters.items() if key != macro.key)

@@ -1,4 +1,4 @@
-"""Times the winners of an earlier build and of this one by turns, on one device."""
+"""Times the winners of an earlier build against this build's, interleaved on one device."""
 
 import functools
 import json
@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from gemmery.bench.contests import Task
 from gemmery.bench.method import Candidate
+from gemmery.bench.rankings import Task
 from gemmery.bench.supervisor import Supervisor, WorkerFailure
 from gemmery.compare.matches import ProblemRows
 from gemmery.compare.turns import STOPPING_ROUNDS, PairedSeries, Series, key_of
@@ -38,7 +38,7 @@ def race_winners(steps: Steps) -> None:
     with steps.supervisor() as supervisor:
         for done, (winner, match, winners) in enumerate(contested):
             steps.progress.advance("Timing both builds by turns", done, len(contested))
-            # Noise may have chosen the winners too, so each build also enters the other's.
+            # Noise may have chosen the winners, so each build also runs the other's winner.
             before = libraries.side(match.before, winners, earlier=True)
             after = libraries.side(match.after, winners, earlier=False)
             with steps.claim_device():
@@ -66,7 +66,7 @@ class _Libraries:
         return selection.kernel_file(selection.expansion.kernels[kernel], ".so")
 
     def _earlier_library(self, kernel: str) -> Path:
-        """This build's own if it has the same bytes, so that it is timed only once."""
+        """Find the earlier library, preferring an identical one here so that it is timed once."""
         own = (
             [self._own_library(kernel)] if kernel in self._steps.selection.expansion.kernels else []
         )
@@ -90,7 +90,7 @@ class _Libraries:
 def _race(
     steps: Steps, supervisor: Supervisor, task: Task, before: _Side, after: _Side, problems: int
 ) -> PairedSeries:
-    """An earlier candidate that fails is dropped. One of this build's ends the race."""
+    """Time both sides. A failing earlier candidate is dropped; a failing new one ends the race."""
     inputs = steps.settings.inputs
     times: dict[Candidate, list[float]] = {c: [] for c in (*before.values(), *after.values())}
 

@@ -1,11 +1,11 @@
-"""The trials and the check that stand between a sweep's results and its release."""
+"""The trials and the final check that kernels must pass to be released."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gemmery.bench.contests import Built
 from gemmery.bench.method import Candidate
+from gemmery.bench.rankings import Built
 from gemmery.bench.supervisor import Supervisor, WorkerFailure
 from gemmery.bench.verdicts import Verdicts, passed
 from gemmery.bench.verification.trials import Scope
@@ -18,16 +18,16 @@ from gemmery.results.measurement import Measurement, Status
 
 
 @dataclass(frozen=True)
-class Vetting:
-    """What it finds wrong enters the journal, and bars that kernel from then on."""
+class ReleaseTrials:
+    """Runs a release's trials. A failure is stored in the journal, and bars the kernel."""
 
     steps: Steps
     verdicts: Verdicts
-    supervisor: Supervisor | None  # With no device, only the journal's verdicts count.
+    supervisor: Supervisor | None  # without a device, only the journal's verdicts count
     libraries: Mapping[str, Built]
 
     def try_kernels(self, tables: Sequence[Table]) -> None:
-        """It also widens each table's limits to what the trials have covered."""
+        """Require every kernel to pass its trials, and widen the tables' limits to match."""
         for table in tables:
             for scope, shipped in required_trials(table).items():
                 for (name, options), verdict in self._verdicts(table, scope, shipped).items():

@@ -1,4 +1,4 @@
-"""The command that shows a failed row again."""
+"""Builds the command that reproduces a failed row."""
 
 import shlex
 from dataclasses import fields, replace
@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from gemmery.archs import Arch
-from gemmery.bench.contests import Outcome, Task
+from gemmery.bench.rankings import Outcome, Task
 from gemmery.pipeline.settings import Settings, read_settings
 from gemmery.results.measurement import Status
 
-# Every other variable is repeated, unless it has its default.
-_NO_BEARING = {
+# A command repeats every other variable that differs from its default.
+_IRRELEVANT = {
     "problems", "only", "max_kernels", "cache", "remeasure", "verbose", "release_name",
     "release_version", "atomics", "batch_invariant", "against", "threshold", "budget",
 }  # fmt: skip
 _NOT_FOR_COMPILING = {"devices", "timeout", "init", "seed", "timing"}
-# `gemmery run` is for the machine that has the device.
+# `gemmery run` always uses the local device.
 _NOT_FOR_RUNNING = {"dask", "dask_unencrypted"}
 
 
@@ -27,12 +27,12 @@ class Reproducer:
         self._words = {
             name: _word(name, _spell(name, getattr(settings, name)))
             for name in (variable.name for variable in fields(Settings))
-            if name not in _NO_BEARING and getattr(settings, name) != getattr(defaults, name)
+            if name not in _IRRELEVANT and getattr(settings, name) != getattr(defaults, name)
         }
 
     @property
     def variables(self) -> list[str]:
-        """All that the commands take from the command line."""
+        """The VARIABLE=VALUE words that the commands repeat."""
         return list(self._words.values())
 
     def command(self, task: Task, outcome: Outcome) -> str:
@@ -54,7 +54,7 @@ def _word(name: str, text: str) -> str:
 
 
 def _spell(name: str, value: object) -> str:
-    """As the command line takes it."""
+    """Format a variable's value as the command line takes it."""
     match value:
         case bool():
             return str(int(value))

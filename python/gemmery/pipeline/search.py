@@ -1,4 +1,4 @@
-"""Spends a budget on rounds. The final rounds and the report are then those of any sweep."""
+"""Runs a search's rounds within its budget. The final rounds and report are those of a sweep."""
 
 import math
 import time
@@ -8,19 +8,19 @@ from contextlib import ExitStack, contextmanager
 from threading import Event, Thread
 
 from gemmery.errors import Interrupted
-from gemmery.pipeline.laboratory import BuildLaboratory
+from gemmery.pipeline.evaluator import BuildEvaluator
 from gemmery.pipeline.search_state import SearchState
 from gemmery.pipeline.steps import Steps
 from gemmery.results.journal import open_journal
 from gemmery.search.rounds import Rounds
 from gemmery.search.strategy import History, Try
 
-_STAND_INS = 3
+_FALLBACKS = 3
 _WATCH_SECONDS = 0.1
 
 
 def search(steps: Steps, state: SearchState, jobs: int) -> None:
-    """Setting `steps.stop` ends it early, and keeps all that has been measured."""
+    """Run the search. Setting `steps.stop` ends it early, and keeps what was measured."""
     history = History(len(state.tasks))
     steps.progress.note(f"Searching within {state.budget}. Ctrl-C goes on to the final rounds.")
     with ExitStack() as held:
@@ -28,17 +28,17 @@ def search(steps: Steps, state: SearchState, jobs: int) -> None:
         journal = held.enter_context(open_journal(steps.selection.journal))
         compilers = ThreadPoolExecutor(jobs)
         held.callback(compilers.shutdown, cancel_futures=True)
-        laboratory = BuildLaboratory(steps, state, journal, compilers)
-        held.callback(laboratory.release_devices)
-        held.callback(steps.stop.set)  # compilers may be at work on a round that will not come
+        evaluator = BuildEvaluator(steps, state, journal, compilers)
+        held.callback(evaluator.release_devices)
+        held.callback(steps.stop.set)  # stops the compilers of a round that will not run
         try:
             if earlier := list(state.record.tries):
-                laboratory.compile(earlier)()
-                laboratory.screen(earlier, history)
-                laboratory.release_devices()
+                evaluator.compile(earlier)()
+                evaluator.screen(earlier, history)
+                evaluator.release_devices()
             size = state.budget.round_kernels(len(state.tasks), jobs)
-            rounds = Rounds(state.space, laboratory, state.seed, state.budget.kernels, size)
-            with _deadline(state, laboratory, steps.stop) as is_time_up:
+            rounds = Rounds(state.space, evaluator, state.seed, state.budget.kernels, size)
+            with _deadline(state, evaluator, steps.stop) as is_time_up:
                 _spend(steps, state, rounds, history, is_time_up)
         except Interrupted:
             if not state.record.tries:
@@ -46,10 +46,11 @@ def search(steps: Steps, state: SearchState, jobs: int) -> None:
 
 
 @contextmanager
-def _deadline(state: SearchState, laboratory: BuildLaboratory, stop: Event) -> Iterator[Event]:
-    """Sets `stop` and the event that it gives, once the time that is left is needed for closing.
+def _deadline(state: SearchState, evaluator: BuildEvaluator, stop: Event) -> Iterator[Event]:
+    """Set `stop` and the yielded event once the remaining time is needed to finish the run.
 
-    Every kind of kernel is tried first, so that each problem has a candidate.
+    The deadline waits until every kind of kernel has been tried, so that each problem has a
+    candidate.
     """
     began, allowed = time.monotonic(), state.budget.seconds - state.record.seconds_used
     kinds = {problem.kind for problem in state.space.problems}
@@ -57,8 +58,8 @@ def _deadline(state: SearchState, laboratory: BuildLaboratory, stop: Event) -> I
 
     def watch() -> None:
         while not (passed.is_set() or over.wait(_WATCH_SECONDS)):
-            kept = min(laboratory.closing_seconds(), allowed / 2)
-            if time.monotonic() - began > allowed - kept and laboratory.kinds_tried >= kinds:
+            kept = min(evaluator.seconds_to_finish(), allowed / 2)
+            if time.monotonic() - began > allowed - kept and evaluator.kinds_tried >= kinds:
                 passed.set()
                 stop.set()
 
@@ -83,7 +84,7 @@ def _spend(
             steps.progress.note(_describe_round(state, history))
     except Interrupted:
         if record.tries:
-            record.tries += _stand_ins(state, history)
+            record.tries += _fallback_tries(state, history)
             if len(record.tries) > record.spent.tries:
                 record.end_round(time.monotonic() - began)
                 steps.progress.note(_describe_round(state, history))
@@ -95,8 +96,8 @@ def _spend(
     record.write()
 
 
-def _stand_ins(state: SearchState, history: History) -> list[Try]:
-    """For each problem that an interruption has left with no screen: the others' leaders."""
+def _fallback_tries(state: SearchState, history: History) -> list[Try]:
+    """Give the best candidates of other problems to each problem that was never screened."""
     problems = state.space.problems
     leaders = (each for p in range(len(problems)) for each in history.leaders(p, 1))
     known = dict.fromkeys((*leaders, *history.kernels.values()))
@@ -104,7 +105,7 @@ def _stand_ins(state: SearchState, history: History) -> list[Try]:
         Try(candidate, number)
         for number, problem in enumerate(problems)
         if not history.times[number]
-        for candidate in [c for c in known if c.grid.kind == problem.kind][:_STAND_INS]
+        for candidate in [c for c in known if c.grid.kind == problem.kind][:_FALLBACKS]
     ]
 
 

@@ -1,4 +1,4 @@
-"""A selection's search: its space, and the candidates that it has tried on each problem."""
+"""The state of a search: its space, and the candidates that it has tried on each problem."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from gemmery.bench.contests import Built, Contest, Outcome, Task, outcomes_for
+from gemmery.bench.rankings import Built, Outcome, Ranking, Task, outcomes_for
 from gemmery.files import digest
 from gemmery.results.measurement import Measurement
 from gemmery.search.budget import Budget
@@ -19,7 +19,7 @@ from gemmery.search.sweep_grids import SweepGrids
 from gemmery.sweep.expansion import Kernel
 
 _REMEMBERED_ESTIMATES = 100_000
-_Row = tuple[int, str, str]  # a problem, a kernel, and its options after the problem's pins
+_Row = tuple[int, str, str]  # a problem's index, a kernel, and options with the problem's pins
 
 
 class SearchState:
@@ -46,14 +46,14 @@ class SearchState:
         self.space = SearchSpace(
             grids.grids, problems, starts, estimate if grids.has_estimates else None
         )
-        # Another space, seed or list of problems is another search, and leaves this one whole.
+        # A different space, seed or problem list gets its own record.
         name = digest(grids.identity, seed, [(astuple(t.case), t.problem.pins) for t in tasks])
         self.record = Record(folder / "searches" / f"{name[:16]}.json", grids.grids)
-        # The journal keeps no crash or time-out, and these need not be suffered twice in a run.
+        # The journal stores no crashes or time-outs; this avoids repeating them within a run.
         self.unrecorded: dict[_Row, Measurement] = {}
 
     def kernels(self) -> dict[str, Kernel]:
-        """Those that were tried, each with the options that it was tried with."""
+        """Return the kernels that were tried, each with the options that it was tried with."""
         kernels: dict[str, Kernel] = {}
         for candidate in dict.fromkeys(each.candidate for each in self.record.tries):
             kernel = self.grids.kernel(candidate)
@@ -66,7 +66,7 @@ class SearchState:
         return tried.problem, candidate.kernel, options
 
     def outcomes(self, libraries: Iterable[Built]) -> list[list[Outcome]]:
-        """For each task. A kernel that `package` has added runs on all of them."""
+        """List each task's outcomes. A kernel that `package` added runs on every task."""
         rows = sorted(set(map(self.row, self.record.tries)))
         by_name, tried = {b.kernel.name: b for b in libraries}, {name for _, name, _ in rows}
         added = [built for name, built in by_name.items() if name not in tried]
@@ -76,24 +76,24 @@ class SearchState:
             outcomes[problem].append(Outcome(by_name[name], options, self.unrecorded.get(row)))
         return outcomes
 
-    def summary(self, contests: Sequence[Contest]) -> Mapping[str, Any]:
-        """For run.json: after each round, how near its best screen each problem had come."""
+    def summary(self, rankings: Sequence[Ranking]) -> Mapping[str, Any]:
+        """Summarise for run.json how close each round came to the best screen time."""
         times = {
             (problem, outcome.built.kernel.name, outcome.options): outcome.screen_ms
-            for problem, contest in enumerate(contests)
-            for outcome in contest.eligible
+            for problem, ranking in enumerate(rankings)
+            for outcome in ranking.eligible
         }
-        best, bests, first = [math.inf] * len(contests), [], 0
-        for milestone in self.record.rounds:
-            for each in self.record.tries[first : milestone.tries]:
+        best, bests, first = [math.inf] * len(rankings), [], 0
+        for totals in self.record.rounds:
+            for each in self.record.tries[first : totals.tries]:
                 best[each.problem] = min(best[each.problem], times.get(self.row(each), math.inf))
             bests.append(best.copy())
-            first = milestone.tries
+            first = totals.tries
         rounds = []
-        for milestone, then in zip(self.record.rounds, bests, strict=True):
+        for totals, then in zip(self.record.rounds, bests, strict=True):
             shares = [end / t for end, t in zip(best, then, strict=True) if end < math.inf] or [0]
             rounds.append(
-                vars(milestone)
+                vars(totals)
                 | {"mean": round(statistics.fmean(shares), 4), "lowest": round(min(shares), 4)}
             )
         return {

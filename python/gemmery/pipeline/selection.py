@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch, arch_named, best_arch_for
-from gemmery.bench.campaign import Task
 from gemmery.bench.devices.discovery import visible_gpu
+from gemmery.bench.rankings import Task
 from gemmery.contracts.operation import Operation
 from gemmery.errors import InputError, NoKernels
 from gemmery.families import Families
@@ -24,7 +24,7 @@ from gemmery.sweep.problems import MOST_PROBLEMS
 from gemmery.sweep.routes import Routing, route
 from gemmery.sweep.sweeps import Sweep, find_sweep, read_sweep
 
-# In an arch's folder, beside the sweeps' own.
+# These names are reserved in an arch's folder, which also holds the sweeps' folders.
 _KERNELS, _JOURNAL, _VERIFIER = "kernels", "journal.sqlite", "verifier.so"
 _MOST_KINDS_NAMED = 4
 
@@ -38,7 +38,7 @@ class Selection:
     arch_folder: Path
     routing: Routing
     is_for_release: bool = False
-    search: SearchState | None = None  # with one, the kernels are those that it has tried
+    search: SearchState | None = None  # in a search, the kernels are those tried so far
 
     def take_searched_kernels(self, progress: Progress) -> None:
         assert self.search is not None
@@ -58,7 +58,7 @@ class Selection:
 
     @property
     def kernels(self) -> list[Kernel]:
-        """By name, so that the order of a sweep file changes no output."""
+        """The kernels, sorted by name so that the order of a sweep file changes no output."""
         return [self.expansion.kernels[name] for name in sorted(self.expansion.kernels)]
 
     @property
@@ -89,7 +89,7 @@ class Selection:
                 )
         if not self.routing.served:
             raise InputError(self.routing.explain_unserved())
-        # Once routed, rows that differ only in the kernels that they demanded are one problem.
+        # Once routed, rows that differ only in the kernels that they ask for are one problem.
         positions = {problem: index for index, problem in enumerate(self.routing.served)}
         in_order = sorted(self.routing.routes, key=lambda each: positions[each.problem])
         plain = dict.fromkeys(each.identity for each in in_order)
@@ -172,7 +172,7 @@ def _starts(
 
 
 def _leave_out_idle_kernels(expansion: Expansion, routing: Routing, progress: Progress) -> None:
-    """Nothing would verify or time a kernel that no problem goes to."""
+    """Drop the kernels that serve no problem, since nothing would verify or time them."""
     busy = {each.kind for each in routing.routes}
     idle = [kernel for kernel in expansion.kernels.values() if kernel.kind not in busy]
     for kernel in idle:

@@ -59,7 +59,7 @@ def _folder(text: str) -> Path:
 
 
 class _AllVisible(tuple[int, ...]):
-    """Its one element is the device that gives arch= its default."""
+    """The default of devices=. Its one element is the device that decides the default arch."""
 
 
 def _variable(default: Any, meaning: str, parse: Callable[[str], Any] = str) -> Any:
@@ -135,7 +135,7 @@ class Settings:
 
     @property
     def named_devices(self) -> tuple[int, ...]:
-        """Empty, unless devices= was given."""
+        """The devices that devices= names, or none if it was not given."""
         return () if isinstance(self.devices, _AllVisible) else self.devices
 
     @property

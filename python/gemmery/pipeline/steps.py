@@ -3,20 +3,20 @@
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from gemmery.bench.campaign import Campaign
-from gemmery.bench.contests import Built
+from gemmery.bench.benchmark import Benchmark
 from gemmery.bench.pool import Pool
+from gemmery.bench.rankings import Built
 from gemmery.bench.result_files import publish
 from gemmery.bench.supervisor import Supervisor
 from gemmery.contracts.device import DeviceInfo
 from gemmery.errors import BuildError
 from gemmery.locations import search_path
+from gemmery.pipeline.backends import Backend, LocalBackend
 from gemmery.pipeline.compilation import Compilation
 from gemmery.pipeline.libraries import Libraries
 from gemmery.pipeline.reproducers import Reproducer
 from gemmery.pipeline.selection import Selection
 from gemmery.pipeline.settings import Settings
-from gemmery.pipeline.sites import LocalSite, Site
 from gemmery.plugins.reads import are_current
 from gemmery.progress import Progress
 from gemmery.results.journal import Journal, open_journal
@@ -32,15 +32,15 @@ class Steps:
         selection: Selection,
         workspace: Path,
         progress: Progress,
-        site: Site | None = None,
+        backend: Backend | None = None,
     ) -> None:
         self.settings, self.selection, self.progress = settings, selection, progress
         self.kernel_roots = search_path(workspace, "kernels")
-        self.site = site or LocalSite(settings, selection, progress)
-        self.stop = self.site.stop
+        self.backend = backend or LocalBackend(settings, selection, progress)
+        self.stop = self.backend.stop
         self.local_cache = selection.arch_folder / ".cache"
         self.compilation = Compilation(
-            settings, self.kernel_roots, settings.cache or self.local_cache, self.site, progress
+            settings, self.kernel_roots, settings.cache or self.local_cache, self.backend, progress
         )
         self.libraries = Libraries(self.compilation, selection, progress)
         self.reproducer = Reproducer(settings, selection.arch)
@@ -50,9 +50,9 @@ class Steps:
         return self.compilation.toolchain
 
     def device(self) -> DeviceInfo:
-        """One of those that measure. They are all of one model."""
+        """Describe one of the measuring devices, which are all of one model."""
         try:
-            return self.site.device()
+            return self.backend.device()
         except DeviceError as error:
             raise DeviceError(
                 f"cannot measure {self.selection.arch.name} kernels: {error}. "
@@ -68,14 +68,14 @@ class Steps:
 
     def supervisor(self) -> Supervisor:
         self.require_verifier()
-        return self.site.supervisor(self.device())
+        return self.backend.supervisor(self.device())
 
     def claim_device(self) -> AbstractContextManager[None]:
-        """On the cpu this also keeps compilers waiting, this build's too."""
-        return self.site.claim(self.device())
+        """Lock the device. On the cpu this also pauses compilers, including this build's."""
+        return self.backend.claim(self.device())
 
-    def campaign(self, journal: Journal, pool: Pool) -> Campaign:
-        return Campaign(journal, pool, self.device(), self.settings.inputs, self.progress)
+    def benchmark(self, journal: Journal, pool: Pool) -> Benchmark:
+        return Benchmark(journal, pool, self.device(), self.settings.inputs, self.progress)
 
     def check_parameters(self) -> None:
         settings = self.settings
@@ -87,30 +87,32 @@ class Steps:
         self.check_parameters()
         selection, search = self.selection, self.selection.search
         libraries = [self.built(kernel) for kernel in selection.kernels]
-        with open_journal(selection.journal) as journal, self.site.pool() as pool:
-            campaign, baselines = self.campaign(journal, pool), self.site.baselines()
+        with open_journal(selection.journal) as journal, self.backend.pool() as pool:
+            benchmark, baselines = self.benchmark(journal, pool), self.backend.baselines()
             if search:
                 pairs = zip(search.tasks, search.outcomes(libraries), strict=True)
-                contests = [campaign.contest(task, outcomes, baselines) for task, outcomes in pairs]
-                campaign.decide(contests, self.settings.remeasure)
+                rankings = [
+                    benchmark.ranking(task, outcomes, baselines) for task, outcomes in pairs
+                ]
+                benchmark.decide(rankings, self.settings.remeasure)
             else:
                 tasks = selection.tasks()
-                contests = campaign.run(tasks, libraries, baselines, self.settings.remeasure)
+                rankings = benchmark.run(tasks, libraries, baselines, self.settings.remeasure)
             revision, read = journal.revision(), journal.reads
         publish(
             selection.result_files,
-            contests,
-            campaign.device,
+            rankings,
+            benchmark.device,
             self.toolchain.identity,
-            campaign.inputs,
+            benchmark.inputs,
             revision,
             read,
             self.reproducer.command,
-            search.summary(contests) if search else None,
+            search.summary(rankings) if search else None,
         )
 
     def must_measure(self) -> bool:
-        """Whether the results need writing again although nothing that SCons tracks has changed."""
+        """Whether the results are stale for a reason that SCons does not track."""
         if self.settings.remeasure:
             return True
         try:
@@ -125,4 +127,4 @@ class Steps:
             with open_journal(self.selection.journal) as journal:
                 return bool(journal.revision() != run["journal_revision"])
         except (OSError, ValueError, KeyError, TypeError):
-            return False  # SCons sees for itself that the file is missing or damaged
+            return False  # SCons notices a missing or damaged file by itself

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gemmery.bench.contests import Built
+from gemmery.bench.rankings import Built
 from gemmery.contracts.cases import Case
 from gemmery.contracts.limits import Limits
 from gemmery.contracts.operation import Operation

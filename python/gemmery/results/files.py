@@ -11,7 +11,7 @@ from typing import Any
 from gemmery.errors import BuildError
 
 RESULTS_FORMAT = 1
-UNRECORDED_TIMING = "chained"  # that of our older files, and of Composable Kernel's
+UNRECORDED_TIMING = "chained"  # the timing of our older files and of Composable Kernel's
 Row = Mapping[str, str]
 
 RESULT_COLUMNS = (
@@ -62,7 +62,7 @@ def _cell(value: object) -> object:
     if isinstance(value, float):
         return f"{value:.6g}"
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
-        return "'" + value  # or a spreadsheet would run it as a formula
+        return "'" + value  # otherwise a spreadsheet would run it as a formula
     return value
 
 
@@ -83,7 +83,7 @@ def read_rows(path: Path, columns: Sequence[str]) -> list[Row]:
 
 
 def _with_later_columns(row: Row, columns: Sequence[str]) -> Row:
-    """The columns after `format` are absent from older files, which hold only plain GEMMs."""
+    """Fill in the columns after `format`, which older files lack. Those hold only plain GEMMs."""
     sizes = f"{row['M']}x{row['N']}x{row['K']}"
     plain = {"operation": "gemm", "sizes": sizes, "timing": UNRECORDED_TIMING, "count": "1"}
     return {**row, **{c: plain.get(c, "") for c in columns if row.get(c) is None}}

@@ -1,4 +1,4 @@
-"""Every measurement and verdict of a build folder. The CSVs are views of it."""
+"""The SQLite database of a build folder's measurements and verdicts. The CSVs are views of it."""
 
 import json
 import sqlite3
@@ -60,16 +60,16 @@ def _checksum(cells: Sequence[object]) -> int:
 
 
 class Journal:
-    """Each device's thread writes to it."""
+    """Reads and writes the journal. It is safe to use from several threads."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
-        self._turn = threading.Lock()
-        self.reads: dict[str, str] = {}  # those of all the results that were given or recorded
+        self._lock = threading.Lock()
+        self.reads: dict[str, str] = {}  # the reads behind every result returned or recorded
 
     def _rows(self, table: str, condition: str, *values: str) -> list[Any]:
-        """Without their checksums, which rows from format 1 lack."""
-        with self._turn:
+        """Select rows and verify their checksums, which rows from format 1 lack."""
+        with self._lock:
             rows = self._database.execute(
                 f"SELECT * FROM {table} WHERE {condition}", values
             ).fetchall()
@@ -87,7 +87,7 @@ class Journal:
         return {name: x for name, x in vars(result).items() if name != "reads" or x}
 
     def _holds(self, result: Measurement) -> bool:
-        """A result counts as missing once something that its reference read has changed."""
+        """Whether everything that a result's reference read is unchanged."""
         if not reads.are_current(result.reads):
             return False
         self._rely_on(result)
@@ -115,15 +115,15 @@ class Journal:
         result: Measurement,
         again: bool,
     ) -> None:
-        """`again` says that it may replace a row, which an earlier view then shows wrongly."""
-        with self._turn, self._database:
+        """Store a screen. `again` means that it may replace a row, making earlier CSVs stale."""
+        with self._lock, self._database:
             text = json.dumps(self._stored(result))
             self._put("screens", setting, *key, problem, result.status, text, checker_hash)
             if again or result.status == Status.WRONG:
                 self._revise()
 
     def forget_screen(self, setting: str, key: Key) -> None:
-        with self._turn, self._database:
+        with self._lock, self._database:
             self._database.execute(
                 "DELETE FROM screens WHERE setting = ? AND library = ? AND options = ?",
                 (setting, *key),
@@ -138,8 +138,8 @@ class Journal:
     def record_final(
         self, setting: str, finalists: str, results: Sequence[Measurement], alone: bool
     ) -> None:
-        """With `alone`, it replaces all the earlier rounds of that setting."""
-        with self._turn, self._database:
+        """Store a final round. With `alone`, it replaces all earlier rounds of that setting."""
+        with self._lock, self._database:
             if alone:
                 self._database.execute("DELETE FROM finals WHERE setting = ?", (setting,))
                 self._revise()
@@ -154,8 +154,8 @@ class Journal:
     def record_trial(
         self, checker_hash: str, scope: str, device: str, key: Key, result: Measurement
     ) -> None:
-        """It also replaces a finding of the same trials, on whichever device that was made."""
-        with self._turn, self._database:
+        """Store a verdict, replacing a failure of the same trials on any device."""
+        with self._lock, self._database:
             cleared = self._database.execute(
                 "DELETE FROM trials WHERE judge = ? AND scope = ? AND library = ? AND options = ? "
                 "AND status = 'wrong'",
@@ -171,7 +171,7 @@ class Journal:
         return [Finding((row[3], row[4]), row[1], x.detail) for row, x in self._results(rows, 6)]
 
     def wrong_libraries(self, checker_hashes: Iterable[str]) -> dict[str, str]:
-        """Each library that these checkers found wrong, in any sweep, with one such problem."""
+        """Map each library found wrong under these checker hashes to a problem that it failed."""
         found: list[tuple[str, str]] = []
         for checker_hash in checker_hashes:
             screens = self._rows(
@@ -182,8 +182,8 @@ class Journal:
         return dict(sorted(found, reverse=True))
 
     def revision(self) -> int:
-        """It changes when a view that was written earlier may have become untrue."""
-        with self._turn:
+        """A counter that rises whenever CSVs written earlier may have become stale."""
+        with self._lock:
             return int(self._database.execute("SELECT number FROM revision").fetchone()[0])
 
     def _revise(self) -> None:
@@ -192,7 +192,7 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
-    """The caller holds the build folder's lock."""
+    """Open and migrate the journal. The caller must hold the build folder's lock."""
     try:
         with closing(sqlite3.connect(path, check_same_thread=False)) as database:
             database.text_factory = lambda text: text.decode(errors="replace")

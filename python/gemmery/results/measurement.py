@@ -27,13 +27,13 @@ class Measurement:
     non_zero: int | None = None
     max_rel: float | None = None
     cost: float | None = None  # the kernel's own estimate, for dispatch
-    in_trials: bool = False  # it passed the screen, and failed one of a winner's trials
-    # What the operation's code read while it ran. The result holds only while that stays the same.
+    in_trials: bool = False  # the candidate passed the screen, but failed a trial
+    # What the operation's code read while it ran. The result is valid while that is unchanged.
     reads: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def is_final(self) -> bool:
-        """Whether it would come out the same again, and so is worth keeping."""
+        """Whether the result is reproducible, and so worth storing."""
         if self.status == Status.UNSUPPORTED:
             return not self.detail.startswith("memory:")
         return self.status in (Status.OK, Status.WRONG)

@@ -1,7 +1,7 @@
-"""Reads a CSV of times as rows with today's columns: ours of any age, or Composable Kernel's.
+"""Converts a CSV of times, from any Gemmery or from Composable Kernel, to today's columns.
 
-Composable Kernel writes two. Its sweep driver's has the columns that ours starts with. Its C++
-profiler's has a row for each verified run, and columns that vary with the kind of kernel.
+Composable Kernel writes two formats. Its sweep driver writes the columns that ours start with. Its
+C++ profiler writes a row for each verified run, with columns that vary by kind of kernel.
 """
 
 import re
@@ -23,7 +23,7 @@ _ORDERS = {"RowMajor": "r", "ColumnMajor": "c"}
 
 
 def row_reader(header: Sequence[str]) -> RowReader:
-    """This function and the reader that it returns raise ValueError, with the cause."""
+    """Return a converter for the rows under this header. Both raise ValueError on bad input."""
     header = [column.strip() for column in header]
     if is_profilers := "latency(ms)" in map(str.lower, header):
         header = [column.lower() for column in header]
@@ -51,7 +51,7 @@ def row_reader(header: Sequence[str]) -> RowReader:
 
 
 def _whole(row: Row, column: str) -> str:
-    """Also as a spreadsheet writes it again, such as 4096.0."""
+    """Read a whole number, also in a spreadsheet's form such as 4096.0."""
     if not (digits := re.fullmatch(r"(\d+)(\.0)?", row[column].strip())):
         raise ValueError(f"{column} is {row[column]!r:.60}, which is no whole number")
     return digits[1]
@@ -62,7 +62,7 @@ def _sizes(row: Row, columns: str = "MNK") -> str:
 
 
 def _implied_by_name(kernel: str) -> dict[str, str]:
-    """A name that says nothing stands for Composable Kernel's defaults."""
+    """Infer the operation, dtype and layout from a name, with Composable Kernel's defaults."""
     name, suffix = _NAME.match(kernel), _VARIANT_SUFFIX.search(kernel)
     kind, dtype, layout = name.groups() if name else ("gemm", "fp16", "rcr")
     if kind in _PLAIN_KINDS:
@@ -71,7 +71,7 @@ def _implied_by_name(kernel: str) -> dict[str, str]:
 
 
 def _outcome(latency_ms: str) -> dict[str, str]:
-    """A kernel that declines a problem has a time of 0 or -1, or none."""
+    """Give the status for a time. A kernel that declines a problem has 0, -1 or no time."""
     declined = re.fullmatch(r"(0|-1)(\.0*)?|", latency_ms.strip())
     return {"status": Status.UNSUPPORTED if declined else Status.OK, "latency_ms": latency_ms}
 
@@ -83,7 +83,7 @@ def _from_driver(row: Row) -> Row:
 
 
 def _ends_of_long_row(header: Sequence[str], cells: Sequence[str]) -> Row:
-    """The multi-D profiler writes cells that its header lacks, between K and the kernel's name."""
+    """Drop the extra cells that the multi-D profiler writes between K and the kernel's name."""
     first = header.index("k") + 1
     last = len(header) - header.index("name" if "name" in header else "latency(ms)")
     columns, kept = ([*each[:first], *each[-last:]] for each in (header, cells))
@@ -91,7 +91,7 @@ def _ends_of_long_row(header: Sequence[str], cells: Sequence[str]) -> Row:
 
 
 def _from_profiler(row: Row) -> Row:
-    if not (name := row.get("name", "Composable Kernel's best")):  # The oldest have no names.
+    if not (name := row.get("name", "Composable Kernel's best")):  # the oldest have no names
         raise ValueError("it names no kernel")
     ours = _implied_by_name(name)
     if dtypes := [row[column] for column in ("dtype_a", "dtype_b") if row.get(column)]:
@@ -99,7 +99,7 @@ def _from_profiler(row: Row) -> Row:
     orders = [_ORDERS.get(row.get(f"layout_{operand}", ""), "") for operand in "abc"]
     if all(orders):
         ours["layout"] = "".join(orders)
-    # These change what is computed, so such a row must never be set against a plain GEMM.
+    # These columns change what is computed, so such a row must not match a plain GEMM.
     if row.get("structured_sparsity", "").lower() not in ("", "0", "0.0", "false"):
         ours["operation"] += "_sparse"
     if ours["operation"] == "gemm" and row.keys() & {"dtype_aq", "dtype_bq"}:

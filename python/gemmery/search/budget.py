@@ -1,4 +1,4 @@
-"""What `budget=` allows, and how large a round it can afford."""
+"""The limit that budget= sets, and the size of round that it allows."""
 
 import math
 import re
@@ -12,7 +12,7 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 @dataclass(frozen=True)
 class Budget:
-    """One of the two limits is finite."""
+    """A limit on kernels or on time. Exactly one of the two is finite."""
 
     kernels: float = math.inf
     seconds: float = math.inf
@@ -37,7 +37,7 @@ class Budget:
         return f"{self.seconds:g} s" if self.is_time else f"{self.kernels} kernels"
 
     def round_kernels(self, problems: int, compilers: int) -> int:
-        """Setting a problem up is slow, so more problems get longer rounds."""
+        """Choose the kernels per round. More problems get longer rounds, since set-up is slow."""
         wanted = max(ROUND_KERNELS, 3 * problems, compilers)
         affordable = 4 * compilers if self.is_time else int(self.kernels) // _FEWEST_ROUNDS
         return max(min(wanted, affordable), _FEWEST_KERNELS)

@@ -13,7 +13,7 @@ from gemmery.search.strategy import Try
 
 
 @dataclass(frozen=True)
-class Milestone:
+class RoundTotals:
     """The totals at the end of a round."""
 
     tries: int
@@ -25,10 +25,10 @@ class Record:
     def __init__(self, path: Path, grids: Sequence[Grid]) -> None:
         self._path, self._grids = path, grids
         self.tries: list[Try] = []
-        self.rounds: list[Milestone] = []
-        self.is_finished = False  # it was not interrupted
-        self.is_exhausted = False  # nothing that is worth trying is left
-        self.seconds_used = 0.0  # of a time budget, with what was kept for the final rounds
+        self.rounds: list[RoundTotals] = []
+        self.is_finished = False  # the search was not interrupted
+        self.is_exhausted = False  # no candidate worth trying is left
+        self.seconds_used = 0.0  # includes the time reserved for the final rounds
         try:
             self._read()
         except FileNotFoundError:
@@ -42,10 +42,10 @@ class Record:
     def _read(self) -> None:
         stored = json.loads(self._path.read_bytes())
         for grid, point, setting, problem in stored["tries"]:
-            # A rule that has since been tightened may reject it.
+            # A rule that has since been tightened may reject the point.
             if candidate := self._grids[grid].at(tuple(point), tuple(setting)):
                 self.tries.append(Try(candidate, problem))
-        self.rounds = [Milestone(*each) for each in stored["rounds"]]
+        self.rounds = [RoundTotals(*each) for each in stored["rounds"]]
         self.is_finished, self.is_exhausted = stored["finished"], stored["exhausted"]
         self.seconds_used = float(stored["seconds"])
 
@@ -69,15 +69,15 @@ class Record:
         return digest(self._path.name, self._plain_tries())[:16]
 
     @property
-    def spent(self) -> Milestone:
-        return self.rounds[-1] if self.rounds else Milestone(0, 0, 0)
+    def spent(self) -> RoundTotals:
+        return self.rounds[-1] if self.rounds else RoundTotals(0, 0, 0)
 
     def end_round(self, seconds: float) -> None:
-        """`seconds` is what that round took."""
+        """Record a round that took `seconds`."""
         kernels = len({each.candidate.kernel for each in self.tries})
         self.seconds_used += seconds
         total = round(self.spent.seconds + seconds, 3)
-        self.rounds.append(Milestone(len(self.tries), kernels, total))
+        self.rounds.append(RoundTotals(len(self.tries), kernels, total))
         self.write()
 
     def has_spent(self, budget: Budget) -> bool:

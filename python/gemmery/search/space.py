@@ -1,4 +1,4 @@
-"""The candidates that a search may try. They are drawn one by one, and never all listed."""
+"""The candidates that a search may try. Large spaces are sampled, and never listed whole."""
 
 import functools
 import itertools
@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from gemmery.contracts.parameters import Value
 
-Indices = tuple[int, ...]  # one for each axis, into its values
-_MOST_LISTED = 2000  # a grid with no more points than this is listed, as is a nearly empty one
+Indices = tuple[int, ...]  # an index into the values of each axis
+_MOST_LISTED = 2000  # a grid is listed if it is this small, or if few points are legal
 _MOST_DRAWS = 30_000
 _FEWEST_HITS = 16
 _NEAREST_VALUES = 16
@@ -26,23 +26,23 @@ class Axis:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A kernel with run-time options. Several places in a space may give the same one."""
+    """A kernel with run-time options. Several points of a space may give the same candidate."""
 
     kernel: str
     options: str
     grid: "Grid" = field(compare=False, repr=False)
     point: Indices = field(compare=False)
-    setting: Indices = field(compare=False)  # of the options
+    setting: Indices = field(compare=False)  # the indices of the options
 
 
 @dataclass(frozen=True)
 class Problem:
-    kind: Hashable  # it is served by the grids of the same kind
+    kind: Hashable  # a problem is served by the grids of its kind
     sizes: tuple[int, ...] = ()
 
 
 class Grid:
-    """Every combination of some parameters' and options' values, less those that are illegal."""
+    """All the legal combinations of some parameters' and options' values."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class Grid:
         name: Callable[[Indices], str | None],  # the point's kernel, or None if it is illegal
         options: Sequence[Axis] = (),
         spell: Callable[[Indices], str] = lambda setting: "",
-        admits: Callable[[Indices], bool] = lambda start: True,  # whether a point may start so
+        admits: Callable[[Indices], bool] = lambda start: True,  # whether a prefix can be legal
         family: str = "",
     ) -> None:
         self.kind, self.family, self.parameters, self.options = kind, family, parameters, options
@@ -80,7 +80,7 @@ class Grid:
 
     @functools.cached_property
     def _listed(self) -> list[Indices] | None:
-        """The legal points, where drawing at random could miss some."""
+        """The list of legal points, or None if there are enough to sample at random."""
         if self.size > _MOST_LISTED:
             hits = self._draw(random.Random(0), _FEWEST_HITS)
             if len(hits) == _FEWEST_HITS:
@@ -88,13 +88,12 @@ class Grid:
         return list(self._walk(()))
 
     def candidates(self) -> Iterator[Candidate]:
-        """All of them."""
         for point in self._walk(()):
             for setting in itertools.product(*(range(len(a.values)) for a in self.options)):
                 yield from filter(None, [self.at(point, setting)])
 
     def any_setting(self, rng: random.Random) -> Indices:
-        """An option keeps its default half of the time, as defaults are chosen to be good."""
+        """Draw options. Each keeps its default half of the time, as defaults are usually good."""
         return tuple(
             axis.values.index(axis.default)
             if axis.default in axis.values and rng.random() < 0.5
@@ -103,7 +102,7 @@ class Grid:
         )
 
     def sample(self, rng: random.Random, count: int) -> list[Candidate]:
-        """At most that many, and none only if no point is legal."""
+        """Draw up to `count` candidates. The result is empty only if no point is legal."""
         if self._listed is None:
             points = self._draw(rng, count)
         else:
@@ -112,7 +111,7 @@ class Grid:
 
 
 def _steps(axes: Sequence[Axis], indices: Indices) -> Iterator[Indices]:
-    """Those that differ on one axis."""
+    """Yield the nearby points that differ on one axis."""
     for place, (axis, index) in enumerate(zip(axes, indices, strict=True)):
         last = len(axis.values) - 1
         for other in range(max(index - _NEAREST_VALUES, 0), min(index + _NEAREST_VALUES, last) + 1):
@@ -121,14 +120,14 @@ def _steps(axes: Sequence[Axis], indices: Indices) -> Iterator[Indices]:
 
 
 def other_options(candidate: Candidate) -> list[Candidate]:
-    """The same kernel, with one option changed."""
+    """List the candidates with the same kernel and one option changed."""
     grid = candidate.grid
     found = (grid.at(candidate.point, each) for each in _steps(grid.options, candidate.setting))
     return [each for each in found if each]
 
 
 def other_kernels(candidate: Candidate) -> list[Candidate]:
-    """The same options, with one parameter changed."""
+    """List the candidates with the same options and one parameter changed."""
     grid = candidate.grid
     found = (grid.at(each, candidate.setting) for each in _steps(grid.parameters, candidate.point))
     return [each for each in found if each]
@@ -137,7 +136,7 @@ def other_kernels(candidate: Candidate) -> list[Candidate]:
 def along_one_axis(
     candidate: Candidate, rng: random.Random, taken: Container[str]
 ) -> list[Candidate]:
-    """The kernels not yet taken that differ from it in one parameter, which is drawn at random."""
+    """List the untaken kernels that differ from a candidate in one randomly chosen parameter."""
     by_axis: dict[int, list[Candidate]] = defaultdict(list)
     for other in other_kernels(candidate):
         if other.kernel not in taken:
@@ -147,7 +146,7 @@ def along_one_axis(
 
 
 def mutations(candidate: Candidate, rng: random.Random, count: int) -> list[Candidate]:
-    """With two or three values changed, since rules and speed both tie parameters together."""
+    """Change two or three values at once, since rules and speed both couple parameters."""
     grid, found = candidate.grid, []
     lengths = [len(axis.values) for axis in (*grid.parameters, *grid.options)]
     free, split = [place for place, n in enumerate(lengths) if n > 1], len(grid.parameters)
@@ -163,12 +162,12 @@ def mutations(candidate: Candidate, rng: random.Random, count: int) -> list[Cand
 class SearchSpace:
     grids: Sequence[Grid]
     problems: Sequence[Problem]
-    starts: Sequence[Candidate] = ()  # those that are known to be good, and are tried first
-    # A rough time on the problem with that index, which is infinite if it would be declined.
+    starts: Sequence[Candidate] = ()  # known good candidates, which are tried first
+    # A rough time on the problem with that index, or infinity if the kernel would decline it.
     estimate: Callable[[Candidate, int], float] | None = None
 
     def sample(self, kind: Hashable, rng: random.Random, count: int) -> list[Candidate]:
-        """Each grid gets an equal share, so that a large one does not hide a small one."""
+        """Sample each grid equally, so that a large grid does not hide a small one."""
         grids = [grid for grid in self.grids if grid.kind == kind]
         found = [each for grid in grids for each in grid.sample(rng, -(-count // len(grids)))]
         rng.shuffle(found)

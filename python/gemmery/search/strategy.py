@@ -1,4 +1,4 @@
-"""What to try next: a pure function of the space, the history and the seed."""
+"""Chooses what to try next, as a pure function of the space, the history and the seed."""
 
 import functools
 import itertools
@@ -20,14 +20,14 @@ from gemmery.search.space import (
 )
 from gemmery.search.surrogate import FEWEST_TO_LEARN_FROM, Surrogate
 
-_SAMPLED = 1500  # candidates from all over the space that the model ranks in a round
+_SAMPLED = 1500  # random candidates that the model ranks in a round
 _PARENTS = 4
 _MUTATIONS = 100
 _CLIMBERS, _CLIMBING_STEPS = 8, 3
 _FULL_EFFORT_PROBLEMS, _LEAST_EFFORT = 4, 0.25
-_JURY = 4  # the trees that make one pick; few enough that picks differ where the trees do
-_HOPELESS = 0.1  # a merit: under half of the best speed, or under 80% where there is an estimate
-_WORTH_REFINING = 1.2  # the most by which a change of option may raise the estimate
+_COMMITTEE_TREES = 4  # the trees that make one pick; few, so that picks vary
+_LEAST_SCORE = 0.1  # under half of the best speed, or under 80% where there is an estimate
+_WORTH_REFINING = 1.2  # the largest factor by which a new option may raise the estimate
 _SETTINGS_OF_A_KERNEL = 2  # in one batch, on one problem
 
 
@@ -48,14 +48,14 @@ class History:
         return sum(map(len, self.times))
 
     def add(self, tried: Try, time: float, is_broken: bool = False) -> None:
-        """The time is infinite if it failed or declined. A broken kernel is not tried again."""
+        """Add a time, infinite after a failure or refusal. A broken kernel is not retried."""
         self.times[tried.problem][tried.candidate] = time
         self.kernels.setdefault(tried.candidate.kernel, tried.candidate)
         if is_broken:
             self.broken.add(tried.candidate.kernel)
 
     def leaders(self, problem: int, count: int) -> list[Candidate]:
-        """The best candidate of each of the best kernels."""
+        """List the best candidate of each of the `count` fastest kernels."""
         times, best = self.times[problem], dict[str, Candidate]()
         for candidate in sorted(times, key=times.__getitem__):
             if times[candidate] < math.inf and candidate.kernel not in self.broken:
@@ -66,7 +66,7 @@ class History:
 def refinements(
     space: SearchSpace, history: History, problem: int, count: int, seed: int
 ) -> list[Try]:
-    """The leaders with one option changed. These need no compiler, and no forest."""
+    """Pick leaders with one option changed, which needs no compiler and no surrogate model."""
     times = history.times[problem]
     rng = random.Random(f"{seed} {problem} {len(times)}")
     found: list[Candidate] = []
@@ -86,12 +86,12 @@ class Strategy:
         self._space, self._history = space, history
         self._rng = random.Random(f"{seed} {history.screens}")
         self._parents = functools.cache(lambda problem: history.leaders(problem, _PARENTS))
-        self._fitted: tuple[int, Surrogate] | None = None  # with the screens that it knows
-        # The device waits while the strategy thinks, so many problems get less thought each.
+        self._fitted: tuple[int, Surrogate] | None = None  # with the number of screens it saw
+        # The device idles while the strategy runs, so many problems get less effort each.
         self._effort = min(1, max(_FULL_EFFORT_PROBLEMS / len(space.problems), _LEAST_EFFORT))
 
     def _surrogate(self) -> Surrogate:
-        """It is fitted again within a round only when the screens have doubled."""
+        """Return the model, refitting it within a round only if the screens have doubled."""
         history = self._history
         if self._fitted is None or history.screens > 2 * self._fitted[0]:
             # A kernel that is wrong on one problem wins none, however fast it was on the others.
@@ -103,21 +103,21 @@ class Strategy:
         return self._fitted[1]
 
     def _ranked(
-        self, pool: Iterable[Candidate], problem: int, least_merit: float = 0
+        self, pool: Iterable[Candidate], problem: int, least_score: float = 0
     ) -> Iterator[Candidate]:
-        """Each pick is the favourite of a new jury of trees, which is Thompson sampling."""
+        """Rank by Thompson sampling: each pick is the best by a new random subset of the trees."""
         candidates = list(dict.fromkeys(pool))
         is_blind = self._history.screens < FEWEST_TO_LEARN_FROM and not self._space.estimate
         if not candidates or is_blind:
             yield from candidates
             return
-        opinions = self._surrogate().opinions(candidates, problem)
+        predictions = self._surrogate().predictions(candidates, problem)
         left = np.ones(len(candidates), bool)
-        if least_merit:
-            left = np.sort(opinions, axis=0)[-len(opinions) // 4] >= least_merit
+        if least_score:
+            left = np.sort(predictions, axis=0)[-len(predictions) // 4] >= least_score
         while left.any():
-            jury = self._rng.sample(range(len(opinions)), _JURY)
-            pick = int(np.where(left, opinions[jury].sum(axis=0), -1).argmax())
+            committee = self._rng.sample(range(len(predictions)), _COMMITTEE_TREES)
+            pick = int(np.where(left, predictions[committee].sum(axis=0), -1).argmax())
             left[pick] = False
             yield candidates[pick]
 
@@ -127,20 +127,20 @@ class Strategy:
         problem: int,
         neighbours: Callable[[Candidate], list[Candidate]],
     ) -> list[Candidate]:
-        """The most promising, each moved uphill. Only an estimate knows the way without screens."""
+        """Hill-climb from the most promising candidates. This needs the families' estimates."""
         if self._space.estimate is None:
             return []
         count = round(_CLIMBERS * self._effort)
         climbers = list(itertools.islice(self._ranked(pool, problem), count))
         for _ in range(_CLIMBING_STEPS if climbers else 0):
             choices = [[each, *neighbours(each)] for each in dict.fromkeys(climbers)]
-            opinions = self._surrogate().opinions(list(itertools.chain(*choices)), problem)
-            merits = iter(opinions.mean(axis=0))
-            climbers = [max(its, key=lambda _: next(merits)) for its in choices]
+            predictions = self._surrogate().predictions(list(itertools.chain(*choices)), problem)
+            scores = iter(predictions.mean(axis=0))
+            climbers = [max(its, key=lambda _: next(scores)) for its in choices]
         return climbers
 
     def _problems_by_turns(self) -> list[int]:
-        """In a random order that alternates between the kinds."""
+        """List the problems in a random order that alternates between their kinds."""
         problems = self._space.problems
         by_kind: dict[Hashable, list[int]] = defaultdict(list)
         for problem in self._rng.sample(range(len(problems)), len(problems)):
@@ -150,9 +150,9 @@ class Strategy:
         return [problem for row in rows for problem in row if problem is not None]
 
     def new_kernels(self, count: int, pending: Collection[Try] = ()) -> list[Try]:
-        """Those to compile, each with the problem that it is meant for.
+        """Choose kernels to compile, each with the problem that it is meant for.
 
-        `pending` have been chosen already, but not yet screened.
+        `pending` holds the tries that have been chosen but not yet screened.
         """
         space, rng = self._space, self._rng
         taken = {*self._history.kernels, *(each.candidate.kernel for each in pending)}
@@ -169,7 +169,7 @@ class Strategy:
             return pool
 
         def nearby(problem: int) -> list[Candidate]:
-            """An estimate may be wrong about a parameter, and only a try would show that."""
+            """List the leader's neighbours, since an estimate may be wrong about a parameter."""
             leaders = self._parents(problem)[:1] if space.estimate else []
             return [each for leader in leaders for each in along_one_axis(leader, rng, taken)]
 
@@ -181,7 +181,7 @@ class Strategy:
                     yield Try(candidate, problem)
 
         chosen: list[Try] = []
-        # The starts leave a quarter of a round, so that even a small budget looks beyond them.
+        # The starts get at most three quarters of a round, so even a small budget looks further.
         shares = (self._starts, count - count // 4), (nearby, count // 3), (anywhere, count)
         for pool_for, most in shares:
             turns = [picks(pool_for, problem) for problem in self._problems_by_turns()]
@@ -196,8 +196,9 @@ class Strategy:
         return [each for each in self._space.starts if each.grid.kind == kind]
 
     def screens(self, fresh: Sequence[Try], problem: int, count: int) -> list[Try]:
-        """The fresh kernels that are meant for the problem, then the starts, then the most
-        promising of all that are compiled. A candidate in which few trees have hope is left out.
+        """Choose a problem's screens: its fresh kernels, the starts, then the most promising.
+
+        A candidate is left out if few trees give it a good score.
         """
         history, kind = self._history, self._space.problems[problem].kind
         chosen = [each.candidate for each in fresh if each.problem == problem]
@@ -209,7 +210,7 @@ class Strategy:
             done = {*times, *chosen}
             pool = (each for each in pool if each.kernel in usable and each not in done)
             settings: Counter[str] = Counter()
-            for candidate in self._ranked(pool, problem, _HOPELESS if can_predict else 0):
+            for candidate in self._ranked(pool, problem, _LEAST_SCORE if can_predict else 0):
                 if len(chosen) >= most:
                     break
                 settings[candidate.kernel] += 1
@@ -223,7 +224,7 @@ class Strategy:
         return [Try(candidate, problem) for candidate in chosen]
 
     def _compiled_candidates(self, fresh: Sequence[Try], problem: int) -> Iterator[Candidate]:
-        """Other problems' leaders, and each kernel with the leaders' options and random ones."""
+        """Yield other problems' leaders, and compiled kernels with leading or random options."""
         rng, problems = self._rng, range(len(self._space.problems))
         kernels = [each.candidate for each in fresh]
         known = list(self._history.kernels.values())

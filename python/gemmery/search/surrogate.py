@@ -1,4 +1,4 @@
-"""A model of how well a candidate does on a problem, fitted to the screens so far."""
+"""A surrogate model of a candidate's speed on a problem, fitted to the screens so far."""
 
 import itertools
 import math
@@ -20,15 +20,15 @@ FEWEST_TO_LEARN_FROM = 8
 _TREES = 32
 _MOST_ROWS = 12_000
 _MOST_FACTORS = 8
-_LARGEST_ERROR = math.log(2)  # of an estimate, as a logarithm
-_FIRST_DOUBT = 0.05  # the error that is assumed before any is known
-_STEEPNESS = 10  # with an estimate, the merit is this power of the share of the best speed
+_LARGEST_ERROR = math.log(2)  # the cap on an estimate's log error
+_PRIOR_ERROR = 0.05  # the log error assumed before any is measured
+_STEEPNESS = 10  # with an estimate, the score is the relative speed to this power
 
 
-def merits(times: Sequence[float]) -> NDArray[np.float64]:
-    """From 0 for a failure to 1 for the best.
+def scores(times: Sequence[float]) -> NDArray[np.float64]:
+    """Score times from 0 for a failure to 1 for the best.
 
-    Half is from the speed, and half from the rank, which tells the leaders apart however close.
+    Half of a score comes from the speed, and half from the rank, which separates close leaders.
     """
     speeds = 1 / np.asarray(times)
     if not speeds.any():
@@ -42,12 +42,12 @@ def _is_amount(axis: Axis) -> bool:
 
 
 def _scaled(value: Value) -> float:
-    """Sizes matter by their ratios, so this is a logarithm that also takes 0 and below."""
+    """Take a signed logarithm that also accepts 0, since sizes matter by their ratios."""
     return math.copysign(math.log2(2 * abs(int(value))), int(value)) if value else 0
 
 
 class _Features:
-    """A column for each parameter, each word, each product of two sizes, and a problem's sizes."""
+    """Encodes parameters, one-hot words, pairwise products and problem sizes as columns."""
 
     def __init__(self, space: SearchSpace) -> None:
         columns: dict[tuple[str, str], int] = {}
@@ -91,16 +91,16 @@ class _Features:
 
 
 class Surrogate:
-    """One forest for all the problems, so that each learns from those that are like it.
+    """One random forest for all the problems, so that similar problems inform each other.
 
-    It learns the merits. Where the families estimate their times, it learns by what factor they
-    are off instead: no forest could foresee how tiles divide a problem, and an estimate can.
+    The forest predicts scores. Where the families estimate their times, it predicts the estimates'
+    error instead, because an estimate knows how tiles divide a problem and a forest cannot.
     """
 
     def __init__(self, space: SearchSpace, history: Sequence[Times], rng: random.Random) -> None:
         self._features, self._estimate = _Features(space), space.estimate
-        self._doubts = np.random.default_rng(rng.getrandbits(32))
-        self._best: dict[int, float] = {}  # of each problem, in the estimate's unit
+        self._noise = np.random.default_rng(rng.getrandbits(32))
+        self._best: dict[int, float] = {}  # each problem's best time, in the estimate's unit
         self._trees: list[Any] = []
         seen = [(problem, times) for problem, times in enumerate(history) if times]
         if sum(len(times) for _, times in seen) < FEWEST_TO_LEARN_FROM:
@@ -119,7 +119,7 @@ class Surrogate:
 
     def _targets(self, problem: int, times: Times) -> NDArray[np.float64]:
         if self._estimate is None:
-            return merits(list(times.values()))
+            return scores(list(times.values()))
         measured, estimates = np.array(list(times.values())), self._estimates(times, problem)
         known = np.isfinite(measured) & np.isfinite(estimates)
         errors = np.where(np.isfinite(estimates), _LARGEST_ERROR, 0.0)  # a failure counts as slow
@@ -130,13 +130,13 @@ class Surrogate:
             self._best[problem] = measured.min() / usual
         return errors
 
-    def opinions(self, candidates: Sequence[Candidate], problem: int) -> NDArray[np.float64]:
-        """Each tree's guess at each candidate's merit. They differ where little is known."""
+    def predictions(self, candidates: Sequence[Candidate], problem: int) -> NDArray[np.float64]:
+        """Return each tree's score for each candidate. Trees disagree where data is thin."""
         if self._trees:
             table = self._features.of(candidates, problem)
             guesses = np.array([tree.predict(table, check_input=False) for tree in self._trees])
         else:
-            guesses = self._doubts.normal(0, _FIRST_DOUBT, (_TREES, len(candidates)))
+            guesses = self._noise.normal(0, _PRIOR_ERROR, (_TREES, len(candidates)))
         if self._estimate is None:
             return guesses
         estimates = self._estimates(candidates, problem)

@@ -1,4 +1,4 @@
-"""A sweep's spaces as grids, whose kernels are worked out only when a search comes to them."""
+"""Presents a sweep's spaces as grids, whose kernels are resolved only when a search needs them."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ MOST_STARTS = 10_000
 
 
 class _Source:
-    """One space, for one kind of kernel."""
+    """The grid of one space, for one kind of kernel."""
 
     def __init__(
         self, sweep: Sweep, space: Space, fixed: dict[str, Any], only: str, seen: Expansion
@@ -114,7 +114,7 @@ class SweepGrids:
         self.kinds = {self._sources[grid].kind for grid in self.grids}
         # Estimates guide a search only if they can be compared for all of its candidates.
         self.has_estimates = all(self._sources[grid].has_estimate for grid in self.grids)
-        # Rules are code, so a few kernels that they let through stand for them.
+        # Rules are code, so a sample of the kernels that they admit stands for them in the hash.
         self.identity = [
             (
                 repr((grid.parameters, grid.options, self._sources[grid].restrictions)),
@@ -133,7 +133,7 @@ class SweepGrids:
             raise NoKernels(f"only={only} matches no kernel")
 
     def kernel(self, candidate: Candidate) -> Kernel:
-        """With that candidate's options alone."""
+        """Return the candidate's kernel, with only that candidate's options."""
         source = self._sources[candidate.grid]
         kernel = source.kernel(candidate.point)
         kernel.option_sets = {candidate.options: source.options(candidate.setting)}
@@ -143,7 +143,7 @@ class SweepGrids:
         return self._sources[candidate.grid].estimate(candidate, sizes, pins)
 
     def starts(self, sweep: Sweep, arch: Arch) -> tuple[list[Candidate], set[str]]:
-        """Another sweep's candidates as these grids hold them, and its kernels that they lack."""
+        """Map another sweep's candidates into these grids, and name the kernels left out."""
         every = (c for grid in SweepGrids([sweep], arch, "*").grids for c in grid.candidates())
         theirs = list(itertools.islice(every, MOST_STARTS + 1))
         if len(theirs) > MOST_STARTS:
@@ -154,13 +154,13 @@ class SweepGrids:
         starts, lacking = list[Candidate](), set[str]()
         for each in theirs:
             twins = sorted(self._twins(each), key=lambda twin: twin[0], reverse=True)
-            starts += {twin.grid.kind: twin for _, twin in twins}.values()  # the nearest of a kind
+            starts += {twin.grid.kind: twin for _, twin in twins}.values()  # each kind's nearest
             if not twins:
                 lacking.add(each.kernel)
         return list(dict.fromkeys(starts)), lacking
 
     def _twins(self, other: Candidate) -> Iterator[tuple[int, Candidate]]:
-        """With the same parameters. Each comes with the number of its options that differ."""
+        """Yield (count of differing options, candidate) for each with the same parameters."""
         axes = (*other.grid.parameters, *other.grid.options)
         wanted = {
             a.name: a.values[i] for a, i in zip(axes, other.point + other.setting, strict=True)

@@ -1,7 +1,7 @@
 """The SCons tool. `env.Pipeline(variables, targets)` declares a sweep's graph.
 
-Given COMMAND_LINE_TARGETS itself, it serves the whole command line. Given any other list, it is one
-part of someone's build, and changes nothing outside its own nodes.
+Given COMMAND_LINE_TARGETS itself, the tool serves the whole command line. Given any other list, it
+is one part of a larger build, and changes nothing outside its own nodes.
 """
 
 import atexit
@@ -57,7 +57,7 @@ def exists(env: Any) -> bool:
 def pipeline(
     env: Any, arguments: Mapping[str, object], targets: str | Sequence[str] = ()
 ) -> list[Any]:
-    """Returns the files that the targets stand for."""
+    """Declare a sweep's graph, and return the files that the targets stand for."""
     names = [targets] if isinstance(targets, str) else list(targets)
     variables = {name: _spell(name, value) for name, value in arguments.items()}
     try:
@@ -66,7 +66,7 @@ def pipeline(
                 raise InputError(unknown("target", target, TARGETS))
         if targets is COMMAND_LINE_TARGETS:
             return _serve_command_line(env, read_settings(variables), names)
-        if arguments is ARGUMENTS:  # the rest are the SConstruct's own
+        if arguments is ARGUMENTS:  # other arguments belong to the SConstruct
             variables = {v.name: variables[v.name] for v in fields(Settings) if v.name in variables}
             if not variables.get("sweep"):
                 return []
@@ -79,7 +79,7 @@ def pipeline(
 
 
 def _spell(name: str, value: object) -> str:
-    """As on the command line."""
+    """Format a variable's value as the command line takes it."""
     if isinstance(value, list | tuple):
         words = [_spell(name, each) for each in value]
         return shlex.join(words) if name == "flags" else ",".join(words)
@@ -109,8 +109,8 @@ def _serve_command_line(env: Any, settings: Settings, targets: list[str]) -> lis
         Exit(0)
     graph = _graph(env, _steps(workspace, settings, targets, alone=True), targets)
     SetOption("no_progress", True)
-    SetOption("max_drift", -1)  # or an edit that keeps an old timestamp is missed
-    SCons.SConsign.DataBase[env.fs.Top] = graph.folder.database  # so none appears in the workspace
+    SetOption("max_drift", -1)  # otherwise an edit with an old timestamp is missed
+    SCons.SConsign.DataBase[env.fs.Top] = graph.folder.database  # no .sconsign in the workspace
     return declare_command(graph, targets or ["report"])
 
 
@@ -120,7 +120,7 @@ def _join_build(env: Any, settings: Settings, targets: list[str]) -> list[Any]:
     steps = _steps(Path(env.fs.Top.abspath), settings, targets, alone=False)
     graph = _graph(env, steps, targets)
     files = declare_part(graph, targets or ["report"])
-    if targets == COMMAND_LINE_TARGETS:  # a copy of the command line's, whose names must exist
+    if targets == COMMAND_LINE_TARGETS:  # SCons needs an alias for each target named
         for target in targets:
             env.Alias(target, files)
     return files
@@ -142,8 +142,8 @@ def _steps(workspace: Path, settings: Settings, targets: list[str], alone: bool)
             Exit(0)
     if alone:
         SetOption("num_jobs", cluster.capacity() if cluster else usable_cores())
-    site = cluster.site(settings, selection, GetOption("num_jobs")) if cluster else None
-    return Steps(settings, selection, workspace, progress, site)
+    backend = cluster.backend(settings, selection, GetOption("num_jobs")) if cluster else None
+    return Steps(settings, selection, workspace, progress, backend)
 
 
 def _graph(env: Any, steps: Steps, targets: list[str]) -> Graph:

@@ -35,7 +35,7 @@ class StepAction(SCons.Action.FunctionAction):  # type: ignore[misc]
         super().__init__(_execute, {"strfunction": _describe})
 
     def get_contents(self, target: Any, source: Any, env: Any) -> bytes:
-        """A step's inputs are declared as nodes. SCons would hash bytecode for each target."""
+        """Return a constant signature. Inputs are nodes, and hashing bytecode is slow."""
         return b"step"
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""An arch's build folder: its lock and its signatures, which every call that uses it shares."""
+"""The lock and the SCons signatures of an arch's build folder."""
 
 import atexit
 import pickle
@@ -18,11 +18,11 @@ from gemmery.pipeline.steps import Steps
 
 
 class BuildFolder:
-    """Its signatures stay in it, so those of the SConstruct's own targets are left alone."""
+    """An arch's build folder, whose signatures are kept apart from the SConstruct's own."""
 
     def __init__(self, steps: Steps, dry: bool) -> None:
         self.path = steps.selection.arch_folder
-        self.journal_turn = threading.Lock()  # measuring and packaging both write the journal
+        self.journal_lock = threading.Lock()  # measuring and packaging both write the journal
         if not dry:
             self._take(steps)
         self.database: Any = {}  # a dry run must not create the file
@@ -31,7 +31,7 @@ class BuildFolder:
             SCons.SConsign.DB_sync_list.append(self.database)
 
     def _take(self, steps: Steps) -> None:
-        """Held until the process ends, which is after SCons has written its signatures."""
+        """Lock the folder until the process ends, which is after SCons writes its signatures."""
         held = ExitStack()
         held.enter_context(
             folder_lock(
@@ -50,7 +50,7 @@ class BuildFolder:
             leftover.unlink()
 
     def adopt(self, node: Any) -> None:
-        """Keeps the file's signature here, if the file is."""
+        """Store a file's signature in this folder's database, if the file lies in this folder."""
         known = isinstance(node.dir._sconsign, _Signatures)
         if not known and Path(node.abspath).is_relative_to(self.path):
             node.dir._sconsign = _Signatures(node.dir, self.database)
@@ -60,7 +60,7 @@ _opened: dict[Path, BuildFolder] = {}
 
 
 def build_folder(steps: Steps, dry: bool) -> BuildFolder:
-    """Once for each process, which would otherwise wait for its own lock."""
+    """Open a build folder once per process, which would otherwise wait for its own lock."""
     path = steps.selection.arch_folder
     if path not in _opened:
         _opened[path] = BuildFolder(steps, dry)
@@ -68,28 +68,28 @@ def build_folder(steps: Steps, dry: bool) -> BuildFolder:
 
 
 def keep_no_signature(node: Any) -> None:
-    """For Gemmery's own source files, which are hashed in every build."""
+    """Store no signature for one of Gemmery's source files, which are hashed in every build."""
     if node.dir._sconsign is None:
         node.dir._sconsign = SCons.SConsign.Base()
 
 
 class _Signatures(SCons.SConsign.Base):  # type: ignore[misc]
-    """One directory's entries, in SCons's own format. Its own class knows only one database."""
+    """One directory's signatures in SCons's format. SCons's own class allows only one database."""
 
     def __init__(self, directory: Any, database: Any) -> None:
         super().__init__()
         self._key, self._database = directory.get_internal_path(), database
         try:
             self.entries = dict(pickle.loads(database[self._key]))
-        except Exception:  # the entry is missing or damaged, and its files are made again
+        except Exception:  # the entry is missing or damaged, so its files are rebuilt
             self.entries = {}
         for name, entry in self.entries.items():
             entry.convert_from_sconsign(directory, name)
-            entry.ninfo.timestamp = None  # or an edit that keeps an old timestamp is missed
+            entry.ninfo.timestamp = None  # otherwise an edit with an old timestamp is missed
         SCons.SConsign.sig_files.append(self)
 
     def store_info(self, filename: str, node: Any) -> None:
-        """SCons calls this for each file that it visits, so it also tells which were current."""
+        """Store a signature, and run a file's `when_current` callbacks if it was up to date."""
         super().store_info(filename, node)
         if node.get_state() == SCons.Node.up_to_date:
             for tell in vars(node.attributes).pop("when_current", ()):

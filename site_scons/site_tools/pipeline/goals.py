@@ -1,4 +1,4 @@
-"""What each target asks for, as a whole command or as one part of someone's build."""
+"""The nodes that each target needs, for a whole command or as part of a larger build."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from gemmery import DeviceError
 from gemmery.errors import BuildError
 from gemmery.files import LOCK_FILE, digest, write_atomically
 from gemmery.pipeline import exit_status
-from gemmery.pipeline.cleanup import files_to_clean, is_anothers_compile_commands
+from gemmery.pipeline.cleanup import files_to_clean, is_foreign_compile_commands
 
 from .actions import Step
 from .graph import Graph
@@ -21,7 +21,7 @@ from .reports import declare_reports
 @dataclass(frozen=True)
 class _Goals:
     nodes: list[Any]
-    products: list[Any]  # those among them that the targets name
+    products: list[Any]  # the nodes that the targets name
     close: Callable[[], None]
 
 
@@ -56,13 +56,13 @@ def _goals(graph: Graph, targets: Sequence[str], compile_commands: Path | None) 
 
 def declare_command(graph: Graph, targets: Sequence[str]) -> list[Any]:
     env, path = graph.env, graph.steps.settings.build / "compile_commands.json"
-    compile_commands = None if is_anothers_compile_commands(path) else path
+    compile_commands = None if is_foreign_compile_commands(path) else path
     if compile_commands is None:
         graph.steps.progress.note(f"{path} is another tool's, so it is left as it is.")
     if GetOption("clean"):
         aliases = [env.Alias(target, []) for target in targets]
         shared = filter(None, (graph.selection.arch_folder / LOCK_FILE, compile_commands))
-        env.Clean(aliases[0], [*_leavings(graph), *map(graph.file, shared)])
+        env.Clean(aliases[0], [*_nodes_to_clean(graph), *map(graph.file, shared)])
         env.Default(aliases)
         return []
     goals = _goals(graph, targets, compile_commands)
@@ -74,13 +74,13 @@ def declare_command(graph: Graph, targets: Sequence[str]) -> list[Any]:
 
 
 def declare_part(graph: Graph, targets: Sequence[str]) -> list[Any]:
-    """The last file exists only once the run has counted as a success."""
+    """Declare a sweep inside a larger build. The last file returned exists only after a success."""
     call = digest(repr(graph.steps.settings), sorted(targets))[:12]
     passed = graph.selection.folder / f"passed-{call}"
     try:
         goals = _goals(graph, targets, None)
     except (DeviceError, BuildError) as error:
-        goals = _Goals([graph.fact("obstacle", error)], [], _raising(error))
+        goals = _Goals([graph.named_value("obstacle", error)], [], _raising(error))
 
     def close() -> None:
         passed.unlink(missing_ok=True)
@@ -88,14 +88,14 @@ def declare_part(graph: Graph, targets: Sequence[str]) -> list[Any]:
         write_atomically(passed, "")
 
     [verdict] = graph.make_whole([passed], goals.nodes, "check", close)
-    graph.env.Clean(verdict, _leavings(graph) if GetOption("clean") else [])
+    graph.env.Clean(verdict, _nodes_to_clean(graph) if GetOption("clean") else [])
     if not verdict.is_under(graph.env.fs.Top):  # `scons .` builds it wherever build= is
         graph.env.Depends(graph.env.fs.Top, verdict)
     return [*goals.products, verdict]
 
 
 def _raising(error: Exception) -> Callable[[], None]:
-    """A machine that lacks the device or the compiler can still build the other targets."""
+    """Defer an error, so that a machine with no device or compiler can build other targets."""
 
     def fail() -> None:
         raise error
@@ -103,6 +103,6 @@ def _raising(error: Exception) -> Callable[[], None]:
     return fail
 
 
-def _leavings(graph: Graph) -> list[Any]:
+def _nodes_to_clean(graph: Graph) -> list[Any]:
     cache = graph.env.fs.Dir(str(graph.steps.local_cache))
     return [*map(graph.file, files_to_clean(graph.steps)), cache]

@@ -1,4 +1,4 @@
-"""The nodes: a header, an object and a library for each kernel, then a few for the whole sweep."""
+"""The SCons nodes: a header, an object and a library for each kernel, and the sweep's outputs."""
 
 import functools
 import shlex
@@ -39,7 +39,7 @@ class Graph:
         self.kernel_folder = env.fs.Dir(str(self.selection.arch_folder / "kernels"))
         self._files: dict[Path, Any] = {}
 
-        self.env = env.Clone()  # so that the caller's keeps its decider and its cache
+        self.env = env.Clone()  # the caller's environment keeps its decider and cache
         self._decider = content_decider(steps.progress)
         self.env.Decider(self._decider)
         self.env.CacheDir(None)  # a signature omits the files that the compiler read
@@ -59,14 +59,14 @@ class Graph:
                 # Gemmery's own code was imported when the build began, perhaps before a long wait.
                 self._files[path].get_csig()
                 if is_edited_since_start(path):
-                    self._files[path] = self.fact(f"{path} was being edited", time.time())
+                    self._files[path] = self.named_value(f"{path} was being edited", time.time())
         return self._files[path]
 
     def _kernel_file(self, kernel: Kernel, suffix: str) -> Any:
         return self.kernel_folder.File(str(Path(kernel.subfolder, kernel.name + suffix)))
 
     def _make(self, targets: Iterable[Any], sources: Iterable[Any], step: Step) -> list[Any]:
-        """What an earlier call has declared is shared, if it is made from the same."""
+        """Declare a step, or reuse the nodes of an earlier call that had the same sources."""
         nodes, sources = list(targets), list(dict.fromkeys(sources))
         if hasattr(nodes[0].attributes, "step"):
             earlier, now = set(nodes[0].sources), set(sources)
@@ -84,35 +84,37 @@ class Graph:
     def make_whole(
         self, paths: Iterable[Path], sources: Iterable[Any], verb: str, run: Callable[[], None]
     ) -> list[Any]:
-        """For files that are replaced at once, so the old ones can stay until then."""
+        """Declare a step that replaces its files atomically, so the old ones stay until then."""
         return list(self.env.Precious(self._make(map(self.file, paths), sources, Step(verb, run))))
 
-    def _in_turn(self, run: Callable[[], None]) -> Callable[[], None]:
+    def _with_journal_lock(self, run: Callable[[], None]) -> Callable[[], None]:
         def locked() -> None:
-            with self.folder.journal_turn:
+            with self.folder.journal_lock:
                 run()
 
         return locked
 
-    def fact(self, name: str, text: object) -> Any:
-        """A value that --debug=explain shows in words."""
+    def named_value(self, name: str, text: object) -> Any:
+        """Make a Value node that --debug=explain shows with its name."""
         return self._value(f"{name}: {text}")
 
     def _value(self, text: str) -> Any:
         node = self.env.Value(text)
-        node.Decider(self._decider)  # the environment's is only for files
+        node.Decider(self._decider)  # the environment's decider covers only files
         return node
 
-    def room(self, name: str) -> list[Any]:
+    def package_sources(self, name: str) -> list[Any]:
         paths = sorted(
             path for pattern in ("*.py", "*.j2") for path in (PACKAGE / name).rglob(pattern)
         )
         return [self.file(path) for path in paths]
 
     def _generated(self, target: Any, verb: str, text: str) -> Any:
-        """It depends on its own text, so whatever went into that counts, as it was when read."""
+        """Declare a generated file that depends only on its own text."""
         step = Step(verb, functools.partial(write_atomically, Path(target.abspath), text))
-        return self._make([target], [self.fact("generated text", digest(text)[:32])], step)[0]
+        return self._make([target], [self.named_value("generated text", digest(text)[:32])], step)[
+            0
+        ]
 
     @functools.cached_property
     def units(self) -> list[Unit]:
@@ -132,11 +134,13 @@ class Graph:
     def compiler(self) -> list[Any]:
         toolchain, users = self.steps.toolchain, self.steps.compilation.common_flags
         flags = shlex.join((*toolchain.variables, *toolchain.flags, *users, *toolchain.link_flags))
-        return [self.fact("compiler", toolchain.identity), self.fact("flags", flags)]
+        return [self.named_value("compiler", toolchain.identity), self.named_value("flags", flags)]
 
     def _compiled(self, targets: Sequence[Any], sources: Sequence[Any], unit: Unit) -> list[Any]:
-        """The first target is the library. The decider asks after the files that were read, since
-        as nodes, a thousand headers for each of a thousand kernels would take far too long.
+        """Declare a compilation whose first target is the library.
+
+        The decider checks the included files, since a node for each header of each kernel would be
+        far too slow.
         """
         libraries, path = self.steps.libraries, Path(targets[0].abspath)
         kept = vars(targets[0].attributes)
@@ -157,21 +161,25 @@ class Graph:
         return self._make(targets, sources, Step("compile", make))
 
     def _found_current(self, unit: Unit, library: Path) -> None:
-        """So that the progress bar's total is what is left to compile."""
+        """Count an up-to-date library for the progress bar, and add it to a shared cache."""
         self.steps.libraries.count(unit, "current")
         if self.steps.settings.cache and not GetOption("no_exec"):
             self.steps.libraries.share(unit, library)
 
     @functools.cached_property
     def _libraries_and_objects(self) -> list[list[Any]]:
-        """One step makes both, so the object is always the one that its library was linked from."""
+        """Each kernel's library and object, made in one step so that they always match."""
         self.steps.libraries.check_shared_libraries()
         return [
             self._compiled(
                 [self._kernel_file(kernel, ".so"), self._kernel_file(kernel, OBJECT)],
                 [
                     header,
-                    *([self.fact("declared flags", shlex.join(unit.flags))] if unit.flags else []),
+                    *(
+                        [self.named_value("declared flags", shlex.join(unit.flags))]
+                        if unit.flags
+                        else []
+                    ),
                 ],
                 unit,
             )
@@ -200,7 +208,7 @@ class Graph:
             str(self.steps.kernel_roots),
         )
         sources = [
-            self.fact("kernels", selected[:12]),
+            self.named_value("kernels", selected[:12]),
             *self.compiler,
             self.file(PACKAGE / "pipeline/libraries.py"),
         ]
@@ -234,24 +242,24 @@ class Graph:
         checker_hashes = sorted(
             {(t.operation.name, checker_hash_of(t.operation)[:12]) for t in tasks}
         )
-        facts = [
-            self.fact("problems", f"{len(tasks)} ({problems[:12]})"),
-            self.fact("run-time options", options[:12]),
-            self.fact("device", f"{device.model}, {device.driver}"),
-            self.fact("references and verifier", checker_hashes),
-            self.fact("baseline", sorted(set(steps.site.baselines().values()))),
-            self.fact("variables", " ".join(steps.reproducer.variables)),
-            self.fact("inputs", f"{settings.init}, seed {settings.seed}"),
-            self.fact("method", f"{METHOD_VERSION}, {settings.timing}, {device.method}"),
+        values = [
+            self.named_value("problems", f"{len(tasks)} ({problems[:12]})"),
+            self.named_value("run-time options", options[:12]),
+            self.named_value("device", f"{device.model}, {device.driver}"),
+            self.named_value("references and verifier", checker_hashes),
+            self.named_value("baseline", sorted(set(steps.backend.baselines().values()))),
+            self.named_value("variables", " ".join(steps.reproducer.variables)),
+            self.named_value("inputs", f"{settings.init}, seed {settings.seed}"),
+            self.named_value("method", f"{METHOD_VERSION}, {settings.timing}, {device.method}"),
             self.file(PACKAGE / "bench/result_files.py"),
             self.file(PACKAGE / "pipeline/reproducers.py"),
         ]
-        sources = [*facts, self.compiler[0], *self.verifier, *self.libraries]
+        sources = [*values, self.compiler[0], *self.verifier, *self.libraries]
         nodes = self.make_whole(
             [files.run, files.results, files.best],
             sources,
             "measure for",
-            self._in_turn(steps.measure),
+            self._with_journal_lock(steps.measure),
         )
         if steps.must_measure():
             self.env.AlwaysBuild(nodes[0])
@@ -262,18 +270,18 @@ class Graph:
         identity = package.release_identity(self.steps)
         results = self.results[1] if measured else self.file(self.selection.result_files.results)
         sources = [
-            self.fact("release", f"{identity}, by Gemmery {__version__}"),
-            self.fact("atomics", self.steps.settings.atomics),
-            self.fact("batch_invariant", self.steps.settings.batch_invariant),
-            self.fact("checked on a device", measured),
+            self.named_value("release", f"{identity}, by Gemmery {__version__}"),
+            self.named_value("atomics", self.steps.settings.atomics),
+            self.named_value("batch_invariant", self.steps.settings.batch_invariant),
+            self.named_value("checked on a device", measured),
             *self.compiler, self.files_read, results, *self.libraries, *self.objects,
-            *self.room("release"), *map(self.file, source_files(WHEEL_SOURCES)),
+            *self.package_sources("release"), *map(self.file, source_files(WHEEL_SOURCES)),
             self.file(PACKAGE / "pipeline/package.py"),
         ]  # fmt: skip
         paths = identity.files_in(self.selection.folder)
-        run = self._in_turn(lambda: package.package(self.steps, measured))
+        run = self._with_journal_lock(lambda: package.package(self.steps, measured))
         nodes = self.make_whole(paths, sources, "package", run)
-        # With no device, no node stands for the verdicts, so they are looked up each time.
+        # Without a device no node tracks the verdicts, so they are looked up in every run.
         if not measured or not own_wheels(identity, self.selection.folder / "dist"):
             self.env.AlwaysBuild(nodes[0])
         nodes[0].attributes.changes = lambda: package.dispatch_changes(self.steps)

@@ -1,4 +1,4 @@
-"""The nodes that are made from a sweep's results for people to read."""
+"""The nodes of report.html and compare.md."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def declare_reports(graph: Graph, wanted: Set[str]) -> list[Any]:
     if not wanted & {"report", "compare"}:
         return []
-    sources = [*graph.results, *graph.room("report")]
+    sources = [*graph.results, *graph.package_sources("report")]
     writers = {"report.html": reports.write_report}
     if "compare" in wanted or graph.steps.settings.against:
         sources += _comparison_sources(graph)
@@ -33,16 +33,16 @@ def declare_reports(graph: Graph, wanted: Set[str]) -> list[Any]:
 
 
 def _comparison_sources(graph: Graph) -> list[Any]:
-    """The earlier file is a value rather than a node, since it may be this run's own target."""
+    """List a comparison's sources. The earlier file is a value, as it may be a target too."""
     steps = graph.steps
     earlier = comparison.earlier_results(steps)
     if not GetOption("no_exec"):
         comparison.keep_earlier_results(steps)
     sources = [
-        graph.fact("against", f"{steps.settings.against!r} ({earlier.sha256[:12]})"),
-        graph.fact("threshold", steps.settings.threshold),
-        graph.fact("narrowed", comparison.is_narrowed(steps)),
-        *graph.room("compare"),
+        graph.named_value("against", f"{steps.settings.against!r} ({earlier.sha256[:12]})"),
+        graph.named_value("threshold", steps.settings.threshold),
+        graph.named_value("narrowed", comparison.is_narrowed(steps)),
+        *graph.package_sources("compare"),
     ]
     if not earlier.is_build:
         return sources

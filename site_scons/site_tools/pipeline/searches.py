@@ -1,4 +1,4 @@
-"""Runs a `budget=` search before the graph is declared, so only what it tried becomes a node."""
+"""Runs a budget= search before the graph is declared, so only tried kernels become nodes."""
 
 import signal
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _MEASURING = {"bench", "report", "compare", "package"}
 
 
 def search_first(steps: Steps, targets: Sequence[str], dry: bool) -> None:
-    """Targets that measure nothing take the kernels that have been tried so far."""
+    """Run the search if a target measures. Other targets use the kernels tried so far."""
     selection, state = steps.selection, steps.selection.search
     if state is None or GetOption("clean"):
         return
@@ -24,7 +24,7 @@ def search_first(steps: Steps, targets: Sequence[str], dry: bool) -> None:
         try:
             steps.device()
         except DeviceError:
-            return  # the graph says so, unless it can package stored results
+            return  # the graph reports this, unless it can package stored results
         steps.compilation.reads_cache = not GetOption("cache_disable")
         steps.compilation.writes_cache = steps.compilation.reads_cache and not GetOption(
             "cache_readonly"

@@ -1,4 +1,4 @@
-"""Lets actions hear Ctrl-C and SIGTERM. SCons only stops starting new ones, and waits."""
+"""Stops running actions on Ctrl-C and SIGTERM, where SCons would wait for them."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ _stops: list[threading.Event] = []
 
 
 def stop_on_signals(stop: threading.Event) -> None:
-    """Through the wake-up descriptor, since SCons installs its own handlers later."""
+    """Set `stop` on a signal. The wake-up descriptor is used since SCons replaces handlers."""
     _stops.append(stop)
     if len(_stops) > 1:  # a process has only one such descriptor
         return

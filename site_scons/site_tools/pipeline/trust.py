@@ -18,8 +18,10 @@ def is_edited_since_start(path: Path) -> bool:
 
 
 def content_decider(progress: Progress) -> Callable[..., bool]:
-    """By content, and also by the target's own: SCons writes its signatures only at the end of a
-    run, so after `kill -9` they may describe an older file than the one that is there.
+    """Make a decider that compares the content of the sources, and of the target too.
+
+    SCons writes signatures only at the end of a run, so after `kill -9` they may describe an older
+    target than the one on disk.
     """
 
     def changed(dependency: Any, target: Any, previous: Any, repo_node: Any = None) -> bool:
@@ -29,7 +31,7 @@ def content_decider(progress: Progress) -> Callable[..., bool]:
             target, repo_node
         ):
             return True
-        # SCons also asks for --debug=explain, with no repo_node, and again after building.
+        # SCons also calls this for --debug=explain, with no repo_node, and again after building.
         deciding = repo_node is not None and target.get_state() != SCons.Node.executed
         if not deciding or hasattr(target.attributes, "checked"):
             return False
@@ -37,7 +39,7 @@ def content_decider(progress: Progress) -> Callable[..., bool]:
         recorded = getattr(target.get_stored_info().ninfo, "csig", None)
         if target.get_csig() == recorded or not target.exists():
             return False
-        if not target.noclean:  # those are shared, and change hands
+        if not target.noclean:  # NoClean files are shared between sweeps
             progress.note(f"{target} is not what the last finished build wrote; making it again")
         return True
 
@@ -48,6 +50,6 @@ def _read_changed_files(target: Any, repo_node: Any) -> bool:
     if not hasattr(target.attributes, "changes") or target.get_state() == SCons.Node.executed:
         return False
     changes = target.attributes.changes()
-    if changes and repo_node is None:  # SCons is explaining
+    if changes and repo_node is None:  # --debug=explain is asking
         print(f"scons: `{target}' is out of date because `{os.path.relpath(changes[0])}' changed")
     return bool(changes)

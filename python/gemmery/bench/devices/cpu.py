@@ -28,7 +28,7 @@ _PAGE = mmap.PAGESIZE
 _UNMAPPED_BYTES = 64 << 20  # on each side, so that a read many lines away faults too
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _FASTEST_CLOCK = 6.5e9
-# The reference in fp64 and the baseline's fp32 copies live beside the operands.
+# The fp64 reference and the baseline's fp32 copies need memory too.
 _WORKING_MEMORY_FACTOR = 5
 
 
@@ -38,7 +38,7 @@ def thread_count() -> int:
 
 
 def worker_environment() -> dict[str, str]:
-    """Both sides get the same threads, which spin only briefly once a call is over."""
+    """Give kernels and baselines the same number of threads, which spin only briefly when idle."""
     threads = dict.fromkeys(("OMP", "OPENBLAS", "MKL"), str(thread_count()))
     spinning = {"GOMP_SPINCOUNT": "20000", "OPENBLAS_THREAD_TIMEOUT": "22"}
     return {f"{library}_NUM_THREADS": count for library, count in threads.items()} | spinning
@@ -62,7 +62,7 @@ def describe_cpu() -> DeviceInfo:
 
 
 def _last_level_cache_bytes() -> int:
-    """All the instances that this process's cores reach."""
+    """Sum the last-level caches of the cores that this process may use."""
     instances = {}
     for core in os.sched_getaffinity(0):
         for size in sorted(Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*/size"))[
@@ -80,7 +80,7 @@ def _array_at(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _strided(view: View) -> NDArray[Any]:
-    """As unsigned integers, so that a copy keeps every bit."""
+    """Wrap a view as an array of unsigned integers, so that a copy keeps every bit."""
     dtype = np.dtype(f"u{numpy_type(view.dtype).itemsize}")
     flat = _array_at(view.address, span_of(view), dtype)
     strides = [stride * dtype.itemsize for stride in view.strides]
@@ -171,7 +171,7 @@ class CpuDevice(Device):
         return zlib.crc32((ctypes.c_char * size).from_address(address))
 
     def read_through(self, address: int, size: int) -> None:
-        _array_at(address, size // 8, np.dtype(np.uint64))[::8].max(initial=0)  # one for each line
+        _array_at(address, size // 8, np.dtype(np.uint64))[::8].max(initial=0)  # one per line
 
     def launch_small_kernel(self) -> None:
         ctypes.memset(self._scratch, 0, _PAGE)

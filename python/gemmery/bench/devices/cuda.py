@@ -19,7 +19,7 @@ from gemmery.contracts.method import METHODS
 from gemmery.runtime import DeviceError
 from gemmery.runtime.dtypes import numpy_type
 
-# Dense 16-bit FLOP a clock in one SM, at most, by major compute capability.
+# The peak dense 16-bit FLOPs per clock of one SM, by major compute capability.
 _TENSOR_FLOPS = {8: 2048, 9: 4096, 12: 2048}
 _NEWER_TENSOR_FLOPS = 16384
 _UNMAPPED_BYTES = 256 << 20  # on each side, so that a read many lines away faults too
@@ -35,7 +35,7 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def _driver_text() -> str:
-    """The driver's version, or without NVML the newest CUDA that it runs."""
+    """Return the driver's version or, without NVML, the newest CUDA version that it supports."""
     major, minor = divmod(checked(cu.cuDriverGetVersion()) // 10, 100)
     return nvml.driver_version() or f"CUDA {major}.{minor}"
 
@@ -79,7 +79,7 @@ class CudaDevice(GpuDevice):
         # The primary context is the one that each library's CUDA runtime adopts.
         context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(info.ordinal))))
         checked(cu.cuCtxSetCurrent(context))
-        # It is not ordered with the default stream, so a kernel that launches there goes wrong.
+        # The stream is non-blocking, so a kernel that launches on the default stream fails.
         self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.stream = int(self._stream)
         self._events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
@@ -102,7 +102,7 @@ class CudaDevice(GpuDevice):
 
     @contextmanager
     def guarded(self, size: int) -> Iterator[Region]:
-        """In the middle of a reserved range of addresses, of which no other part is mapped."""
+        """Map memory in the middle of a reserved address range, so that stray accesses fault."""
         kind, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
         kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -163,7 +163,7 @@ class CudaDevice(GpuDevice):
 
     @contextmanager
     def timer(self, enqueue: Enqueue) -> Iterator[Timer]:
-        # The events are nodes of the graph, so the time that it takes to start is left out.
+        # The events are nodes of the graph, so the graph's launch latency is not timed.
         as_node = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL.value
         with ExitStack() as cleanup:
             checked(

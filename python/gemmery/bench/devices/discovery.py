@@ -18,7 +18,7 @@ from gemmery.runtime.processor import supported_instruction_sets
 @functools.cache
 def _nvidia_gpu(ordinal: int) -> DeviceInfo:
     try:
-        ctypes.CDLL("libcuda.so.1")  # first, since the bindings are slow to import
+        ctypes.CDLL("libcuda.so.1")  # tried first, since the bindings are slow to import
     except OSError:
         raise DeviceError("no NVIDIA driver is installed") from None
     from gemmery.bench.devices.cuda import describe_gpu
@@ -36,7 +36,7 @@ def _amd_gpu(ordinal: int) -> DeviceInfo:
 
 
 def visible_gpu(ordinal: int = 0) -> DeviceInfo:
-    """NVIDIA's, or else, where ROCm or its driver is installed, AMD's."""
+    """Describe an NVIDIA GPU or, if there is none and ROCm is installed, an AMD GPU."""
     try:
         return _nvidia_gpu(ordinal)
     except DeviceError:
@@ -46,10 +46,9 @@ def visible_gpu(ordinal: int = 0) -> DeviceInfo:
 
 
 def device_for(arch: Arch, ordinal: int = 0) -> DeviceInfo:
-    """Raises DeviceError, with the reason, where nothing here runs that arch.
+    """Describe the device that runs an arch, or raise DeviceError with the reason.
 
-    GEMMERY_DEVICES may name another function to ask, as `module:function`. A device brings its own
-    method and bench, so that is all that a test needs to replace.
+    Tests may replace the lookup by setting GEMMERY_DEVICES to `module:function`.
     """
     finder = os.environ.get("GEMMERY_DEVICES")
     found: DeviceInfo = (pkgutil.resolve_name(finder) if finder else real_device)(arch, ordinal)

@@ -1,4 +1,4 @@
-"""What GPUs of any vendor share: the verifier's library makes inputs and judges outputs."""
+"""The base class of GPU devices, which make inputs and compare outputs with the verifier."""
 
 import ctypes
 import struct
@@ -26,10 +26,10 @@ class GpuDevice(Device):
     replays_graphs = True
 
     def _load_verifier(self, verifier: Path) -> None:
-        """Once the device has its stream."""
+        """Load the verifier's library. The device must already have its stream."""
         self._verifier = ctypes.CDLL(str(verifier))
         self._result = self.allocate(_COMPARISON.size)
-        self.launch_small_kernel()  # so that it is not first loaded while a graph is captured
+        self.launch_small_kernel()  # a kernel cannot be loaded while a graph is captured
 
     def run_verifier(self, function: str, *arguments: object) -> None:
         launch = getattr(self._verifier, f"verifier_{function}")
@@ -37,7 +37,7 @@ class GpuDevice(Device):
             raise DeviceError(f"device: error {error} in the verifier's {function}")
 
     def _reduce(self, function: str, calls: Sequence[Sequence[object]]) -> bytes:
-        """Each call adds to one result."""
+        """Run a verifier function once for each argument list, accumulating one result."""
         self.fill(self._result, 0, _COMPARISON.size)
         for arguments in calls:
             self.run_verifier(function, *arguments, c_void_p(self._result))

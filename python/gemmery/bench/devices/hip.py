@@ -16,7 +16,7 @@ from gemmery.contracts.method import METHODS
 from gemmery.runtime import DeviceError
 from gemmery.runtime.dtypes import numpy_type
 
-# Dense 16-bit FLOP a clock in one compute unit, at most.
+# The peak dense 16-bit FLOPs per clock of one compute unit.
 _MATRIX_FLOPS = {"gfx90a": 1024, "gfx942": 2048}
 _NEWER_MATRIX_FLOPS = 4096
 # The last-level cache. HIP reports only the L2, and documents that it may report 0.
@@ -46,7 +46,7 @@ def _properties(ordinal: int) -> Any:
 
 
 def _partition_mode(card: str) -> str:
-    """As in CPX, or nothing for a whole GPU. A partition has the whole GPU's name."""
+    """Return the GPU's partition mode, such as CPX, or "" for a whole GPU."""
     try:
         mode = (PCI_DEVICES / f"{card}.0/current_compute_partition").read_text().strip()
     except OSError:
@@ -109,7 +109,7 @@ class HipDevice(GpuDevice):
 
     @contextmanager
     def guarded(self, size: int) -> Iterator[Region]:
-        """Nothing is unmapped here. A stray read finds NaN, and shows only if its value is used."""
+        """Allocate with guard bytes. A stray read finds NaN, which shows only if it is used."""
         size = -(-max(size, 1) // 256) * 256
         start = self.allocate(size + 2 * GUARD_BYTES)
         try:
@@ -121,7 +121,7 @@ class HipDevice(GpuDevice):
         checked(hip.hipMemsetAsync(address, byte, size, self._stream))
 
     def copy(self, to: int, source: int, size: int) -> None:
-        """Between any two addresses: the runtime tells the host's from the device's."""
+        """Copy between any two addresses, on the host or the device."""
         checked(
             hip.hipMemcpyAsync(to, source, size, hip.hipMemcpyKind.hipMemcpyDefault, self._stream)
         )
@@ -148,7 +148,7 @@ class HipDevice(GpuDevice):
 
     @contextmanager
     def timer(self, enqueue: Enqueue) -> Iterator[Timer]:
-        """The events stand around the graph, so a replay's time includes its start."""
+        """Capture a graph. The events lie outside it, so a replay's time includes its launch."""
         mode = hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal
         with ExitStack() as cleanup:
             checked(hip.hipStreamBeginCapture(self._stream, mode))

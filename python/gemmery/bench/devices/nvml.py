@@ -1,4 +1,4 @@
-"""What NVML adds to the CUDA driver's own answers. Some containers have the driver without it."""
+"""The driver version and clocks from NVML, which some containers lack."""
 
 import functools
 
@@ -21,7 +21,6 @@ def _handle(uuid: str) -> object | None:
 
 
 def driver_version() -> str | None:
-    """As in 580.95.05."""
     try:
         _initialize()
         return str(pynvml.nvmlSystemGetDriverVersion())
@@ -34,5 +33,5 @@ def sm_clock_mhz(uuid: str) -> int | None:
         return None
     try:
         return int(pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM))
-    except pynvml.NVMLError:  # not every GPU reports it
+    except pynvml.NVMLError:  # not every GPU reports its clock
         return None

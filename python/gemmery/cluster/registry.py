@@ -1,4 +1,4 @@
-"""Which workers a build uses: those that agree with the majority on what they have."""
+"""Chooses the workers of a build: those whose compiler or device matches the majority's."""
 
 import threading
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from gemmery.cluster.link import Call, Link, WorkerGone
+from gemmery.cluster.scheduler import Call, SchedulerConnection, WorkerGone
 from gemmery.errors import BuildError, Interrupted
 from gemmery.progress import Progress
 
@@ -23,8 +23,8 @@ class Offer(Generic[Item]):
     item: Item
 
 
-def commonest(offers: Sequence[Offer[Item]]) -> Offer[Item]:
-    """The name breaks a tie, so that the choice does not change between runs."""
+def most_common(offers: Sequence[Offer[Item]]) -> Offer[Item]:
+    """Pick the most common offer. Ties go by name, so that the choice is the same in every run."""
     votes = Counter(offer.identity for offer in offers)
     return max(offers, key=lambda offer: (votes[offer.identity], offer.identity))
 
@@ -33,40 +33,40 @@ class NoWorker(BuildError):
     pass
 
 
-class Roster(Generic[Item]):
-    """Asks each worker that declares a resource, also one that joins later.
+class WorkerRegistry(Generic[Item]):
+    """Queries each worker that declares a resource, including those that join later.
 
-    The question is given the amount that the worker declares, and then `arguments`.
+    The query is called with the amount that the worker declares, and then `arguments`.
     """
 
     def __init__(
         self,
-        link: Link,
+        scheduler: SchedulerConnection,
         progress: Progress,
         resource: str,
-        question: Callable[..., Sequence[Offer[Item]]],
+        query: Callable[..., Sequence[Offer[Item]]],
         *arguments: object,
     ) -> None:
         self.resource = resource
-        self._link, self._progress = link, progress
-        self._question, self._arguments = question, arguments
-        self._turn = threading.RLock()
+        self._scheduler, self._progress = scheduler, progress
+        self._query, self._arguments = query, arguments
+        self._lock = threading.RLock()
         self._asked: dict[str, Call] = {}
         self._offers: dict[str, Sequence[Offer[Item]]] = {}
         self._refusals: dict[str, str] = {}
         self._standard: Offer[Item] | None = None
 
     def standard(self) -> Offer[Item]:
-        """What most have when it is first asked. It holds for the whole build."""
-        with self._turn:
+        """Return the most common offer at the first call. It stays fixed for the whole build."""
+        with self._lock:
             if self._standard is None:
-                self._standard = commonest([offer for _, offer in self._await(self._all_offers)])
+                self._standard = most_common([offer for _, offer in self._await(self._all_offers)])
                 self.admitted()
             return self._standard
 
     def admitted(self) -> list[tuple[str, Item]]:
-        """Each item with its worker's address, as of now."""
-        with self._turn:
+        """List the items that match the standard, each with its worker's address."""
+        with self._lock:
             standard = self.standard().identity
             offers = self._gather()
             for worker, offer in offers:
@@ -78,7 +78,7 @@ class Roster(Generic[Item]):
         return self._await(self.admitted)
 
     def ask_again(self) -> None:
-        with self._turn:
+        with self._lock:
             self._offers.clear()
 
     def _all_offers(self) -> list[tuple[str, Offer[Item]]]:
@@ -89,10 +89,10 @@ class Roster(Generic[Item]):
         return offers
 
     def _gather(self) -> list[tuple[str, Offer[Item]]]:
-        present = self._link.offering(self.resource)
+        present = self._scheduler.offering(self.resource)
         for worker in present.keys() - self._offers.keys() - self._asked.keys():
-            self._asked[worker] = self._link.start(
-                [worker], None, self._question, present[worker], *self._arguments
+            self._asked[worker] = self._scheduler.start(
+                [worker], None, self._query, present[worker], *self._arguments
             )
         for worker in [worker for worker, call in self._asked.items() if call.is_over()]:
             self._offers[worker] = self._answer(worker, self._asked.pop(worker))
@@ -105,8 +105,8 @@ class Roster(Generic[Item]):
             return ()
         except Interrupted:
             raise
-        except Exception as error:  # of any kind: it may have no Gemmery at all
-            self._link.check()
+        except Exception as error:  # any error is possible, since the worker may lack Gemmery
+            self._scheduler.check()
             self._refuse(worker, str(error))
             return ()
         return offers
@@ -116,11 +116,11 @@ class Roster(Generic[Item]):
         self._progress.note_once(f"Refused the {self.resource} of worker {worker}: {cause}")
 
     def _await(self, find: Callable[[], list[Found]]) -> list[Found]:
-        deadline = time.monotonic() + self._link.patience
-        where = f"dask={self._link.address}"
+        deadline = time.monotonic() + self._scheduler.grace_seconds
+        where = f"dask={self._scheduler.address}"
         while not (found := find()):
-            with self._turn:
-                present = self._link.offering(self.resource)
+            with self._lock:
+                present = self._scheduler.offering(self.resource)
                 refused = [self._refusals[w] for w in present if w in self._refusals]
                 if refused and len(refused) == len(present) and self._standard is None:
                     raise NoWorker(f"{where}: every {self.resource} was refused: {refused[0]}")
@@ -130,5 +130,5 @@ class Roster(Generic[Item]):
                         f"start one with --resources {self.resource}=1"
                     )
             self._progress.note_once(f"Waiting for a worker with the resource {self.resource}")
-            self._link.pause()
+            self._scheduler.pause()
         return found

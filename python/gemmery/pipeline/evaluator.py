@@ -1,4 +1,4 @@
-"""Compiles and screens what a search chooses, through the same cache and journal as a sweep."""
+"""Compiles and screens the candidates of a search, using a sweep's cache and journal."""
 
 import time
 from collections import defaultdict
@@ -7,9 +7,9 @@ from concurrent.futures import Executor, Future
 from contextlib import ExitStack
 from pathlib import Path
 
-from gemmery.bench.campaign import Campaign
+from gemmery.bench.benchmark import Benchmark
 from gemmery.bench.checker_hash import checker_hash_of
-from gemmery.bench.contests import Built, Outcome
+from gemmery.bench.rankings import Built, Outcome
 from gemmery.codegen.headers import render_header
 from gemmery.codegen.sources import read_source
 from gemmery.locations import VERIFIER_SOURCE
@@ -24,11 +24,11 @@ from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.trailer import read_intact
 
 _SAMPLES_IN_A_SCREEN = 4  # two to verify, and two to time
-_TRIALS_SHARE = 0.5  # the winners' trials take up to this much of the final rounds' time
+_TRIALS_SHARE = 0.5  # the winners' trials take up to this share of the final rounds' time
 _REPORT_SECONDS, _SECONDS_FOR_A_NODE = 5, 0.02
 
 
-class BuildLaboratory:
+class BuildEvaluator:
     def __init__(
         self, steps: Steps, search: SearchState, journal: Journal, compilers: Executor
     ) -> None:
@@ -37,8 +37,8 @@ class BuildLaboratory:
         self.overlaps = steps.selection.arch.kind != "cpu"
         self._built: dict[str, Future[Built]] = {}
         self._held = ExitStack()
-        self._campaign: Campaign | None = None
-        self._baselines = steps.site.baselines()
+        self._benchmark: Benchmark | None = None
+        self._baselines = steps.backend.baselines()
         self._barred = journal.wrong_libraries({checker_hash_of(t.operation) for t in search.tasks})
         self._recorded = set(search.record.tries)
         self.kinds_tried: set[Hashable] = set()
@@ -79,50 +79,50 @@ class BuildLaboratory:
 
         return wait
 
-    def _claimed(self) -> Campaign:
-        if self._campaign is None:
-            pool = self._held.enter_context(self._steps.site.pool())
-            self._campaign = self._steps.campaign(self._journal, pool)
-        return self._campaign
+    def _claimed(self) -> Benchmark:
+        if self._benchmark is None:
+            pool = self._held.enter_context(self._steps.backend.pool())
+            self._benchmark = self._steps.benchmark(self._journal, pool)
+        return self._benchmark
 
     def release_devices(self) -> None:
-        self._campaign = None
+        self._benchmark = None
         self._held.close()
 
     def groups(self) -> Iterator[Sequence[int]]:
-        """Back and forth, so that a round begins with the problems that are still set up."""
+        """Yield problems in groups, reversing the order each round to reuse the last set-up."""
         problems = sorted(range(len(self._search.tasks)), reverse=self._is_reversed)
         self._is_reversed = not self._is_reversed
         self._devices = width = self._claimed().pool.width()
         for first in range(0, len(problems), width):
             yield problems[first : first + width]
-        if not self.overlaps:  # compilers wait for as long as the cpu is claimed
+        if not self.overlaps:  # compilers cannot run while the cpu is claimed
             self.release_devices()
 
     def screen(self, tries: Sequence[Try], history: History) -> None:
-        search, campaign = self._search, self._claimed()
+        search, benchmark = self._search, self._claimed()
         by_problem: dict[int, dict[Try, Outcome]] = defaultdict(dict)
         for each in tries:
             _, name, options = search.row(each)
             by_problem[each.problem][each] = Outcome(self._built[name].result(), options)
-        contests = [
-            campaign.contest(search.tasks[problem], list(outcomes.values()), self._baselines)
+        rankings = [
+            benchmark.ranking(search.tasks[problem], list(outcomes.values()), self._baselines)
             for problem, outcomes in by_problem.items()
         ]
         counts = self._steps.progress.counts
         began, before = time.monotonic(), counts["measured"]
         try:
-            campaign.screen(contests)
+            benchmark.screen(rankings)
             if counts["measured"] > before:
                 self._screens += counts["measured"] - before
                 self._screening_seconds += (time.monotonic() - began) * self._devices
-        finally:  # what was measured before an interruption counts
+        finally:  # keep what was measured before an interruption
             for outcomes in by_problem.values():
                 for each, outcome in outcomes.items():
                     self._learn(each, outcome, history)
 
-    def closing_seconds(self) -> float:
-        """What the final rounds, the trials and the report will take, judging by the screens."""
+    def seconds_to_finish(self) -> float:
+        """Estimate the time for the final rounds, the trials and the report from the screens."""
         method, problems = self._method, len(self._search.tasks)
         sample = self._screening_seconds / max(self._screens, 1) / _SAMPLES_IN_A_SCREEN
         sample += method.final_pause + method.final_replay

@@ -1,4 +1,4 @@
-"""A problem, the candidates that compete on it, and how each has done."""
+"""A problem, its candidates, and their results."""
 
 import math
 from collections.abc import Sequence
@@ -27,20 +27,20 @@ class Task:
 class Built:
     kernel: Kernel
     path: Path
-    sha256: str = ""  # none if it failed to build
+    sha256: str = ""  # empty if the build failed
     resources: Resources = field(default_factory=Resources)
     error: str = ""
 
 
 @dataclass(eq=False)
 class Outcome:
-    """How one candidate has done on one problem."""
+    """The results of one candidate on one problem."""
 
     built: Built
     options: str
     screen: Measurement | None = None
     final: Measurement | None = None
-    barred: str = ""  # why it may not win
+    barred: str = ""  # the reason why it may not win, if any
 
     @property
     def key(self) -> Key:
@@ -64,7 +64,7 @@ class Outcome:
 
 
 @dataclass(eq=False)
-class Contest:
+class Ranking:
     task: Task
     checker_hash: str
     setting: str
@@ -78,7 +78,7 @@ class Contest:
 
     @property
     def leader(self) -> Outcome | None:
-        """The final round decides, and the screen only where no finalist is left."""
+        """The eligible candidate with the best final time, or else the best screen time."""
         return min(self.eligible, key=lambda each: (each.final_ms, each.screen_ms), default=None)
 
     @property

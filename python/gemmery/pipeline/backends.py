@@ -1,4 +1,4 @@
-"""Where compilers and kernels run. This machine is the default."""
+"""Backends, which run compilers and kernels. The default is this machine."""
 
 import functools
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from gemmery.bench.placement import make_of, named_devices, visible_devices
+from gemmery.bench.placement import model_and_driver, named_devices, visible_devices
 from gemmery.bench.pool import Pool
 from gemmery.bench.supervisor import Supervisor
 from gemmery.contracts.device import DeviceInfo
@@ -21,7 +21,7 @@ from gemmery.toolchains.scratch import Compiled
 from gemmery.toolchains.toolchain import CompileRequest, Toolchain
 
 
-class Site(Protocol):
+class Backend(Protocol):
     stop: threading.Event
     shares_files: bool  # whether its compilers can read this machine's folders in place
 
@@ -30,19 +30,19 @@ class Site(Protocol):
     def compile(self, request: CompileRequest) -> Compiled: ...
 
     def system_changes(self, dependencies: Dependencies) -> list[str]:
-        """Among the files with absolute names, as its compilers find them."""
+        """List the system files among the dependencies that have changed for the compilers."""
 
     def device(self) -> DeviceInfo:
-        """Raises DeviceError where none runs the arch."""
+        """Describe a device that runs the arch, or raise DeviceError."""
 
     def baselines(self) -> Mapping[str, str]:
-        """The vendor library beside the devices, by operation."""
+        """Name each operation's vendor library, as installed beside the devices."""
 
     def pool(self) -> Pool:
-        """All the devices."""
+        """Make a pool of all the devices."""
 
     def supervisor(self, device: DeviceInfo) -> Supervisor:
-        """For a call outside the pool, under `claim`."""
+        """Make a supervisor for calls outside the pool. Use it under `claim`."""
 
     def claim(self, device: DeviceInfo) -> AbstractContextManager[None]: ...
 
@@ -52,7 +52,7 @@ def baseline_names(operations: Iterable[Operation], kind: str) -> dict[str, str]
     return {name: baseline.name() if baseline else "" for name, baseline in baselines.items()}
 
 
-class LocalSite:
+class LocalBackend:
     shares_files = True
 
     def __init__(self, settings: Settings, selection: Selection, progress: Progress) -> None:
@@ -76,12 +76,15 @@ class LocalSite:
             return named_devices(self._selection.arch, self._settings.named_devices)
         first, *others = visible_devices(self._selection.arch)
         for other in others:
-            if make_of(other) != make_of(first):
+            if model_and_driver(other) != model_and_driver(first):
                 self._progress.note(
                     f"Leaving out device {other.ordinal} ({other.model}), since times on it cannot "
                     f"be ranked with those on device {first.ordinal} ({first.model}); see devices="
                 )
-        return [first, *(other for other in others if make_of(other) == make_of(first))]
+        return [
+            first,
+            *(other for other in others if model_and_driver(other) == model_and_driver(first)),
+        ]
 
     def device(self) -> DeviceInfo:
         retired = [supervisor.device for supervisor in self._retired]

@@ -1,4 +1,4 @@
-"""The connection to a scheduler: who its workers are, and calls to them."""
+"""The connection to a Dask scheduler, which lists its workers and makes calls to them."""
 
 import asyncio
 import atexit
@@ -23,7 +23,7 @@ from gemmery.errors import BuildError, Interrupted
 from gemmery.progress import Progress
 
 POLL_SECONDS = 0.2
-_SECONDS_BETWEEN_ROLL_CALLS = 0.5
+_WORKER_POLL_SECONDS = 0.5
 
 
 class WorkerGone(BuildError):
@@ -31,8 +31,8 @@ class WorkerGone(BuildError):
         super().__init__("its Dask worker has gone")
 
 
-class _Parcel:
-    """Unpickling it makes the call. So the scheduler sees only bytes, and needs no Gemmery."""
+class _DeferredCall:
+    """A call that runs when unpickled, so the scheduler sees only bytes and needs no Gemmery."""
 
     def __init__(self, call: bytes) -> None:
         self._call = call
@@ -42,7 +42,7 @@ class _Parcel:
 
 
 def _connect(address: str) -> Any:
-    for name in ("distributed", "distributed.client"):  # what they would log, the build reports
+    for name in ("distributed", "distributed.client"):  # the build reports these errors itself
         logging.getLogger(name).setLevel(logging.CRITICAL)
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
     try:
@@ -54,34 +54,36 @@ def _connect(address: str) -> Any:
             )
         if credentials["require_encryption"] and not address.startswith("tls://"):
             raise ValueError("Dask is set to require encryption, so it must start with tls://")
-        get_address_host_port(address)  # a Client that fails on it would hang as it is dropped
+        get_address_host_port(address)  # a Client given a bad address would hang on exit
         return Client(address, set_as_default=False, direct_to_workers=False)
     except (OSError, ValueError) as error:
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         raise BuildError(f"dask={address}: cannot connect: {error}{cause}") from None
 
 
-class Link:
+class SchedulerConnection:
     def __init__(self, address: str, stop: threading.Event) -> None:
         self.address, self.stop = address, stop
-        self.patience: float = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        self.grace_seconds: float = parse_timedelta(
+            dask.config.get("distributed.comm.timeouts.connect")
+        )
         self.client = _connect(address)
         atexit.register(self._close)
-        self._workers = self._roll_call()
+        self._workers = self._list_workers()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def _close(self) -> None:
         with suppress(TimeoutError):  # the scheduler has gone
             self.client.close(timeout=2)
 
-    def _roll_call(self) -> dict[str, Mapping[str, float]]:
+    def _list_workers(self) -> dict[str, Mapping[str, float]]:
         workers = self.client.scheduler_info(n_workers=-1).get("workers", {})
         return {address: worker["resources"] for address, worker in workers.items()}
 
     def _watch(self) -> None:
         with suppress(RuntimeError, futures.CancelledError):  # closed meanwhile
-            while not self.stop.wait(_SECONDS_BETWEEN_ROLL_CALLS):
-                self._workers = self._roll_call()
+            while not self.stop.wait(_WORKER_POLL_SECONDS):
+                self._workers = self._list_workers()
 
     def check(self) -> None:
         if self.stop.is_set():
@@ -96,13 +98,13 @@ class Link:
         self.check()
 
     def await_a_worker(self, progress: Progress) -> None:
-        """For as long as it takes, since a batch system may keep the jobs queued for hours."""
+        """Wait for a worker with no time limit, since a batch system may queue jobs for hours."""
         while not self._workers:
             progress.note_once(f"Waiting for a worker to join {self.address}")
             self.pause()
 
     def offering(self, resource: str) -> dict[str, int]:
-        """The workers that declare it, with how much."""
+        """Map each worker that declares the resource to its amount."""
         amounts = {worker: int(its.get(resource, 0)) for worker, its in self._workers.items()}
         return {worker: amount for worker, amount in amounts.items() if amount > 0}
 
@@ -116,11 +118,11 @@ class Link:
         function: Callable[..., Any],
         *arguments: object,
     ) -> "Call":
-        """On one of these workers, holding one of the resource."""
+        """Start a call on one of these workers, holding one unit of the resource."""
         self.check()
         future = self.client.submit(
             pickle.loads,
-            pickle.dumps(_Parcel(pickled((function, arguments)))),
+            pickle.dumps(_DeferredCall(pickled((function, arguments)))),
             key=f"{function.__name__}-{uuid.uuid4().hex}",
             workers=list(workers),
             resources={resource: 1} if resource else None,
@@ -129,24 +131,28 @@ class Link:
 
 
 class Call:
-    """The worker keeps the result until this is released, or the build ends in any way."""
+    """A remote call. The worker keeps the result until `release` or the end of the build."""
 
-    def __init__(self, link: Link, workers: Collection[str], future: Any) -> None:
+    def __init__(
+        self, scheduler: SchedulerConnection, workers: Collection[str], future: Any
+    ) -> None:
         async def fetch() -> Any:
             return await future
 
-        self._link, self._workers, self._future = link, workers, future
+        self._scheduler, self._workers, self._future = scheduler, workers, future
         # Dask's own wait would never end if the only workers allowed have gone.
-        self._outcome = asyncio.run_coroutine_threadsafe(fetch(), link.client.loop.asyncio_loop)
+        self._outcome = asyncio.run_coroutine_threadsafe(
+            fetch(), scheduler.client.loop.asyncio_loop
+        )
 
     def is_over(self) -> bool:
-        return self._outcome.done() or not self._link.has_any_of(self._workers)
+        return self._outcome.done() or not self._scheduler.has_any_of(self._workers)
 
     def wait(self) -> None:
         while not self.is_over():
-            self._link.check()
+            self._scheduler.check()
             futures.wait([self._outcome], POLL_SECONDS)
-        self._link.check()
+        self._scheduler.check()
 
     def result(self) -> Any:
         self.wait()
