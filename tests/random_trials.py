@@ -36,6 +36,6 @@ def random_trials(dtype, layout, count, seed=0):
 def passed(device, binary, trials, *option_sets):
     """The record of each set of options."""
     records = [Record(binary, options) for options in option_sets or [""]]
-    Session(device, GEMM, records).hold(trials)
+    Session(device, GEMM, records).run(trials)
     assert [record.fault for record in records] == [""] * len(records)
     return records

@@ -60,7 +60,7 @@ def main(arch_name, verifier, library, variant):
         label = trials[0].case if len(trials) == 1 else "the edge cases"
         print(f"{time.monotonic() - start:4.1f} s: {label}", flush=True)
         records = [Record(binary, each) for each in its]
-        Session(device, operation, records).hold(trials)
+        Session(device, operation, records).run(trials)
         for record in records:
             for finding in filter(None, [record.fault, *record.declined[:1]]):
                 print(f"WRONG with [{record.options}] {finding}", flush=True)

@@ -9,7 +9,7 @@ from gemmery.bench.finals import Finals
 from gemmery.bench.health import Health
 from gemmery.bench.method import METHOD_VERSION, Inputs
 from gemmery.bench.pool import Pool
-from gemmery.bench.rankings import Built, Outcome, Ranking, Task, outcomes_for
+from gemmery.bench.rankings import Outcome, Ranking, Task
 from gemmery.bench.screen import Screener
 from gemmery.bench.verdicts import Verdicts
 from gemmery.bench.winners import WinnersTrials
@@ -24,20 +24,9 @@ class Benchmark:
     journal: Journal
     pool: Pool
     device: DeviceInfo  # every device in the pool is of this model
+    baselines: Mapping[str, str]  # the vendor library's name, by operation
     inputs: Inputs
     progress: Progress
-
-    def run(
-        self,
-        tasks: Sequence[Task],
-        libraries: Sequence[Built],
-        baselines: Mapping[str, str],  # by operation
-        remeasure: bool,
-    ) -> list[Ranking]:
-        """Tries every candidate on every problem of its kind."""
-        rankings = [self.ranking(task, outcomes_for(task, libraries), baselines) for task in tasks]
-        self.decide(rankings, remeasure)
-        return rankings
 
     @cached_property
     def _health(self) -> Health:
@@ -64,11 +53,11 @@ class Benchmark:
             finals.run(rankings)
         self.progress.finish()
 
-    def ranking(self, task: Task, outcomes: list[Outcome], baselines: Mapping[str, str]) -> Ranking:
+    def ranking(self, task: Task, outcomes: list[Outcome]) -> Ranking:
         device, checker_hash = self.device, checker_hash_of(task.operation)
         method = METHOD_VERSION, astuple(device.method), astuple(self.inputs)
         setting = digest(checker_hash, str(task.case), method, device.model, device.driver)[:32]
         baseline = task.operation.baselines.get(device.kind)
         has_baseline = baseline and task.case.dtype in (baseline.dtypes or task.operation.dtypes)
-        name = baselines[task.operation.name] if has_baseline else ""
+        name = self.baselines[task.operation.name] if has_baseline else ""
         return Ranking(task, checker_hash, setting, outcomes, name)

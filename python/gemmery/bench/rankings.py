@@ -12,19 +12,28 @@ from gemmery.results.journal import Key
 from gemmery.results.measurement import Measurement
 from gemmery.sweep.expansion import Kernel
 from gemmery.sweep.problems import Problem
+from gemmery.sweep.routes import Kind
 from gemmery.toolchains.toolchain import Resources
 
 
 @dataclass(frozen=True)
 class Task:
+    """A problem of a sweep, as one operation sees it."""
+
     operation: Operation
     case: Case
     problem: Problem
     index: int
 
+    @property
+    def kind(self) -> Kind:
+        return self.operation.name, self.case.dtype, self.case.layout
+
 
 @dataclass(frozen=True)
 class Built:
+    """A kernel's library, or the error that prevented it."""
+
     kernel: Kernel
     path: Path
     sha256: str = ""  # empty if the build failed
@@ -65,6 +74,8 @@ class Outcome:
 
 @dataclass(eq=False)
 class Ranking:
+    """The candidates on one problem. `setting` hashes all else that a time depends on."""
+
     task: Task
     checker_hash: str
     setting: str
@@ -87,10 +98,9 @@ class Ranking:
 
 
 def outcomes_for(task: Task, libraries: Sequence[Built]) -> list[Outcome]:
-    kind = task.operation.name, task.case.dtype, task.case.layout
     return [
         Outcome(built, options)
         for built in libraries
-        if built.kernel.kind == kind
+        if built.kernel.kind == task.kind
         for options in built.kernel.spellings(dict(task.problem.pins))
     ]

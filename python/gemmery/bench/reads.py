@@ -20,7 +20,7 @@ class OperationReads:
         reads.pipeline_modules.add(bench.partition(":")[0])
         self._tell = tell
 
-    def turn_to(self, operation: Operation) -> None:
+    def switch_to(self, operation: Operation) -> None:
         if self._tell and operation.source_digest != self._source:
             self._source = operation.source_digest
             imports.install()

@@ -121,16 +121,12 @@ class Supervisor:
     ) -> None:
         self.device = device
         self.name = f"device {device.ordinal} ({device.model})"
-        self._verifier, self._timeout, self._stop = verifier, timeout, stop
+        self.timeout = timeout  # the seconds that one launch of a kernel may take
+        self._verifier, self._stop = verifier, stop
         self._worker: _Process | None = None
         self._prepared: tuple[str, str, Case, Inputs] | None = None
         self._refusal: Measurement | None = None
         self._loaded: set[Path] = set()
-
-    @property
-    def timeout(self) -> float:
-        """The seconds that one launch of a kernel may take."""
-        return self._timeout
 
     def __enter__(self) -> Self:
         return self
@@ -162,7 +158,7 @@ class Supervisor:
     def screen(self, candidate: Candidate) -> Measurement:
         self._loaded.add(candidate.library)
         try:
-            measurement: Measurement = self.call("screen", candidate, timeout=self._timeout)
+            measurement: Measurement = self.call("screen", candidate, timeout=self.timeout)
         except WorkerFailure as failure:
             return failure.measurement
         return measurement
@@ -175,7 +171,7 @@ class Supervisor:
 
     def final_round(self, finalists: Sequence[Candidate], with_baseline: bool) -> list[Measurement]:
         """Time the finalists. A crash raises WorkerFailure, which names the running finalist."""
-        return list(self.call("final_round", finalists, with_baseline, timeout=self._timeout))
+        return list(self.call("final_round", finalists, with_baseline, timeout=self.timeout))
 
     def run_trials(
         self, operation: Operation, scope: Scope, candidates: Sequence[Candidate]
@@ -185,7 +181,7 @@ class Supervisor:
         crashed_once: set[Candidate] = set()
         while left := [candidate for candidate in candidates if candidate not in verdicts]:
             try:
-                found = self.call("run_trials", operation, scope, left, timeout=self._timeout)
+                found = self.call("run_trials", operation, scope, left, timeout=self.timeout)
                 verdicts |= zip(left, found, strict=True)
             except WorkerFailure as failure:
                 if failure.running is None:

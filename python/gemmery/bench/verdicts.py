@@ -60,14 +60,14 @@ class Verdicts:
         operation: Operation,
         scope: Scope,
         candidates: Mapping[Key, Candidate],
-        before_blaming: Callable[[], object] = lambda: None,
+        check_device: Callable[[], object] = lambda: None,
     ) -> dict[Key, Measurement]:
-        """Run the missing trials. After a failure, `before_blaming` may reject the device."""
+        """Run the missing trials. After a failure, `check_device` may reject the device."""
         known = self.known(operation, scope)
         if missing := [key for key in candidates if key not in known]:
             found = supervisor.run_trials(operation, scope, [candidates[key] for key in missing])
             if not all(map(passed, found)):
-                before_blaming()
+                check_device()
             for key, verdict in zip(missing, found, strict=True):
                 if scope.beyond:
                     verdict = _with_scalar_limits(

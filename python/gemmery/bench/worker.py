@@ -146,9 +146,9 @@ class Bench:
                 )
             ]
         try:
-            session.hold(scope.trials(operation))
+            session.run(scope.trials(operation))
             if scope.case:
-                session.look_for_remembered_results(scope.case)
+                session.reject_cached_results(scope.case)
         except (UnsupportedError, MemoryError, OSError) as error:
             return [_as_refusal(error)] * len(records)
         except OperationError as error:

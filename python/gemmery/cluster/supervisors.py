@@ -46,7 +46,7 @@ class RemoteSupervisor(Supervisor):
     @contextmanager
     def claim(self, on_wait: Callable[[], None], give_up: threading.Event) -> Iterator[None]:
         lease = self._scheduler.start(
-            [self._address], None, sessions.open_session, self._session, self.device, self._timeout
+            [self._address], None, sessions.open_session, self._session, self.device, self.timeout
         )
         try:
             with _as_loss():

@@ -10,7 +10,7 @@ def main(variables: Mapping[str, str]) -> int:
     steps = steps_for(variables)
     build_kernels(variables, steps)
     for kernel in steps.selection.kernels:
-        built = steps.built(kernel)
+        built = steps.libraries.built(kernel)
         used = {"library_bytes": built.path.stat().st_size, **vars(built.resources)}
         print(kernel.name)
         print(", ".join(f"{name} {value}" for name, value in used.items() if value is not None))

@@ -60,7 +60,7 @@ def main(given: Mapping[str, str]) -> int:
         inputs = steps.settings.inputs
         workload = Workload(device, task.operation, task.case, inputs)
         try:
-            candidate = workload.plan(Binary(str(steps.built(kernel).path)), options)
+            candidate = workload.plan(Binary(str(steps.libraries.built(kernel).path)), options)
         except UnsupportedError as error:
             print(f"unsupported: {error}")
             return 0

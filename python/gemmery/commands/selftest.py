@@ -50,7 +50,7 @@ def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
     build_kernels(variables, steps)
     by_kind = defaultdict(list)
     for kernel in steps.selection.kernels:
-        by_kind[kernel.kind].append(steps.built(kernel))
+        by_kind[kernel.kind].append(steps.libraries.built(kernel))
     has_problems = with_problems and all(sweep.problems for sweep in steps.selection.sweeps)
     tasks = steps.selection.tasks() if has_problems else []
 
@@ -66,8 +66,7 @@ def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
     ):
         verdicts = Verdicts(journal, device, again=True)
         for kind, built in by_kind.items():
-            its = (t for t in tasks if (t.operation.name, t.case.dtype, t.case.layout) == kind)
-            cases = tuple(dict.fromkeys(task.case for task in its))
+            cases = tuple(dict.fromkeys(task.case for task in tasks if task.kind == kind))
             scopes = [Scope(*kind[1:]), *map(Scope.of, cases)]
             if cases and not all(is_shipped_family(each.kernel.family.folder) for each in built):
                 scopes.append(Scope(*kind[1:], beyond=tuple(sorted(cases))))

@@ -68,11 +68,6 @@ def keep_earlier_results(steps: Steps) -> None:
         steps.progress.note(f"This run may rewrite {steps.settings.against}; a copy is {copy}")
 
 
-def is_narrowed(steps: Steps) -> bool:
-    settings = steps.settings
-    return settings.only != "*" or bool(settings.max_kernels or settings.budget)
-
-
 def races_file(steps: Steps) -> Path:
     return steps.selection.folder / "races.json"
 
@@ -99,5 +94,5 @@ def _compared(steps: Steps, by_turns: bool) -> Comparison:
         parse_timings(results.read_bytes(), str(results)),
     )
     return compare(
-        before, after, settings.against, settings.threshold, is_narrowed(steps), by_turns
+        before, after, settings.against, settings.threshold, settings.is_narrowed, by_turns
     )

@@ -38,7 +38,6 @@ class BuildEvaluator:
         self._built: dict[str, Future[Built]] = {}
         self._held = ExitStack()
         self._benchmark: Benchmark | None = None
-        self._baselines = steps.backend.baselines()
         self._barred = journal.wrong_libraries({checker_hash_of(t.operation) for t in search.tasks})
         self._recorded = set(search.record.tries)
         self.kinds_tried: set[Hashable] = set()
@@ -60,7 +59,7 @@ class BuildEvaluator:
 
     def _build(self, kernel: Kernel, unit: Unit) -> Built:
         self._make(unit, self._steps.selection.kernel_file(kernel, ".so"))
-        return self._steps.built(kernel)
+        return self._steps.libraries.built(kernel)
 
     def compile(self, tries: Sequence[Try]) -> Callable[[], None]:
         selection = self._steps.selection
@@ -106,7 +105,7 @@ class BuildEvaluator:
             _, name, options = search.row(each)
             by_problem[each.problem][each] = Outcome(self._built[name].result(), options)
         rankings = [
-            benchmark.ranking(search.tasks[problem], list(outcomes.values()), self._baselines)
+            benchmark.ranking(search.tasks[problem], list(outcomes.values()))
             for problem, outcomes in by_problem.items()
         ]
         counts = self._steps.progress.counts

@@ -72,7 +72,7 @@ def package(steps: Steps, check: bool) -> None:
     selection = steps.selection
     steps.progress.finish()
     steps.progress.note("Packaging...")
-    libraries = {kernel.name: steps.built(kernel) for kernel in selection.kernels}
+    libraries = {kernel.name: steps.libraries.built(kernel) for kernel in selection.kernels}
     checker_hashes = {checker_hash_of(kernel.operation) for kernel in selection.kernels}
     with open_journal(selection.journal) as journal:
         # Without a device, a failure that an earlier Gemmery recorded cannot be tested again.

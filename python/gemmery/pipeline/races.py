@@ -25,10 +25,7 @@ _Side = dict[tuple[str, str], Candidate]  # by kernel and options
 
 def race_winners(steps: Steps) -> None:
     comparison, libraries = untimed_comparison(steps), _Libraries(steps)
-    tasks = {
-        (t.operation.name, t.case.dtype, t.case.layout, t.case.sizes, str(t.index)): t
-        for t in steps.selection.tasks()
-    }
+    tasks = {(*t.kind, t.case.sizes, str(t.index)): t for t in steps.selection.tasks()}
     contested = [
         (winner, match, {(row.kernel, row.options) for row in (winner.before, winner.after)})
         for winner, match in zip(comparison.winners, comparison.matches, strict=True)

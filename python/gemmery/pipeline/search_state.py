@@ -33,10 +33,7 @@ class SearchState:
         folder: Path,
     ) -> None:
         self.grids, self.tasks, self.budget, self.seed = grids, tasks, budget, seed
-        problems = [
-            Problem((t.operation.name, t.case.dtype, t.case.layout), tuple(t.case.extents))
-            for t in tasks
-        ]
+        problems = [Problem(task.kind, tuple(task.case.extents)) for task in tasks]
         givens = [({"batch": t.case.batch} | t.case.by_name, dict(t.problem.pins)) for t in tasks]
 
         @functools.lru_cache(_REMEMBERED_ESTIMATES)

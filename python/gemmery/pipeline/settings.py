@@ -139,6 +139,11 @@ class Settings:
         return () if isinstance(self.devices, _AllVisible) else self.devices
 
     @property
+    def is_narrowed(self) -> bool:
+        """Whether only some of the sweep's kernels may be selected."""
+        return self.only != "*" or bool(self.max_kernels or self.budget)
+
+    @property
     def sweep_overrides(self) -> dict[str, str]:
         keys = ("dtype", "layout", "problems", "release_name", "release_version")
         return {key: getattr(self, key) for key in keys if getattr(self, key)}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gemmery.bench.benchmark import Benchmark
 from gemmery.bench.pool import Pool
-from gemmery.bench.rankings import Built
+from gemmery.bench.rankings import outcomes_for
 from gemmery.bench.result_files import publish
 from gemmery.bench.supervisor import Supervisor
 from gemmery.contracts.device import DeviceInfo
@@ -21,7 +21,6 @@ from gemmery.plugins.reads import are_current
 from gemmery.progress import Progress
 from gemmery.results.journal import Journal, open_journal
 from gemmery.runtime import DeviceError
-from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.toolchain import Toolchain
 
 
@@ -59,9 +58,6 @@ class Steps:
                 "The `kernels` target needs no device."
             ) from None
 
-    def built(self, kernel: Kernel) -> Built:
-        return self.libraries.built(kernel)
-
     def require_verifier(self) -> None:
         if error := self.libraries.errors.get(self.selection.verifier):
             raise BuildError(f"nothing can be verified, as the verifier failed to compile: {error}")
@@ -75,29 +71,25 @@ class Steps:
         return self.backend.claim(self.device())
 
     def benchmark(self, journal: Journal, pool: Pool) -> Benchmark:
-        return Benchmark(journal, pool, self.device(), self.settings.inputs, self.progress)
+        device, baselines = self.device(), self.backend.baselines()
+        return Benchmark(journal, pool, device, baselines, self.settings.inputs, self.progress)
 
     def check_parameters(self) -> None:
-        settings = self.settings
-        is_whole = settings.only == "*" and not (settings.max_kernels or settings.budget)
-        self.libraries.check_parameters(is_whole)
+        self.libraries.check_parameters(is_whole=not self.settings.is_narrowed)
 
     def measure(self) -> None:
         self.require_verifier()
         self.check_parameters()
         selection, search = self.selection, self.selection.search
-        libraries = [self.built(kernel) for kernel in selection.kernels]
+        libraries = [self.libraries.built(kernel) for kernel in selection.kernels]
         with open_journal(selection.journal) as journal, self.backend.pool() as pool:
-            benchmark, baselines = self.benchmark(journal, pool), self.backend.baselines()
+            benchmark = self.benchmark(journal, pool)
             if search:
-                pairs = zip(search.tasks, search.outcomes(libraries), strict=True)
-                rankings = [
-                    benchmark.ranking(task, outcomes, baselines) for task, outcomes in pairs
-                ]
-                benchmark.decide(rankings, self.settings.remeasure)
+                rankings = list(map(benchmark.ranking, search.tasks, search.outcomes(libraries)))
             else:
                 tasks = selection.tasks()
-                rankings = benchmark.run(tasks, libraries, baselines, self.settings.remeasure)
+                rankings = [benchmark.ranking(t, outcomes_for(t, libraries)) for t in tasks]
+            benchmark.decide(rankings, self.settings.remeasure)
             revision, read = journal.revision(), journal.reads
         publish(
             selection.result_files,

@@ -91,7 +91,7 @@ def _faults_of(records: Sequence[Record]) -> _Faults:
 def _on_edge_cases(bench: Bench, binary: Binary, table: Table, scope: Scope) -> _Faults:
     """The objects have passed every trial, so each kernel gets only the plainest again."""
     trials, dispatched = scope.trials(table.operation), Record(binary)
-    Session(bench.device, table.operation, [dispatched], bench.announce).hold(trials)
+    Session(bench.device, table.operation, [dispatched], bench.announce).run(trials)
     yield from _faults_of([dispatched])
     if dispatched.declined and table.operation.needs_general_kernel(table.dtype):
         yield f"it declines {dispatched.declined[0]}", None
@@ -103,7 +103,7 @@ def _on_edge_cases(bench: Bench, binary: Binary, table: Table, scope: Scope) -> 
     ]
     first_options = dict(reversed(table.candidates))
     forced = [Record(binary, options, kernel) for kernel, options in first_options.items()]
-    Session(bench.device, table.operation, forced, bench.announce).hold(plainest)
+    Session(bench.device, table.operation, forced, bench.announce).run(plainest)
     yield from _faults_of(forced)
 
 
@@ -113,7 +113,7 @@ def _on_a_tuned_problem(
     recipe = INTEGERS if table.operation.checker.is_exact(case, INTEGERS.init) else RANDOM
     record = Record(binary)
     session = Session(bench.device, table.operation, [record], bench.announce)
-    session.hold([Trial(case, recipe, (AT_START,))])
+    session.run([Trial(case, recipe, (AT_START,))])
     if record.declined:
         yield f"it declines {record.declined[0]}", None
     if record.culprit not in winners:

@@ -149,6 +149,8 @@ def _steps(workspace: Path, settings: Settings, targets: list[str], alone: bool)
 def _graph(env: Any, steps: Steps, targets: list[str]) -> Graph:
     dry = bool(GetOption("no_exec") or GetOption("help"))
     folder = build_folder(steps, dry)
+    steps.compilation.reads_cache = not GetOption("cache_disable")
+    steps.compilation.writes_cache = not (GetOption("cache_disable") or GetOption("cache_readonly"))
     if not dry:
         stop_on_signals(steps.stop)
     search_first(steps, targets or ["report"], dry)

@@ -44,10 +44,6 @@ class Graph:
         self.env.Decider(self._decider)
         self.env.CacheDir(None)  # a signature omits the files that the compiler read
         self.files_read = self._value(FILES_READ)
-        steps.compilation.reads_cache = not GetOption("cache_disable")
-        steps.compilation.writes_cache = not (
-            GetOption("cache_disable") or GetOption("cache_readonly")
-        )
 
     # Paths become nodes directly: as strings, SCons would expand any `$` in them.
     def file(self, path: Path) -> Any:

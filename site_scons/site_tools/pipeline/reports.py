@@ -41,7 +41,7 @@ def _comparison_sources(graph: Graph) -> list[Any]:
     sources = [
         graph.named_value("against", f"{steps.settings.against!r} ({earlier.sha256[:12]})"),
         graph.named_value("threshold", steps.settings.threshold),
-        graph.named_value("narrowed", comparison.is_narrowed(steps)),
+        graph.named_value("narrowed", steps.settings.is_narrowed),
         *graph.package_sources("compare"),
     ]
     if not earlier.is_build:

@@ -11,6 +11,8 @@ from gemmery.errors import InputError, Interrupted
 from gemmery.pipeline.search import search
 from gemmery.pipeline.steps import Steps
 
+from .signals import STOP_SIGNALS
+
 _MEASURING = {"bench", "report", "compare", "package"}
 
 
@@ -25,10 +27,6 @@ def search_first(steps: Steps, targets: Sequence[str], dry: bool) -> None:
             steps.device()
         except DeviceError:
             return  # the graph reports this, unless it can package stored results
-        steps.compilation.reads_cache = not GetOption("cache_disable")
-        steps.compilation.writes_cache = steps.compilation.reads_cache and not GetOption(
-            "cache_readonly"
-        )
         with _first_ctrl_c_ends_only_this(steps):
             search(steps, state, GetOption("num_jobs"))
         selection.take_searched_kernels(steps.progress)
@@ -49,8 +47,7 @@ def _first_ctrl_c_ends_only_this(steps: Steps) -> Iterator[None]:
         steps.stop.set()
 
     wakeup = signal.set_wakeup_fd(-1)  # its listener would stop the whole build
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    handlers = {number: signal.signal(number, hear) for number in numbers}
+    handlers = {number: signal.signal(number, hear) for number in STOP_SIGNALS}
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _stops: list[threading.Event] = []
 
 
@@ -18,7 +18,7 @@ def stop_on_signals(stop: threading.Event) -> None:
     signal.set_wakeup_fd(writer)
 
     def listen() -> None:
-        while os.read(reader, 1)[0] not in _STOPPING:
+        while os.read(reader, 1)[0] not in STOP_SIGNALS:
             pass
         for each in _stops:
             each.set()

@@ -65,18 +65,15 @@ def _last_level_cache_bytes() -> int:
     """Sum the last-level caches of the cores that this process may use."""
     instances = {}
     for core in os.sched_getaffinity(0):
-        for size in sorted(Path(f"/sys/devices/system/cpu/cpu{core}/cache").glob("index*/size"))[
-            -1:
-        ]:
+        caches = Path(f"/sys/devices/system/cpu/cpu{core}/cache")
+        for size in sorted(caches.glob("index*/size"))[-1:]:
             sharers = size.with_name("shared_cpu_list").read_text()
             instances[sharers] = int(size.read_text().strip().removesuffix("K")) << 10
     return sum(instances.values()) or 64 << 20
 
 
 def _array_at(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer(
-        memoryview((ctypes.c_char * (count * dtype.itemsize)).from_address(address)), dtype
-    )
+    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
 
 
 def _strided(view: View) -> NDArray[Any]:

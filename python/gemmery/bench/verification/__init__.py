@@ -1,1 +1,1 @@
-"""Decides whether a kernel is right. It runs in a worker, and knows no operation by name."""
+"""Decides whether a kernel is correct. This code runs in a worker, and names no operation."""

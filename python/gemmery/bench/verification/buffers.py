@@ -1,4 +1,4 @@
-"""Device memory with poison around it."""
+"""Device memory surrounded by poisoned guard bands."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def require_memory(device: Device, needed: int) -> None:
 
 
 def padded(size: int) -> int:
-    """So that whatever follows is aligned for any kernel."""
+    """Round a size up so that whatever follows is aligned for any kernel."""
     return -(-size // 1024) * 1024
 
 
@@ -39,10 +39,10 @@ class Buffer:
         self._device.fill(self._base, POISON, self._total)
 
     def poison(self, size: int, copy: int = 0) -> None:
-        """The start of a copy, and a guard band on both sides of that much."""
+        """Poison the first `size` bytes of a copy, and a guard band on each side of them."""
         self._device.fill(self.address(copy) - GUARD_BYTES, POISON, size + 2 * GUARD_BYTES)
 
-    def breach(self, size: int, copy: int = 0) -> str | None:
+    def overrun(self, size: int, copy: int = 0) -> str | None:
         start = self.address(copy)
         for side, band in (
             ("before the start", start - GUARD_BYTES),
@@ -53,7 +53,7 @@ class Buffer:
         return None
 
     def checksum(self, copy: int = 0) -> int:
-        """With the guard bands."""
+        """Checksum a copy together with its guard bands."""
         return self._device.checksum(self.address(copy) - GUARD_BYTES, GUARD_BYTES + self._stride)
 
     def free(self) -> None:
@@ -61,7 +61,7 @@ class Buffer:
 
 
 class Workspace:
-    """The scratch memory that candidates take turns with. It grows to fit each."""
+    """Scratch memory that candidates share. It grows to fit each of them."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""One set of inputs on the device, with the outputs that they must give."""
+"""One set of inputs on the device, with the expected outputs."""
 
 import functools
 import itertools
@@ -32,15 +32,15 @@ from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES
 
 _FLUSHED = 2.0**-126  # fp32's smallest normal number, below which hardware may give zero
-# An operation's absolute tolerance is for results of ordinary size. With scaled inputs it counts
+# An operation's absolute tolerance assumes results of ordinary size. With scaled inputs it is taken
 # as a share of the largest result instead, within these limits.
 _LEAST_SHARE, _MOST_SHARE = 2.0**-10, 2.0**-3
 
 
 @contextmanager
-def blaming(operation: Operation, case: Case | str) -> Iterator[None]:
-    """Around an operation's own code, whose failure must not count against a kernel."""
-    OPERATION_READS.turn_to(operation)
+def running_operation(operation: Operation, case: Case | str) -> Iterator[None]:
+    """Run an operation's own code, so that a failure is its error and not a kernel's."""
+    OPERATION_READS.switch_to(operation)
     try:
         with np.errstate(all="ignore"):
             yield
@@ -58,7 +58,7 @@ def blaming(operation: Operation, case: Case | str) -> Iterator[None]:
 
 
 class Dataset:
-    """No kernel is given its memory: it is copied to where the operands lie."""
+    """Inputs and their reference. Kernels get copies, and never see this memory."""
 
     def __init__(
         self,
@@ -70,14 +70,14 @@ class Dataset:
     ) -> None:
         """Without a reference, a dataset can be launched on but not checked."""
         self._device, self._operation, self._case, self._recipe = device, operation, case, recipe
-        with blaming(operation, case):
+        with running_operation(operation, case):
             self._operands = operands = operation.signature.operands(case)
         read = [each for each in operands if each.is_read]
         self.written = [each for each in operands if each.is_written and with_reference]
         self._memory, views = place(device, [*read, *(o.reference for o in self.written)])
         self.inputs, self.expected = views[: len(read)], views[len(read) :]
         try:
-            with blaming(operation, case):
+            with running_operation(operation, case):
                 write_inputs(device, case, read, self.inputs, recipe)
                 if with_reference:
                     operation.checker.write_reference(device, case, self.inputs, self.expected)
@@ -116,7 +116,7 @@ class Dataset:
             shrinks = not recipe.distribution or recipe.distribution.scale < 1
             if not (recipe.distribution and checker.is_users):
                 absolute = share * self._largest(expected) + absolute * (not shrinks)
-            elif shrinks:  # The review allows whatever more these inputs call for.
+            elif shrinks:  # the review allows more where these inputs need it
                 absolute = min(absolute, _LEAST_SHARE * self._largest(expected))
             absolute += Tolerance.one_rounding(output.dtype).absolute
         return Tolerance(own.relative, absolute + _FLUSHED)
@@ -125,7 +125,7 @@ class Dataset:
         return self._device.compare([view.address], view.dtype, view, None).largest_reference
 
     def unchecked_outputs(self) -> dict[str, str]:
-        """The outputs whose tolerance zeros would pass, each with the reason."""
+        """Map each output whose tolerance would pass all zeros to an explanation."""
         return {
             output.name: f"with relative {own.relative:.2g} and absolute {own.absolute:.2g}, an "
             f"output of zeros would pass, since no result is above {largest:.2g}"
@@ -134,7 +134,7 @@ class Dataset:
         }
 
     def check(self, results: Sequence[Sequence[int]], tile: tuple[int, int]) -> Comparison:
-        """Raises WrongResult. Each result has the address of a dense copy of each output."""
+        """Raise WrongResult on a mismatch. Each result lists its dense outputs' addresses."""
         comparisons = []
         for index, (output, expected) in enumerate(zip(self.written, self.expected, strict=True)):
             addresses, tolerance = [each[index] for each in results], self._tolerances[index]
@@ -154,9 +154,9 @@ class Dataset:
         found, right = device.read(output.view(address)), device.read(expected)
         wrong = ~within_tolerance(found, right, own)
         if is_users:
-            with blaming(self._operation, self._case):
+            with running_operation(self._operation, self._case):
                 wrong = self._review.faults(index, found, wrong, own)
-        if not wrong.any():  # The device may also round an element on the bound the other way.
+        if not wrong.any():  # the device may round a borderline element the other way
             return
         which = f" of {output.name}" if len(self.written) > 1 else ""
         text = (
@@ -188,7 +188,7 @@ class Dataset:
         return f" The input {' or '.join(names)} {advice}" if names else ""
 
     def add_roundings(self, addresses: Sequence[int], roundings: Roundings) -> None:
-        """Of dense copies of the outputs. A stated tolerance decides the rounding itself."""
+        """Sample how dense outputs were rounded, unless the operation states a tolerance."""
         device = self._device
         for output, address, expected in zip(self.written, addresses, self.expected, strict=True):
             if output.dtype in ("fp16", "bf16") and not self._operation.checker.states_tolerance:
@@ -202,7 +202,7 @@ class Dataset:
 
 
 def require_failing_zeros(operation: Operation, case: Case, datasets: Sequence[Dataset]) -> None:
-    """Raises OperationError for a user's tolerance that cannot fail on any of these datasets."""
+    """Raise OperationError if a user's tolerance passes zeros on all of these datasets."""
     unchecked = [each.unchecked_outputs() for each in datasets if operation.checker.is_users]
     for name, reason in unchecked[-1].items() if unchecked else ():
         if all(name in each for each in unchecked):
@@ -213,7 +213,7 @@ def require_failing_zeros(operation: Operation, case: Case, datasets: Sequence[D
 
 
 def place(device: Device, operands: Sequence[Operand]) -> tuple[Buffer, list[View]]:
-    """One buffer, and a dense view in it for each operand."""
+    """Allocate one buffer with a dense view for each operand."""
     starts = list(itertools.accumulate((padded(each.bytes) for each in operands), initial=0))
     memory = Buffer(device, starts[-1])
     placed = zip(operands, starts, strict=False)

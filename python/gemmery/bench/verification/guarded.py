@@ -1,4 +1,4 @@
-"""Launches on operands that border on unmapped memory, with poison between their lines."""
+"""Launches kernels on operands that border unmapped memory, with poison between their rows."""
 
 import math
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from gemmery.runtime.dtypes import bytes_of
 
 @dataclass(frozen=True)
 class Placement:
-    """The operands take the gaps and the offsets in turn. Both count elements."""
+    """Where operands lie in guarded memory. Operands cycle through the gaps and offsets."""
 
-    at_end: bool = False  # against the unmapped memory that follows, rather than what precedes
-    gaps: tuple[int, ...] = (0,)  # after each line
-    offsets: tuple[int, ...] = (0,)  # from the unmapped memory
-    in_bytes: bool = False  # both count bytes instead, rounded up to whole elements
-    alignment: int = 1  # the bytes to whose multiple each start is moved down
+    at_end: bool = False  # next to the unmapped memory after them, not before
+    gaps: tuple[int, ...] = (0,)  # elements of padding after each row
+    offsets: tuple[int, ...] = (0,)  # elements from the unmapped memory
+    in_bytes: bool = False  # gaps and offsets count bytes, rounded up to whole elements
+    alignment: int = 1  # each start is rounded down to a multiple of this many bytes
 
     def __str__(self) -> str:
         side = "end just before" if self.at_end else "start just after"
@@ -34,7 +34,7 @@ class Placement:
         return " and ".join(words)
 
     def view(self, index: int, operand: Operand) -> tuple[View, int]:
-        """With the address 0, and the bytes that it takes with its offset."""
+        """Return an operand's view at address 0, and the bytes it needs with its offset."""
         gap = 0 if operand.dense else self.gaps[index % len(self.gaps)]
         offset = self.offsets[index % len(self.offsets)]
         unit = bytes_of(operand.dtype, operand.alignment) if self.in_bytes else 1
@@ -44,7 +44,7 @@ class Placement:
 
 
 class GuardedOperands:
-    """Room for a problem's operands in each of some placements. Between launches it is poison."""
+    """Guarded memory for a problem's operands in some placements, poisoned between launches."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class GuardedOperands:
             held.enter_context(device.guarded(max(p.view(index, each)[1] for p in placements)))
             for index, each in enumerate(operands)
         ]
-        memory, self._copies = place(device, operands)  # of each operand, as a launch left it
+        memory, self._copies = place(device, operands)  # as the last launch left them
         self._poison = Buffer(device, 8)
         held.callback(memory.free)
         held.callback(self._poison.free)
@@ -88,8 +88,10 @@ class GuardedOperands:
         dataset: Dataset,
         over_last_results: bool = False,
     ) -> float:
-        """Gives a rough time. The inputs are there only from the launch's place in the stream until
-        its end, when the outputs are taken too. So work on any other stream goes wrong.
+        """Launch a candidate, and return a rough time.
+
+        The inputs are copied in just before the launch and the outputs out just after it, on the
+        same stream. A kernel that works on another stream therefore fails.
         """
         device, inputs = self._device, iter(dataset.inputs)
         candidate.poison_workspace()
@@ -124,7 +126,7 @@ class GuardedOperands:
                 raise WrongResult(f"it wrote to its input {operand.name}")
 
     def results(self, operands: Sequence[Operand]) -> list[int]:
-        """The address of a dense copy of each output, as the last launch left it."""
+        """List the addresses of dense copies of the last launch's outputs."""
         copies = zip(operands, self._copies, strict=True)
         return [copy.address for each, copy in copies if each.is_written]
 
@@ -135,7 +137,7 @@ class GuardedOperands:
             self._device.copy_elements(to, source)
 
     def _erase(self, view: View) -> None:
-        """Only its own elements, so that a write into a gap stays to be seen."""
+        """Poison only a view's own elements, so that a write into a gap stays visible."""
         if span_of(view) == math.prod(view.shape):
             self._device.fill(view.address, POISON, _span_bytes(view))
         else:

@@ -1,4 +1,4 @@
-"""The values that a problem's inputs get."""
+"""Generates the values of a problem's inputs."""
 
 import math
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ _LARGE, _SMALL = 2.0**20, 2.0**-30
 
 @dataclass(frozen=True)
 class Recipe:
-    """Positions count among the operands that are read."""
+    """How to generate a problem's inputs. Indices count only the operands that are read."""
 
     description: str = ""
     init: str = "integers"
     seed: int = 0
-    scaled: tuple[int, str] | None = None  # one input, made "large" or "small"
-    planted: tuple[tuple[int, float], ...] = ()  # single elements, each at a seeded place
+    scaled: tuple[int, str] | None = None  # an input, and "large" or "small"
+    planted: tuple[tuple[int, float], ...] = ()  # (input, value), each put at a random element
     hardened: HardInputs | None = None
     distribution: Distribution | None = None
     distributed: tuple[int, ...] = ()  # the inputs that have that distribution
@@ -34,7 +34,7 @@ class Recipe:
 
 
 def _scale(dtype: str, extreme: str) -> float:
-    """A power of two that keeps the integers from -2 to 2 normal numbers of that type."""
+    """Pick a power of two that keeps the integers from -2 to 2 normal numbers of that type."""
     limits = limits_of(numpy_type(dtype))
     if extreme == "small":
         return max(_SMALL, float(limits.smallest_normal))
@@ -44,7 +44,7 @@ def _scale(dtype: str, extreme: str) -> float:
 def write_inputs(
     device: Device, case: Case, operands: Sequence[Operand], views: Sequence[View], recipe: Recipe
 ) -> None:
-    """For the operands that are read, at their dense views."""
+    """Fill the dense views of the operands that are read, as the recipe says."""
     exact = recipe.init == "integers"
     for index, (operand, view) in enumerate(zip(operands, views, strict=True)):
         seed = recipe.seed << 20 | (index if operand.twin is None else operand.twin)

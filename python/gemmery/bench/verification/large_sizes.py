@@ -1,15 +1,15 @@
-"""Tries a user's kernels on ever larger problems, to find the limits of their release.
+"""Tests a user's kernels on ever larger problems, to find the limits of their release.
 
 Each size grows alone, while the others stay small. Then the sizes of each tensor grow together, and
-then all of them. A climb ends far above the tuned problems, or earlier where a kernel declines,
-where roundings outgrow the tolerance, or where the next step would cost too much.
+then all sizes. Growth stops far above the tuned problems, or earlier if a kernel declines, if
+rounding errors outgrow the tolerance, or if the next step would cost too much.
 """
 
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gemmery.bench.verification.datasets import blaming
+from gemmery.bench.verification.datasets import running_operation
 from gemmery.bench.verification.probes import (
     Cost,
     Outcome,
@@ -33,17 +33,17 @@ from gemmery.contracts.limits import Limits
 from gemmery.machine import available_memory
 
 _STEP = 4
-_FAR = 16  # times the tuned problems, unless these goals are higher:
+_FAR = 16  # grow to this many times the tuned problems, and at least to these goals:
 _SIZE, _ELEMENTS, _ELEMENTS_ON_A_GPU = 1 << 18, 1 << 22, 1 << 24
-_VARIED_ELEMENTS = 1 << 20  # up to here, a step gets round sizes, odd ones and equal integers
+_VARIED_ELEMENTS = 1 << 20  # smaller steps also try odd sizes and equal integers
 # What one step may cost. The first step past the tuned problems may cost more.
 _BUDGET, _BUDGET_FOR_ALL_SIZES, _FIRST_SECONDS = Cost(4, 2 << 30), Cost(0.4, 1 << 29), 30
 
 
 @dataclass(frozen=True)
-class _Climb:
-    axes: frozenset[int]  # those that may still grow
-    size_goal: int | None = None  # if one size grows alone; otherwise the goal is in elements
+class _Growth:
+    axes: frozenset[int]  # the sizes that may still grow
+    size_goal: int | None = None  # set if one size grows alone; else the goal is in elements
     budget: Cost = _BUDGET
     costs: tuple[Cost, Cost] = (Cost(), Cost())  # of the last two steps
 
@@ -59,21 +59,21 @@ class LargeSizes:
         self._missed: list[tuple[Record, Case, str]] = []
 
     def limits(self) -> list[Limits]:
-        """One for each of the session's records. One that is wrong on the way gets its fault."""
+        """Find the limits of each of the session's records, and set the fault of any that fail."""
         session, left = self._session, list(self._session.records)
         for base in dict.fromkeys(smaller_cases(session, self._tuned, (4, 16, 64, 256))):
-            if left and (takers := self._try(left, base).passed):
-                for climb in self._climbs(base):
-                    self._climb(takers, base, climb)
-                left = [each for each in left if each not in takers]
+            if left and (accepting := self._try(left, base).passed):
+                for growth in self._growths(base):
+                    self._grow(accepting, base, growth)
+                left = [each for each in left if each not in accepting]
         self._vary_inputs()
         operation, first = session.operation, self._tuned[0]
-        with blaming(operation, first):
+        with running_operation(operation, first):
             edge_cases = operation.checker.edge_cases(first.dtype, first.layout)
             return [self._limits_of(each, edge_cases) for each in session.records]
 
     def _limits_of(self, record: Record, edge_cases: Sequence[Case]) -> Limits:
-        """They never reach a problem that it missed. Within the tuned sizes, a miss is a fault."""
+        """Find limits that exclude every failed problem. One within the tuned sizes is a fault."""
         signature, cases = self._session.operation.signature, [*edge_cases, *self._passed[record]]
 
         def covers(case: Case) -> bool:
@@ -88,19 +88,19 @@ class LargeSizes:
         return Limits.covering(signature, [*self._tuned, *cases])
 
     def _vary_inputs(self) -> None:
-        """A kernel that takes only whole tiles has had few trials on the edge cases."""
+        """Repeat the edge cases' variations on whole tiles, for kernels that declined those."""
         session, left = self._session, [each for each in self._session.records if not each.fault]
         for case in dict.fromkeys(smaller_cases(session, self._tuned, (64, 256))):
-            takers = probe(session, left, self._trials(case)).passed
+            accepting = probe(session, left, self._trials(case)).passed
             trials = without_edge_cases(session.operation, case)
-            for record, fault in probe(session, takers, trials).faults.items():
+            for record, fault in probe(session, accepting, trials).faults.items():
                 record.fault = fault
-            left = [each for each in left if each not in takers]
+            left = [each for each in left if each not in accepting]
 
     def _elements(self, case: Case) -> int:
         return max((each.elements for each in operands_of(self._session, case)), default=0)
 
-    def _climbs(self, base: Case) -> Iterator[_Climb]:
+    def _growths(self, base: Case) -> Iterator[_Growth]:
         before, sizes = operands_of(self._session, base), axes_of(base)
         of_tensors: list[set[int]] = [set() for _ in before]
         for axis in range(len(sizes)):
@@ -112,13 +112,13 @@ class LargeSizes:
         every = frozenset().union(*widest)
         for axis in sorted(every):
             if {axis} not in widest:
-                yield _Climb(frozenset([axis]), max(_SIZE, _FAR * self._tuned_sizes[axis]))
-        yield from map(_Climb, sorted(widest, key=sorted))
+                yield _Growth(frozenset([axis]), max(_SIZE, _FAR * self._tuned_sizes[axis]))
+        yield from map(_Growth, sorted(widest, key=sorted))
         if every not in widest:  # An index may be a product of sizes that share no tensor.
-            yield _Climb(every, budget=_BUDGET_FOR_ALL_SIZES)
+            yield _Growth(every, budget=_BUDGET_FOR_ALL_SIZES)
 
     def _larger(self, case: Case, axis: int) -> Iterator[Case]:
-        """A whole step if the restrictions allow it, and then ever shorter ones."""
+        """Yield larger problems: a whole step if the restrictions allow, then shorter steps."""
         sizes, size = axes_of(case), axes_of(case)[axis]
 
         def exists(value: int) -> bool:
@@ -131,7 +131,7 @@ class LargeSizes:
                 if operands_of(self._session, both):
                     yield both
                     return
-            for unit in (1, 8, 64):  # The size has a cap, which need not be round.
+            for unit in (1, 8, 64):  # the size has a cap, which need not be round
                 span = range(size, values[0], unit)
                 values.append(
                     span[max(bisect.bisect(span, False, key=lambda x: not exists(x)), 1) - 1]
@@ -139,41 +139,41 @@ class LargeSizes:
         shorter = sorted({x for x in values if x > size and exists(x)}, reverse=True)
         yield from (resized(case, {axis: value}) for value in shorter)
 
-    def _climb(self, records: Sequence[Record], case: Case, climb: _Climb) -> None:
-        while records and climb.axes and self._goes_on(case, climb):
-            axis = min(sorted(climb.axes), key=axes_of(case).__getitem__)
-            capped = replace(climb, axes=climb.axes - {axis})
+    def _grow(self, records: Sequence[Record], case: Case, growth: _Growth) -> None:
+        while records and growth.axes and self._may_grow(case, growth):
+            axis = min(sorted(growth.axes), key=axes_of(case).__getitem__)
+            capped = replace(growth, axes=growth.axes - {axis})
             for larger in self._larger(case, axis):
                 outcome = self._try(records, larger)
                 is_whole_step = axes_of(larger)[axis] == _STEP * axes_of(case)[axis]
-                costs = climb.costs[1], outcome.cost
-                onward = replace(climb if is_whole_step else capped, costs=costs)
-                self._climb(outcome.passed, larger, onward)
+                costs = growth.costs[1], outcome.cost
+                onward = replace(growth if is_whole_step else capped, costs=costs)
+                self._grow(outcome.passed, larger, onward)
                 stopped = [r for r in records if r not in (*outcome.passed, *outcome.declined)]
-                self._climb(stopped, case, capped)
+                self._grow(stopped, case, capped)
                 if not (records := outcome.declined):
                     return
-            climb = capped
+            growth = capped
 
-    def _goes_on(self, case: Case, climb: _Climb) -> bool:
-        elements, axis = self._elements(case), min(climb.axes)
+    def _may_grow(self, case: Case, growth: _Growth) -> bool:
+        elements, axis = self._elements(case), min(growth.axes)
         is_past_tuned = elements > self._tuned_elements
-        if climb.size_goal:
+        if growth.size_goal:
             size = axes_of(case)[axis]
             is_past_tuned = size > self._tuned_sizes[axis]
-            if size >= climb.size_goal:
+            if size >= growth.size_goal:
                 return False
         if is_past_tuned and elements >= self._element_goal:
             return False
-        budget = climb.budget
+        budget = growth.budget
         if budget == _BUDGET and not is_past_tuned:
             budget = Cost(_FIRST_SECONDS, available_memory())
         elif budget != _BUDGET and self._session.operation.flops(case) > 1 << 24:
             return False
-        before, last = climb.costs
+        before, last = growth.costs
 
         def predicted(old: float, new: float) -> float:
-            """A reference may be quadratic or cubic in the size."""
+            """Extrapolate a cost, which may be quadratic or cubic in the size."""
             return new * min(max(new / (old or new or 1), _STEP), _STEP**3)
 
         memory = min(budget.bytes, available_memory() / 2)
@@ -181,7 +181,7 @@ class LargeSizes:
         return is_quick and predicted(before.bytes, last.bytes) <= memory
 
     def _try(self, records: Sequence[Record], case: Case) -> Outcome:
-        """A path for large problems may drop a remainder, or be taken only by round sizes."""
+        """Try one size and an odd neighbour, since large sizes may take a path of their own."""
         records = [each for each in records if not each.fault]
         if self._elements(case) > _VARIED_ELEMENTS:
             odd = self._probe(records, self._trials(self._odd(case, 1)))
@@ -208,7 +208,7 @@ class LargeSizes:
         checker = self._session.operation.checker
         operands = operands_of(self._session, case)
         recipes = [INTEGERS if checker.is_exact(case, INTEGERS.init) else RANDOM]
-        # In a long sum of random values a lost term hides, or the result does not fit its type.
+        # In a long random sum, a lost term goes unnoticed or the result overflows its type.
         sums = any(
             each.is_written and 256 * each.elements < self._elements(case) for each in operands
         )
@@ -221,11 +221,11 @@ class LargeSizes:
     def _probe(
         self, records: Sequence[Record], trials: Sequence[Trial], counts: bool = True
     ) -> Outcome:
-        """Where it `counts`, the problem widens the limits of those that pass."""
+        """Run trials. If `counts`, the problem widens the limits of the kernels that pass."""
         outcome = probe(self._session, records, trials)
         for record, fault in outcome.faults.items():
             record.fault = f"{fault}. If it is not meant for such sizes, restrict them"
-        # The last trial has the least sizes.
+        # The last trial has the smallest sizes.
         self._missed += [(r, trials[-1].case, fault) for r, fault in outcome.failed.items()]
         for record in outcome.passed if counts else ():
             self._passed[record].append(trials[0].case)

@@ -1,4 +1,4 @@
-"""Says which elements of an output are wrong, and where they lie."""
+"""Finds the wrong elements of an output, and describes where they lie."""
 
 import math
 
@@ -11,24 +11,24 @@ from gemmery.runtime.dtypes import has_infinity, limits_of
 _SHOWN_ELEMENTS = 3
 _SHOWN_TILES = 6
 UNKNOWN_TILE = (64, 64)  # for a family that states none
-# By the bits of the narrowest float: the share of a result that roundings could plausibly make.
+# The largest relative error that rounding could explain, by the bits of the narrowest float.
 _MOST_ROUNDING = {8: 2.0**-2, 16: 2.0**-4, 32: 2.0**-6, 64: 2.0**-6}
-_MARGIN = 8  # of a suggested tolerance, since other inputs and sizes must pass it too
+_MARGIN = 8  # on a suggested tolerance, since other inputs and sizes must pass too
 
 
 class WrongResult(Exception):
-    """A kernel has done something wrong. The text says what."""
+    """A kernel gave a wrong result or made a stray access. The message says which."""
 
 
 class NearMiss(WrongResult):
-    """Every wrong element is as close to the reference as roundings could have left it."""
+    """A wrong result whose errors are all small enough to come from rounding."""
 
 
 def within_tolerance(found: Array, expected: Array, tolerance: Tolerance | None) -> Array:
-    """True where an element is right. verifier.cu applies the same rule on a GPU.
+    """Mark the correct elements. verifier.cu applies the same rule on a GPU.
 
-    With no tolerance, an element must be the reference, rounded. A NaN is right where the reference
-    has one, and an infinity where a value within the tolerance would round to it.
+    With no tolerance, an element must equal the rounded reference. A NaN is correct where the
+    reference has one, and an infinity where a value within the tolerance would round to it.
     """
     wide = np.float32 if expected.dtype == np.float32 else np.float64
     if tolerance is None and found.dtype.kind in "iu":
@@ -61,7 +61,7 @@ def _at_the_limits(found: Array, expected: Array, tolerance: Tolerance | None) -
 
 
 def root_mean_square(values: Array) -> float:
-    """Of the finite ones."""
+    """The root mean square of the finite values."""
     finite = values[np.isfinite(values)].astype(float)
     largest = np.abs(finite).max(initial=0)
     return float(largest * np.sqrt(np.mean((finite / largest) ** 2))) if largest else 0
@@ -70,14 +70,14 @@ def root_mean_square(values: Array) -> float:
 def passing_tolerance(
     found: Array, expected: Array, wrong: Array, tolerance: Tolerance | None, float_bits: int
 ) -> Tolerance | None:
-    """A tolerance that these results pass, if roundings of floats that narrow explain them."""
+    """Suggest a tolerance that these results pass, if rounding to `float_bits` explains them."""
     values, right = found[wrong].astype(float), expected[wrong].astype(float)
     with np.errstate(all="ignore"):
         errors, size = np.abs(values - right), root_mean_square(expected)
         share = float((errors / (np.abs(right) + size)).max())
     if found.dtype.kind in "iu":
         return Tolerance(0, 1) if errors.max() <= 1 else None
-    # Small whole numbers are summed exactly, so a miss among them is a lost term.
+    # Small integers sum exactly, so a mismatch among them is a lost term.
     is_exact = size < 256 * (1 + 2**14 * (float_bits > 16)) and (expected.round() == expected).all()
     own = tolerance or Tolerance(0, 0)
     if is_exact or not share <= max(_MOST_ROUNDING[float_bits], min(4 * own.relative, 0.25)):
@@ -87,13 +87,13 @@ def passing_tolerance(
 
 
 def _rounded_up(value: float) -> float:
-    """To one digit."""
+    """Round up to one significant digit."""
     step = 10.0 ** math.floor(math.log10(value)) if value else 1
     return float(f"{math.ceil(value / step) * step:.0e}")
 
 
 def describe_mismatches(found: Array, expected: Array, wrong: Array, tile: tuple[int, int]) -> str:
-    """The tiles lie across the last axis and down all the others."""
+    """List the first wrong elements and tiles. All axes but the last count as rows."""
     wrong = wrong.reshape(-1, found.shape[-1])
     rows = np.flatnonzero(wrong.any(axis=1))[:_SHOWN_ELEMENTS]
     flat = [

@@ -1,4 +1,4 @@
-"""A candidate's call, planned for operands of one geometry."""
+"""A candidate's call, planned for operands of one shape and layout."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ class PlannedCandidate:
         options: str = "",
         kernel: str | None = None,
     ) -> None:
-        """Raises UnsupportedError if the library declines."""
+        """Plan the call, or raise UnsupportedError if the library declines it."""
         self.call = PlannedCall(binary, *call, operation=operation, kernel=kernel, options=options)
         self.tile = tuple(binary.traits[self.call.choice.kernel].get("tiling", UNKNOWN_TILE))
         self._device, self._workspace = device, workspace
@@ -33,5 +33,5 @@ class PlannedCandidate:
         self._workspace.buffer.poison(self.call.choice.workspace_bytes)
 
     def check_workspace(self) -> None:
-        if side := self._workspace.buffer.breach(self.call.choice.workspace_bytes):
+        if side := self._workspace.buffer.overrun(self.call.choice.workspace_bytes):
             raise WrongResult(f"it wrote {side} of its workspace")

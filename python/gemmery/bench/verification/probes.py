@@ -1,4 +1,4 @@
-"""Single trials beyond the tuned problems, each with what it cost."""
+"""Runs single trials beyond the tuned problems, and measures what they cost."""
 
 import time
 import tracemalloc
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from gemmery.bench.verification.datasets import blaming
+from gemmery.bench.verification.datasets import running_operation
 from gemmery.bench.verification.session import Record, Session
 from gemmery.bench.verification.trials import Trial
 from gemmery.contracts.cases import Case
@@ -17,31 +17,31 @@ from gemmery.runtime import UnsupportedError
 
 @dataclass(frozen=True)
 class Cost:
-    seconds: float = 0  # of this thread, so that other work on the machine does not count
-    bytes: float = 0  # the most that Python and NumPy held
+    seconds: float = 0  # this thread's CPU time, which ignores other load
+    bytes: float = 0  # the peak memory of Python and NumPy
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of a kernel that is in no list, nothing could be learnt."""
+    """The kernels' results in a probe. A kernel is in no list if nothing could be learnt."""
 
     passed: list[Record]
     declined: list[Record]
     failed: dict[Record, str]
-    faults: dict[Record, str]  # without those that roundings explain
+    faults: dict[Record, str]  # the failures that rounding does not explain
     cost: Cost
 
 
 def probe(session: Session, records: Sequence[Record], trials: Sequence[Trial]) -> Outcome:
-    """The records themselves stay as they are."""
+    """Run trials on some of a session's records, without changing those records."""
     fresh = {r: Record(r.binary, r.options, r.kernel) for r in records}
-    # The others keep their places, by which a crash is traced, and sit this one out.
+    # Other records are skipped but keep their indices, which identify a crash.
     entered = [fresh.get(r) or replace(r, fault="not entered") for r in session.records]
     began = time.thread_time()
     tracemalloc.start()
-    # Where the reference or the memory gives out, nothing is taken.
+    # If the reference fails or memory runs out, no trial counts as passed.
     with suppress(OperationError, UnsupportedError, MemoryError):
-        replace(session, records=entered).hold(trials)
+        replace(session, records=entered).run(trials)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     seconds = max([time.thread_time() - began, *(each.seconds for each in fresh.values())])
@@ -55,7 +55,7 @@ def probe(session: Session, records: Sequence[Record], trials: Sequence[Trial]) 
 
 
 def axes_of(case: Case) -> tuple[int, ...]:
-    """Its sizes, and then its batch."""
+    """Return a problem's sizes, followed by its batch."""
     return (*case.extents, case.batch)
 
 
@@ -65,9 +65,9 @@ def resized(case: Case, changes: dict[int, int]) -> Case:
 
 
 def operands_of(session: Session, case: Case) -> Sequence[Operand]:
-    """Empty where the operation does not exist at these sizes."""
+    """Return a problem's operands, or none if the operation does not exist at these sizes."""
     signature = session.operation.signature
-    with suppress(OperationError), blaming(session.operation, case):
+    with suppress(OperationError), running_operation(session.operation, case):
         if not signature.refusal(case):
             operands = signature.operands(case)
             return operands if any(each.is_written and each.elements for each in operands) else ()
@@ -75,9 +75,9 @@ def operands_of(session: Session, case: Case) -> Sequence[Operand]:
 
 
 def smaller_cases(session: Session, tuned: Sequence[Case], floors: Sequence[int]) -> Iterator[Case]:
-    """The tuned problems with each size lowered to each floor in turn, and then as they are.
+    """Yield the tuned problems with their sizes lowered to each floor, and then unchanged.
 
-    A size that the restrictions keep from the floor goes to the least power of two that they allow.
+    If the restrictions forbid the floor, a size takes the least power of two that they allow.
     """
     for floor in floors:
         for case in tuned:

@@ -1,7 +1,7 @@
-"""A second look at the elements that missed their tolerance, for an operation of a user's.
+"""Reviews the elements that missed their tolerance, for a user's operation.
 
-Nothing is known of such an operation but its reference, so that is run again on nearby inputs, to
-learn which misses no sound kernel could have avoided. A kernel that passes never gets here.
+Only the reference of such an operation is known. The review runs it again on nearby inputs, to
+learn which mismatches no correct kernel could have avoided. Kernels that pass are never reviewed.
 """
 
 import functools
@@ -22,11 +22,11 @@ from gemmery.contracts.operands import Array, Operand
 from gemmery.contracts.tolerance import Tolerance
 from gemmery.runtime.dtypes import DTYPES, limits_of, numpy_type
 
-_NUDGE = 2.0**-20  # the share by which an input is moved: a few roundings of fp32
-_NUDGES = 3
-_JUMP = 2.0**-10  # a nudge that moves a result by this share has crossed a step of the function
-_EXACT_BELOW = 2**22  # sums of whole numbers that end below this are exact in fp32
-_MOST_DRIFT, _MOST_SHARE = 2.0**-6, 2.0**-4
+_PERTURBATION = 2.0**-20  # the relative change of an input: a few fp32 roundings
+_PERTURBATIONS = 3
+_JUMP = 2.0**-10  # a larger relative change of a result means a discontinuity
+_EXACT_BELOW = 2**22  # integer sums below this are exact in fp32
+_MOST_SUM_ERROR, _MOST_SHARE = 2.0**-6, 2.0**-4
 
 Results = Sequence[Array]
 
@@ -49,10 +49,10 @@ class Review:
         self._float_types = {each.dtype for each in operands if DTYPES[each.dtype].is_float}
         self._is_stressed = bool(recipe.distribution or "large" in (recipe.scaled or ()))
         self._results = self._evaluate(self._inputs)
-        self._moves = functools.cache(self._nudge)
+        self._moves = functools.cache(self._perturb)
 
     def faults(self, index: int, found: Array, wrong: Array, tolerance: Tolerance | None) -> Array:
-        """Which of the `wrong` elements of an output count against the kernel."""
+        """Mark the `wrong` elements of an output that count against the kernel."""
         with np.errstate(all="ignore"):
             for excused in self._excuses(index, found, tolerance) if self._results else ():
                 if not (wrong := wrong & ~np.asarray(excused)).any():
@@ -62,7 +62,7 @@ class Review:
     def _excuses(
         self, index: int, found: Array, tolerance: Tolerance | None
     ) -> Iterator[Array | bool]:
-        """The cheapest come first."""
+        """Yield masks of the mismatches that are not the kernel's fault, cheapest first."""
         dtype, exact = self._written[index].dtype, self._results[index].astype(float)
         is_float = DTYPES[dtype].is_float
         yield ~_fits(exact, dtype) & (np.isfinite(exact) | self._is_stressed | (not is_float))
@@ -84,13 +84,13 @@ class Review:
         if is_float and self._is_stressed:
             yield excess <= self._slack_under_stress(index)
         elif is_float and not self._checker.states_tolerance and not _are_whole(exact):
-            yield excess <= self._drift(self._length(index)) * size
+            yield excess <= self._sum_error(self._length(index)) * size
         if self._recipe.init == "random" and self._floats:
-            moves = self._moves(_NUDGE)[index]
+            moves = self._moves(_PERTURBATION)[index]
             yield (excess <= moves) & (moves > _JUMP * size * is_float)
 
     def _evaluate(self, inputs: Sequence[Array], case: Case | None = None) -> Results:
-        """Empty where the reference does not take these inputs."""
+        """Run the reference, or return nothing if it rejects these inputs."""
         try:
             copies = [each.copy() for each in inputs]  # A reference may work in place.
             results = self._checker.evaluate(self._device, case or self._case, copies)
@@ -103,7 +103,7 @@ class Review:
 
     @functools.cached_property
     def _on_wide_integers(self) -> Results:
-        """NumPy's own arithmetic on a narrow integer wraps, where C's does not."""
+        """The results with 64-bit inputs, since NumPy's narrow integers wrap where C's do not."""
         widened = [x.astype(np.int64) if x.dtype.kind in "iu" else x for x in self._inputs]
         is_same = all(a.dtype == b.dtype for a, b in zip(widened, self._inputs, strict=True))
         return () if is_same else self._evaluate(widened)
@@ -114,19 +114,21 @@ class Review:
         with np.errstate(invalid="raise"):
             return not self._evaluate(self._inputs)
 
-    def _nudge(self, share: float) -> list[Array]:
-        """How far each result moves at most when the inputs are nudged, one way and the other."""
+    def _perturb(self, share: float) -> list[Array]:
+        """Measure how far each result moves when the inputs are perturbed by this share."""
         moves = [np.zeros(each.shape) for each in self._written]
-        for seed, step in itertools.product(range(_NUDGES), (share, -share)):
+        for seed, step in itertools.product(range(_PERTURBATIONS), (share, -share)):
             draw = np.random.default_rng(seed).standard_normal
-            nudged = self._with_floats(lambda x: x * (1 + step * draw(x.shape)))  # noqa: B023
-            for move, old, new in zip(moves, self._results, self._evaluate(nudged), strict=False):
+            perturbed = self._with_floats(lambda x: x * (1 + step * draw(x.shape)))  # noqa: B023
+            for move, old, new in zip(
+                moves, self._results, self._evaluate(perturbed), strict=False
+            ):
                 np.fmax(move, np.abs(new.astype(float) - old), out=move)
         return moves
 
     @functools.cached_property
     def _ordinary(self) -> tuple[list[Array], Results, list[Tolerance | None]]:
-        """Inputs like these but of ordinary size, with their results and their tolerances."""
+        """Similar inputs of ordinary size, with their results and tolerances."""
         recipe, inputs, random = self._recipe, list(self._inputs), np.random.default_rng(0)
         distribution = recipe.distribution or ORDINARY
         for i in set(self._floats) & {*recipe.distributed, *(recipe.scaled or ())[:1]}:
@@ -139,13 +141,13 @@ class Review:
         return inputs, results, [self._checker.tolerance(case, each) for each in self._written]
 
     def _factor(self, index: int) -> float | None:
-        """The number by which every result is the ordinary one's multiple, if there is one."""
+        """Return the common ratio of the results to the ordinary ones, if there is one."""
         exact, ordinary = self._results[index].astype(float), self._ordinary[1][index].astype(float)
         factor = _largest(exact) / (_largest(ordinary) or 1)
         return factor if _largest(exact - factor * ordinary) <= 1e-9 * _largest(exact) else None
 
     def _is_proportional(self, index: int) -> bool:
-        """Whether the results scale as the inputs do, and the reference finds them in fp32 too."""
+        """Whether the results scale with the inputs, and the reference gives them in fp32 too."""
         scale = (self._recipe.distribution or ORDINARY).scale
         if not math.isclose(self._factor(index) or 0, scale, rel_tol=1e-6):
             return False
@@ -168,43 +170,45 @@ class Review:
         return [int(np.sum((old != new) & (old == old))) for old, new in pairs]
 
     def _length(self, index: int) -> float:
-        """Of the longest sum. One that normalises a line has as many terms as results use it."""
+        """Estimate an output's longest sum. A normalising sum has a term per dependent result."""
         most = max((each.elements for each in self._read), default=1)
         return max(most / self._written[index].elements, self._dependents[index])
 
-    def _drift(self, length: float) -> float:
-        """The share by which a sum in sequence may be off.
+    def _sum_error(self, length: float) -> float:
+        """Bound the relative error of a sequential sum.
 
-        Its roundings cancel only while the terms are random, and far above the sum's last place.
+        Its rounding errors cancel only if the terms are random and far above the sum's last place.
         """
         unit = 2.0**-53 if self._float_types == {"fp64"} else 2.0**-24
-        drift = length * unit / 2
+        error = length * unit / 2
         if self._recipe.init == "random" and not (self._is_stressed or self._recipe.hardened):
-            drift = min(drift, 4 * unit * math.sqrt(length) + (4 * unit * length) ** 2)
-        return min(drift, _MOST_DRIFT)
+            error = min(error, 4 * unit * math.sqrt(length) + (4 * unit * length) ** 2)
+        return min(error, _MOST_SUM_ERROR)
 
     def _slack_under_stress(self, index: int) -> float:
-        """A kernel that may be off by some share may act as if each input were off by as much."""
+        """Bound the error on extreme inputs, as if each input were off by the tolerance."""
         _, ordinary, tolerances = self._ordinary
         own, exact = tolerances[index] or Tolerance(0, 0), self._results[index].astype(float)
         held = _fits(exact, self._written[index].dtype)
         lines = [max(each.shape) for each in self._read if len(each.shape) > 1]
         length = max([self._length(index), *lines])
         share = own.relative + own.absolute / (root_mean_square(ordinary[index]) or math.inf)
-        share = min(share, _MOST_SHARE) + self._drift(length)
+        share = min(share, _MOST_SHARE) + self._sum_error(length)
         largest = _largest(exact[held])
         slack = max(share * largest, _largest(self._moves(share)[index][held]))
         underflow = 2.0**-24 if "fp16" in self._float_types else 2.0**-126
-        # Tiny results are held to their own size only where they are ordinary ones, scaled. An
-        # operation such as exp(x) - 1 may lose them to a term that cancels.
+        # Tiny results get a proportionally tiny bound only if they are scaled ordinary ones. An
+        # operation such as exp(x) - 1 may lose them to cancellation.
         is_shrunk = 0 < (self._factor(index) or 1) < 1
         slack += underflow * (4 + math.sqrt(length)) + own.absolute * (not is_shrunk)
         return slack + 8 * min(self._move_with_scalars(index), largest * 2.0**-8)
 
     def _move_with_scalars(self, index: int) -> float:
-        """A large scalar, such as a position, is rounded too. A small one may be a flag."""
-        nudged = tuple((name, x * (1 + 2.0**-24)) for name, x in self._case.scalars if abs(x) >= 64)
-        moved = nudged and self._evaluate(self._inputs, replace(self._case, scalars=nudged))
+        """Measure the effect of rounding the large scalars. Small ones may be flags."""
+        perturbed = tuple(
+            (name, x * (1 + 2.0**-24)) for name, x in self._case.scalars if abs(x) >= 64
+        )
+        moved = perturbed and self._evaluate(self._inputs, replace(self._case, scalars=perturbed))
         return _largest(moved[index] - self._results[index]) if moved else 0
 
 

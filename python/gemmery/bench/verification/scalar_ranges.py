@@ -1,7 +1,7 @@
-"""Finds the range of each scalar over which a user's kernel is right, and the sizes that may be 0.
+"""Finds the range of each scalar on which a user's kernel is correct, and the sizes that may be 0.
 
-The values go outward from the default. The range ends at the first that fails, which is no fault of
-the kernel's: nobody said that it takes a stride of 0, or a shift by 100.
+Values are tried outward from the default, and the range ends at the first failure. That is not a
+fault, since the kernel never claimed to take a stride of 0 or a shift by 100.
 """
 
 import math
@@ -19,13 +19,13 @@ from gemmery.contracts.signature import Scalar
 
 _FLOATS = (0.0, *(2.0**n for n in (-40, -20, -10, -3, -1, 0, 1, 3, 5, 8, 12, 20, 40)), math.inf)
 _INTEGERS = (0, 1, 2, 3, 4, 5, 7, 8, *(2**n - 1 for n in (4, 5, 6, 8, 10, 13, 16, 20, 24, 31)))
-# With a distribution, a result is held to its own size, which the scalar may have changed.
+# With a distribution, the tolerance follows the results' size, which a scalar may change.
 _RECIPE = Recipe("random values", "random", distribution=ORDINARY)
 _GROWTH, _ALLOWANCE = 4, Cost(0.25, 1 << 26)  # A scalar may count iterations, or padding.
 
 
 def scalar_limits(session: Session, tuned: Sequence[Case], fatal: Collection[str]) -> Limits:
-    """For the session's one record. `fatal` has the trials on which it has crashed or hung."""
+    """Find the limits of the session's one record. `fatal` names trials that crashed or hung."""
     signature = session.operation.signature
     for case in smaller_cases(session, tuned, (256,)):
         if not (usual := _cost_of_passing(session, case, fatal)):
@@ -53,7 +53,7 @@ def _range_of(
     session: Session, case: Case, scalar: Scalar, usual: Cost, fatal: Collection[str]
 ) -> Range:
     def attempt(value: float) -> tuple[bool, bool]:
-        """Whether the kernel passes, and whether that was cheap."""
+        """Return whether the kernel passes with this value, and whether the trial was cheap."""
         changed = replace(case, scalars=((scalar.name, value),))
         if not (cost := _cost_of_passing(session, changed, fatal)):
             return False, False
@@ -74,14 +74,14 @@ def _range_of(
             reached = value if passes else reached
             if not (passes and is_cheap):
                 break
-        # A C caller may pass what a narrow integer cannot hold, so its ends are kept.
+        # A C caller may pass more than a narrow integer holds, so its bounds are kept.
         return None if reached == furthest and not scalar.limits else reached
 
     span = Range(
         end(sorted((x for x in values if x < default), reverse=True), least),
         end(sorted(x for x in values if x > default), most),
     )
-    # The trials have passed the stated values. A size of a group may also be halved or doubled.
+    # The stated values have passed their trials. A guessed group size may also be doubled.
     others = tried if not scalar.is_guessed else {*tried, 2 * default}
     outside = sorted(x for x in others if x not in span and least <= x <= most)
     return replace(span, others=tuple(x for x in outside if not scalar.is_guessed or attempt(x)[0]))

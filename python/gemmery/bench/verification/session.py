@@ -1,4 +1,4 @@
-"""Puts candidates through trials. Each trial is set up once, for all of them."""
+"""Runs trials on candidates. Each trial is set up once, for all of them."""
 
 import itertools
 import statistics
@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from gemmery.bench.verification.buffers import Workspace, require_memory
-from gemmery.bench.verification.datasets import Dataset, blaming
+from gemmery.bench.verification.datasets import Dataset, running_operation
 from gemmery.bench.verification.guarded import GuardedOperands, Placement
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import NearMiss, WrongResult
@@ -21,32 +21,32 @@ from gemmery.contracts.operation import Operation
 from gemmery.runtime import OperandError, UnsupportedError
 from gemmery.runtime.abi import Binary
 
-# A kernel is taken to remember results only if in every attempt new inputs take this much longer.
+# A kernel counts as caching its results only if new inputs are this much slower in every attempt.
 _ATTEMPTS, _SLOWER_FACTOR, _SLOWER_SECONDS = 12, 2, {"cpu": 1e-4}
 _SLOWER_SECONDS_ON_A_GPU = 1e-5
 
 
 @dataclass(frozen=True)
 class Running:
-    """What a worker is about to launch, so that a crash can be laid at the right door."""
+    """What a worker is about to launch, so that a crash can be traced to it."""
 
     index: int  # of the candidate
     trial: str = ""
 
 
-Announce = Callable[[Running | None], None]  # None precedes work that is not a kernel's
+Announce = Callable[[Running | None], None]  # None precedes Gemmery's own work
 
 
 @dataclass(eq=False)
 class Record:
-    """How one candidate has done so far."""
+    """One candidate's results so far in a session."""
 
     binary: Binary
     options: str = ""
     kernel: str | None = None  # None leaves the choice to the library
     fault: str = ""
     is_near_miss: bool = False
-    culprit: tuple[str, str] = ("", "")  # the kernel and the options that made the fault
+    culprit: tuple[str, str] = ("", "")  # the kernel and options of the last launch
     taken: int = 0
     seconds: float = 0  # of its longest launch
     roundings: Roundings = field(default_factory=Roundings)
@@ -60,7 +60,7 @@ class _Problem:
         self, session: "Session", case: Case, placements: Sequence[Placement], held: ExitStack
     ) -> None:
         self._session, device = session, session.device
-        with blaming(session.operation, case):
+        with running_operation(session.operation, case):
             operands = session.operation.signature.operands(case)
         require_memory(device, 2 * sum(o.bytes for o in operands) + 2 * Dataset.bytes_for(operands))
         self._memory = GuardedOperands(device, operands, placements, held)
@@ -70,7 +70,7 @@ class _Problem:
     def launcher(
         self, record: Record, case: Case, placement: Placement
     ) -> Callable[[Dataset, bool], float]:
-        """The result launches on a dataset, perhaps over the last results, and checks if it can."""
+        """Plan a call, and return a function that launches and checks it on a dataset."""
         operation, memory = self._session.operation, self._memory
         operands = operation.signature.operands(case)
         views = memory.views(operands, placement)
@@ -116,23 +116,23 @@ class Session:
     records: Sequence[Record]
     announce: Announce = lambda running: None
 
-    def _unfaulted(self) -> list[tuple[int, Record]]:
+    def _still_passing(self) -> list[tuple[int, Record]]:
         return [(index, record) for index, record in enumerate(self.records) if not record.fault]
 
-    def hold(self, trials: Sequence[Trial]) -> None:
+    def run(self, trials: Sequence[Trial]) -> None:
         self.announce(None)
         for _, group in itertools.groupby(trials, lambda trial: trial.case.sizes):
             its = list(group)
-            if not self._unfaulted():
+            if not self._still_passing():
                 return
             with ExitStack() as held:
                 placements = [each for trial in its for each in (*trial.placements, *trial.one_of)]
                 problem = _Problem(self, its[0].case, placements, held)
                 for trial in its:
-                    self._hold_one(problem, trial)
+                    self._run_one(problem, trial)
 
-    def _hold_one(self, problem: _Problem, trial: Trial) -> None:
-        if not self._unfaulted():
+    def _run_one(self, problem: _Problem, trial: Trial) -> None:
+        if not self._still_passing():
             return
         with ExitStack() as held:
             try:
@@ -151,7 +151,7 @@ class Session:
             served: set[Record] = set()
             for position, placement in enumerate((*trial.placements, *trial.one_of)):
                 label = f"{trial.case}, with {trial.recipe.description}, and {placement}"
-                for index, record in self._unfaulted():
+                for index, record in self._still_passing():
                     if record in served:
                         continue
                     with problem.attempt(index, record, label):
@@ -165,13 +165,13 @@ class Session:
     def _dataset(self, case: Case, recipe: Recipe, with_reference: bool = True) -> Dataset:
         return Dataset(self.device, self.operation, case, recipe, with_reference)
 
-    def look_for_remembered_results(self, case: Case) -> None:
-        """Such a kernel is right, but its time is not: a sweep repeats inputs, and users do not.
+    def reject_cached_results(self, case: Case) -> None:
+        """Fail a kernel that caches results, which is fast only on a sweep's repeated inputs.
 
         Noise only lengthens a time, so one new input that is fast enough clears a kernel.
         """
         slack = _SLOWER_SECONDS.get(self.device.kind, _SLOWER_SECONDS_ON_A_GPU)
-        suspects: dict[int, list[tuple[float, float]]] = {i: [] for i, _ in self._unfaulted()}
+        suspects: dict[int, list[tuple[float, float]]] = {i: [] for i, _ in self._still_passing()}
         with ExitStack() as held:
             problem = _Problem(self, case, [AT_START], held)
             old = held.enter_context(self._dataset(case, Recipe(seed=1), with_reference=False))

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gemmery.bench.verification.datasets import blaming
+from gemmery.bench.verification.datasets import running_operation
 from gemmery.bench.verification.guarded import Placement
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.contracts.cases import Case
@@ -17,12 +17,12 @@ from gemmery.contracts.signature import Scalar
 from gemmery.runtime.dtypes import DTYPES, has_infinity, numpy_type
 
 AT_START, AT_END = Placement(), Placement(at_end=True)
-# A kernel that needs aligned pointers declines odd sizes that end at unmapped memory.
+# A kernel that needs aligned pointers declines odd sizes that end exactly at unmapped memory.
 _NEAR_END = Placement(at_end=True, alignment=16)
-# The operands' numbers differ, so that a kernel cannot take one leading dimension for another.
+# The gaps differ, so that a kernel cannot mistake one leading dimension for another.
 _ALIGNED = Placement(gaps=(64, 128, 192, 320), offsets=(128, 256, 384))
 _UNALIGNED = Placement(at_end=True, gaps=(1, 3, 5, 7))
-# Each starts its operands at odd multiples of one alignment, from the least up to a cache line.
+# Each starts its operands at odd multiples of one alignment, from a byte to a cache line.
 _BARELY_ALIGNED = tuple(
     Placement(offsets=(size, 3 * size), in_bytes=True) for size in (1, 2, 4, 8, 16, 32, 64, 128)
 )
@@ -31,9 +31,9 @@ _PARTLY_ALIGNED = (
     *(Placement(offsets=pair, in_bytes=True) for pair in ((0, 16), (16, 0))),
 )
 INTEGERS, RANDOM = Recipe("whole numbers"), Recipe("random values", "random")
-_NEW_VALUE = 3  # none of the whole numbers is above 2
-_MOST_INPUTS = 4  # that are varied one at a time
-_CHEAP_ELEMENTS = 1 << 19  # a tuned problem of a user's that is this small gets every distribution
+_NEW_VALUE = 3  # the integer inputs are at most 2
+_MOST_INPUTS = 4  # the most that are varied one at a time
+_CHEAP_ELEMENTS = 1 << 19  # a user's tuned problem this small gets every distribution
 _ON_FILLS = " (a `fill` states a narrower domain)"
 Scalars = tuple[tuple[str, float], ...]
 
@@ -43,21 +43,21 @@ class Trial:
     case: Case
     recipe: Recipe
     placements: tuple[Placement, ...]
-    # A launch on these inputs comes first, at the same addresses, and its outputs stay in place.
+    # Inputs for an earlier launch at the same addresses, whose outputs stay in place.
     earlier: Recipe | None = None
-    is_optional: bool = False  # it is left out if the reference does not take it
-    must_fail_zeros: bool = False  # it is left out if an output of zeros would pass
-    one_of: tuple[Placement, ...] = ()  # of these, a kernel gets only the first that it takes
+    is_optional: bool = False  # skipped if the reference rejects it
+    must_fail_zeros: bool = False  # skipped if an output of zeros would pass
+    one_of: tuple[Placement, ...] = ()  # a kernel runs only the first of these that it accepts
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What a verdict covers: one tuned problem, what lies beyond some, or else the edge cases."""
+    """What a verdict covers: one tuned problem, sizes beyond the tuned ones, or the edge cases."""
 
     dtype: str
     layout: str
     case: Case | None = None
-    beyond: tuple[Case, ...] = ()  # Its trials depend on each other, so LargeSizes holds them.
+    beyond: tuple[Case, ...] = ()  # LargeSizes runs these, as each trial depends on the last
 
     @classmethod
     def of(cls, case: Case) -> "Scope":
@@ -69,14 +69,14 @@ class Scope:
         return str(self.case or f"{self.dtype} {self.layout} edge cases")
 
     def trials(self, operation: Operation) -> list[Trial]:
-        with blaming(operation, str(self)):
+        with running_operation(operation, str(self)):
             if self.case:
                 return list(_on_a_tuned_problem(operation, self.case))
             return list(_on_edge_cases(operation, self.dtype, self.layout))
 
 
 def _on_a_tuned_problem(operation: Operation, case: Case) -> Iterator[Trial]:
-    """A large problem's reference is costly, so each trial here varies many things at once."""
+    """Yield a few trials that each vary many things, since a large reference is costly."""
     inputs = _varied_inputs(operation, case)
     yield Trial(case, INTEGERS, (AT_START, AT_END, _ALIGNED, _UNALIGNED), one_of=_BARELY_ALIGNED)
     is_users = operation.checker.is_users
@@ -87,14 +87,14 @@ def _on_a_tuned_problem(operation: Operation, case: Case) -> Iterator[Trial]:
     yield from _scaled(operation, case, inputs[1:2] or inputs[:1], "small")
     yield from _specials(case, inputs, ("inf", "nan"))
     yield from _hardened(operation, case)
-    if is_users:  # Its kernels may take no edge case at all.
+    if is_users:  # a user's kernel may decline every edge case
         is_cheap = all(each.elements <= _CHEAP_ELEMENTS for _, each in inputs)
         distributions = operation.checker.distributions if is_cheap else FAR_FROM_ZERO
         yield from _distributed(operation, case, distributions, sparingly=not is_cheap)
 
 
 def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Trial]:
-    """The first two cases get every variation, one at a time, and the rest get a seeded few."""
+    """Yield every variation for the first two edge cases, and a seeded few for the rest."""
     pick = random.Random(0).choice
     settings = _scalar_settings(operation.signature.scalars, every_value=True)
     next_setting = itertools.cycle(settings)
@@ -143,7 +143,7 @@ def _with_scalars(
 
 
 def with_equal_integers(operation: Operation, case: Case) -> Iterator[Trial]:
-    """On a large problem, they overflow a narrow counter."""
+    """Yield a trial whose integer inputs are constant, which can overflow a narrow counter."""
     read = (each for each in operation.signature.operands(case) if each.is_read)
     inputs = [
         (index, each)
@@ -157,7 +157,7 @@ def with_equal_integers(operation: Operation, case: Case) -> Iterator[Trial]:
 
 
 def without_edge_cases(operation: Operation, case: Case) -> list[Trial]:
-    """What a kernel would miss by declining the edge cases, on a problem that it takes."""
+    """List the edge cases' variations on another problem, for a kernel that declines them."""
     placements = (*_BARELY_ALIGNED, *_PARTLY_ALIGNED)
     distributed = _distributed(operation, case, operation.checker.distributions)
     return [Trial(case, INTEGERS, placements), *distributed]
@@ -166,7 +166,7 @@ def without_edge_cases(operation: Operation, case: Case) -> list[Trial]:
 def _distributed(
     operation: Operation, case: Case, distributions: Sequence[Distribution], sparingly: bool = False
 ) -> Iterator[Trial]:
-    """With `sparingly`, each distribution gets only one trial."""
+    """Yield trials for each distribution, or only one for each if `sparingly`."""
     is_users, varied = operation.checker.is_users, _varied_inputs(operation, case)
     for distribution in distributions:
         suited = [pair for pair in varied if distribution.suits(pair[1])]
@@ -184,14 +184,14 @@ def _distributed(
 
 
 def _one_unaligned(operation: Operation, case: Case) -> tuple[Placement, ...]:
-    """For a kernel that tests the alignment of only some operands before it takes a fast path."""
+    """Misalign one operand at a time, since a fast path may check only some of them."""
     count = min(len(operation.signature.operands(case)), 2 * _MOST_INPUTS)
     only = [tuple(int(i == j) for j in range(count)) for i in range(count)]
     return (*(Placement(gaps=one) for one in only), *(Placement(offsets=one) for one in only))
 
 
 def _scalar_settings(scalars: Sequence[Scalar], every_value: bool) -> list[Scalars]:
-    """Each scalar changed alone, then all together."""
+    """List the scalar settings to try: each scalar changed alone, then all together."""
     varied = [scalar for scalar in scalars if scalar.tried]
     most = None if every_value else 1
     alone = [((each.name, value),) for each in varied for value in each.tried[:most]]
@@ -199,11 +199,11 @@ def _scalar_settings(scalars: Sequence[Scalar], every_value: bool) -> list[Scala
     return list(dict.fromkeys(filter(None, [*alone, together])))
 
 
-_Inputs = Sequence[tuple[int, Operand]]  # each with its position among the operands that are read
+_Inputs = Sequence[tuple[int, Operand]]  # each with its index among the operands that are read
 
 
 def _varied_inputs(operation: Operation, case: Case) -> _Inputs:
-    """An input with a fill of its own has a domain, which another value might leave."""
+    """List the inputs that may take any value. One with its own fill has a narrower domain."""
     read = (each for each in operation.signature.operands(case) if each.is_read)
     return [(i, each) for i, each in enumerate(read) if each.fill is None and each.elements]
 

@@ -1,4 +1,4 @@
-"""Finds a kernel that truncates its 16-bit results, which a default tolerance alone would pass."""
+"""Detects a kernel that truncates its 16-bit results, which the default tolerance would pass."""
 
 from dataclasses import dataclass, field
 
@@ -13,14 +13,14 @@ _LEAST_EVIDENCE, _LEAST_SHARE = 12, 0.97
 
 @dataclass
 class Roundings:
-    """Adds up over a kernel's trials, since one result may have only a few elements."""
+    """Evidence of truncation, gathered over all trials since one result may be too small."""
 
     # Whether each result that should round away from zero was truncated. The keys are significands,
     # because trials repeat their inputs at other scales.
     _truncated: dict[float, bool] = field(default_factory=dict)
 
     def add(self, found: Array, expected: Array) -> None:
-        """Raises NearMiss once nearly all such results have been truncated."""
+        """Add some results. Raise NearMiss once nearly all that should round up were truncated."""
         with np.errstate(all="ignore"):
             nearest = expected.astype(found.dtype)
             rounds_up = np.isfinite(nearest) & (abs(nearest.astype(float)) > abs(expected))
