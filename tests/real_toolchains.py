@@ -5,6 +5,10 @@
 
 They go under GEMMERY_TOOLCHAINS, or else under the user's cache. Those from conda-forge need
 micromamba, mamba or conda, and are skipped without one. A test skips if its toolchain is absent.
+
+`pytest -m '' tests/machines` then tries them all. With each GPU toolchain, a kernel of each kind
+compiles and a release links, but nothing runs on a GPU. The versions of hip-python and
+cuda-bindings are tried against stand-in drivers. CI tries only the oldest toolchains.
 """
 
 import os

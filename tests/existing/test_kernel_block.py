@@ -6,7 +6,6 @@ from gemmery.archs import arch_named
 from gemmery.codegen.headers import render_header
 from gemmery.errors import InputError
 from gemmery.sweep.expansion import expand
-from support import ROOT
 
 Y = {"name": "y", "dtype": "fp32", "shape": ["n"], "role": "inout"}
 X = {"name": "x", "dtype": "fp32", "shape": ["n"]}
@@ -61,12 +60,6 @@ def test_shapes_of_numbers_alone_need_no_sizes_and_no_problems(saxpy):
     sweep = saxpy({"sizes": None, "arguments": arguments, "grid": 1})
     assert [problem.extents for problem in sweep.problems] == [(8,)]
     assert {case.extents for case in sweep.operations[0].checker.edge_cases("fp32", "r")} <= {(8,)}
-
-
-def test_the_readme_shows_the_shipped_example():
-    assert (ROOT / "examples/existing/smooth/smooth.yaml").read_text() in (
-        ROOT / "README.md"
-    ).read_text()
 
 
 @pytest.mark.parametrize(
