@@ -1,6 +1,6 @@
-"""The types of a C entry's parameters, which the C++ half of its header then checks.
+"""Finds the parameter types of a C entry point, so that the C++ wrapper can check them.
 
-C cannot name them, so a first compile fails on purpose, and they are read from its errors.
+C has no way to query them. So a first compile fails on purpose, and its errors name the types.
 """
 
 import re
@@ -13,12 +13,12 @@ _SMALL_FLOATS = ("_Float16", "__fp16", "__bf16")
 
 
 def with_probe(header: str) -> str | None:
-    """The text for the first compile, if the header is a C entry's."""
+    """Return the source for the probing compile, or None if the header wraps no C entry."""
     return _defining(header, {_PROBE: ""}) if f"#ifdef {_PROBE}\n" in header else None
 
 
 def with_types(header: str, log: str) -> str:
-    """The text for the real compile. A type that the log does not give stays as it is declared."""
+    """Return the source for the real compile, with the types that the probe's log gives."""
     macros = {}
     for index, text in _ERROR.findall(log):
         if index != "0":
@@ -32,14 +32,14 @@ def with_types(header: str, log: str) -> str:
 
 
 def _defining(header: str, macros: dict[str, str]) -> str:
-    """The first line marks a header that has a C part, so each part gets the macros after it."""
+    """Insert #defines for both the C and the C++ part, keeping the first line that marks them."""
     lines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
     first, _, rest = header.partition("\n")
     return f"{first}\n#endif\n{lines}{first}\n{rest}"
 
 
 def _parameters(function: str) -> list[str]:
-    """Those of a type such as `int (*)(float *, int)`. None are known without a prototype."""
+    """Split the parameters of a type such as `int (*)(float *, int)`, if it has a prototype."""
     parameters, depth = [""], 0
     for character in function.partition("(*)(")[2]:
         depth += (character in "([") - (character in ")]")
@@ -63,5 +63,5 @@ def _in_cpp(c_type: str) -> str:
         return base + stars
     if base in _SMALL_FLOATS:
         return f"gemmery::existing::{'Bfloat' if base == '__bf16' else 'Half'}{stars}"
-    # Of the others, only an enum takes a number. The C compiler refuses a number for a struct.
+    # Any other value type counts as an enum. If it is a struct, the C compiler reports that.
     return f"gemmery::existing::Opaque{stars}" if stars else "int"

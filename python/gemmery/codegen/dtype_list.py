@@ -1,4 +1,4 @@
-"""Writes the list of dtypes in gemmery.h from the runtime's table. Run it after editing that."""
+"""Rewrites the dtype list in gemmery.h. Run this module after editing runtime/dtypes.py."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""One header for each kernel."""
+"""Renders each kernel's header from its family's template."""
 
 import json
 
@@ -11,7 +11,7 @@ from gemmery.sweep.expansion import Kernel
 
 
 def traits(kernel: Kernel, arch: Arch) -> str:
-    """What the library reports about the kernel."""
+    """Build the JSON that a library returns to describe the kernel."""
     identity = {"operation": kernel.operation.name, "family": kernel.family.name, "arch": arch.name}
     identity |= {"isa": arch.isa} if arch.isa else {}
     values = {key: value for key, value in kernel.point.items() if key not in identity}
@@ -27,7 +27,7 @@ def traits(kernel: Kernel, arch: Arch) -> str:
 
 
 def _registry_entry(kernel: Kernel) -> str:
-    """As Composable Kernel's dispatcher describes a kernel."""
+    """Describe the kernel in the JSON format of Composable Kernel's dispatcher."""
     tiling = kernel.family.tiling(kernel.point)
     shapes = {"tile": tiling.tile, "wave": tiling.warps, "warp_tile": tiling.warp_tile}
     algorithm = {

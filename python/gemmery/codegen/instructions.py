@@ -1,4 +1,4 @@
-"""Wrappers for instructions whose operand lists depend on their shape."""
+"""Generates C++ wrappers for PTX instructions whose operand lists depend on their shape."""
 
 from dataclasses import dataclass
 

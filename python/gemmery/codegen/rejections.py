@@ -1,6 +1,6 @@
-"""Turns a compiler's refusal for lack of a resource into a library that declines every call.
+"""Turns a compiler's out-of-resources error into a stub library that declines every call.
 
-The source is still read, so the library has its true dependencies and is cached like any other.
+The stub still includes the source, so it has the same dependencies and is cached as usual.
 """
 
 import re
@@ -17,7 +17,7 @@ _REFUSALS = (
 
 
 def declining_stub(header: str, log: str) -> tuple[str, tuple[str, ...]] | None:
-    """The text and the further flags to compile with, if the log has such a refusal."""
+    """Return the stub's source and extra flags, or None if the log has no such error."""
     for pattern, flags in _REFUSALS if _MACRO in header else ():
         if found := re.search(pattern, log):
             needed, most = (int(number, 0) for number in found.groups())

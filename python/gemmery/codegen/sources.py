@@ -1,4 +1,4 @@
-"""Follows includes through a user's folders by their text alone, whatever the conditionals."""
+"""Follows #include lines by scanning the text, without evaluating any #if."""
 
 import codecs
 import json
@@ -22,13 +22,13 @@ def read_source(path: Path) -> str:
 
 
 def with_real_path(content: bytes, path: str) -> bytes:
-    """Makes line information point at the real file rather than at a scratch copy."""
+    """Prepend a #line, so that debug information names the real file and not the scratch copy."""
     line = f"#line 1 {json.dumps(path, ensure_ascii=False)}\n"
     return os.fsencode(line) + content.removeprefix(codecs.BOM_UTF8)
 
 
 class SourceTree:
-    """Files go by their names in a compiler's scratch folder. Each is read once."""
+    """Reads and caches source files, by the names that they have in a compile's scratch folder."""
 
     def __init__(self, view: FileView, searched: Sequence[str]) -> None:
         self._view, self._searched = view, searched
@@ -44,12 +44,12 @@ class SourceTree:
         return self.content(name).decode("utf-8-sig", errors="replace")
 
     def find(self, spelling: str, beside: Iterable[str] = ()) -> list[str]:
-        """Every file that it may mean, in the order in which the compiler looks."""
+        """List the files that an #include may mean, in the compiler's search order."""
         names = (posixpath.join(folder, spelling) for folder in (*beside, *self._searched))
         return [name for name in map(self._view.normalized, names) if self._view.locate(name)]
 
     def reached_from(self, text: str, names: Iterable[str] = ()) -> set[str]:
-        """The named files, and all that they and the text include or ask after."""
+        """Collect `names` and all that they or `text` include, or test with __has_include."""
         reached: set[str] = set()
         pending = [*names, *self._included_by(text, [])]
         while pending:
@@ -63,7 +63,7 @@ class SourceTree:
         return [name for spelling in spellings for name in self.find(spelling, beside)]
 
     def amalgamate(self, text: str, forced: Sequence[str] = ()) -> str:
-        """The text with its includes pasted in, after the files in `forced`."""
+        """Return the text with its includes pasted in, after the files in `forced`."""
         # For each open conditional, the files that are sure to have been pasted within it.
         scopes: list[set[str]] = [set()]
 

@@ -18,7 +18,7 @@ _DEEPEST_CONTAINER = 4
 
 
 def load_module(file: Path) -> tuple[types.ModuleType, str]:
-    """Gives the module, and a hash of its source and of all that it imports or read as it ran."""
+    """Run a file. Return its module, and a hash of its source and of all that it read."""
     module = types.ModuleType(f"gemmery_plugin_{file.parent.name}_{file.stem}")
     module.__file__, module.__package__ = str(file), imports.OWN_FOLDER
     sys.modules[module.__name__] = module
@@ -43,7 +43,7 @@ def load_module(file: Path) -> tuple[types.ModuleType, str]:
 
 
 def _users_modules(first: types.ModuleType) -> list[types.ModuleType]:
-    """The first module, and those of the user's that it reaches and that were imported earlier."""
+    """List `first` and the user's other loaded modules that its variables lead to."""
     found = [first]
     for module in found:
         for value in list(vars(module).values()):
@@ -56,7 +56,7 @@ def _users_modules(first: types.ModuleType) -> list[types.ModuleType]:
 
 
 def _numbers(value: object, depth: int = 0) -> Iterator[str]:
-    """The numbers in a module's variables, which may have come from where no watch reaches."""
+    """Yield the numbers in a module's variables, which may come from reads that went unrecorded."""
     if isinstance(value, int | float | complex | np.number):
         yield repr(value)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:

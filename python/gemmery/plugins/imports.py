@@ -1,6 +1,6 @@
-"""Imports by a user's code, which find the modules that lie beside it.
+"""An import hook that lets a user's file import the modules beside it.
 
-No folder joins `sys.path`, so a user's `queue.py` cannot hide Python's from a library. And each
+No folder is added to `sys.path`, so a user's `queue.py` cannot hide Python's from a library. Each
 file gets its own modules, so two sweeps may each have a `helper.py`.
 """
 
@@ -17,9 +17,9 @@ from gemmery.plugins import reads
 from gemmery.plugins.reads import Origin
 
 OWN_FOLDER = "gemmery_folder"  # the package of a user's file, so that `from . import x` works
-# These libraries mean the same in every version. A baseline's name has their versions.
+# These packages are not hashed, since a new version should not invalidate a reference.
 _NUMERICAL = {"gemmery", "numpy", "ml_dtypes", "scipy", "torch", "cupy"}
-# A family names such files for the compiler, which keeps its own record of them.
+# Files of these types are inputs of the compiler, which tracks them itself.
 _COMPILERS_SUFFIXES = {
     ".h", ".hh", ".hpp", ".cuh", ".inc", ".inl", ".c", ".cc", ".cpp", ".cu", ".hip", ".j2", ".a",
     ".o", ".so",
@@ -31,7 +31,7 @@ search_path: list[str] = []  # all that `sys.path` has held while users' files r
 
 
 def compile_source(file: Path) -> CodeType:
-    """Cached bytecode would miss an edit that keeps the file's size and time."""
+    """Compile a file afresh. Cached bytecode would miss an edit that keeps its size and time."""
     reads.note_path(reads.FILE, file)
     return compile(file.read_bytes(), file, "exec", dont_inherit=True)
 
@@ -68,7 +68,7 @@ def install() -> None:
 
 
 def forget_users_modules() -> None:
-    """The next file imports its own afresh, and cloudpickle sends these to workers by value."""
+    """Unload the user's modules, so that the next file imports its own afresh."""
     search_path.extend(folder for folder in dict.fromkeys(sys.path) if folder not in search_path)
     while _imported:
         sys.modules.pop(_imported.pop(), None)
@@ -87,14 +87,14 @@ def _is_users(spec: ModuleSpec) -> bool:
 
 
 def _root(file: str, package: str | None) -> Path:
-    """The folder that holds a file, or else its outermost package."""
+    """Return the folder that holds a file, or that holds its outermost package."""
     depth = sum(part not in ("", OWN_FOLDER) for part in (package or "").split("."))
     parents = Path(file).absolute().parents
     return parents[min(depth, len(parents) - 1)]
 
 
 def _find(name: str, path: Sequence[str] | None, root: Path) -> ModuleSpec | None:
-    """An installed package comes first, then a module in `root`, then the user's others."""
+    """Look for an installed package, then for a module in `root`, then in the user's paths."""
     if name == OWN_FOLDER:
         own = ModuleSpec(name, None, is_package=True)
         own.submodule_search_locations = [str(root)]
@@ -110,15 +110,15 @@ def _find(name: str, path: Sequence[str] | None, root: Path) -> ModuleSpec | Non
 
 
 def note_mentions(first: Path) -> None:
-    """Notes the modules and files that a source names, also in functions that have not run yet.
+    """Record the modules and files that a source names, even in functions that have not run.
 
-    A string that names a file counts as a read, since compiled libraries open files unwatched.
+    A string that names a file counts as a read, since native code opens files unobserved.
     """
     sources = [(first, first.absolute().parent)]
     for file, root in sources:
         try:
             nodes = list(ast.walk(ast.parse(file.read_bytes())))
-        except (OSError, SyntaxError, ValueError):  # importing it will say so
+        except (OSError, SyntaxError, ValueError):  # the import itself will report the error
             continue
         for node in nodes:
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
@@ -144,7 +144,7 @@ def _note_data_file(text: str, folder: Path) -> None:
 
 
 def _imported_by(node: ast.AST, file: Path, root: Path) -> Iterator[tuple[ModuleSpec, Path]]:
-    """Each module that an import statement runs, with the folder in which its own imports look."""
+    """Yield each module that an import statement runs, and the folder for that one's imports."""
     path = None
     if isinstance(node, ast.Import):
         names = [alias.name for alias in node.names]
@@ -168,7 +168,7 @@ def _imported_by(node: ast.AST, file: Path, root: Path) -> Iterator[tuple[Module
 
 
 def _package_state(name: str, site_packages: Path) -> str:
-    """The hashes that the installer recorded for a package's files."""
+    """Hash an installed package by the file hashes in its RECORD."""
     prefixes = f"{name}/", f"{name}."
     records = (record.read_text(errors="replace") for record in site_packages.glob("*/RECORD"))
     lines = (line for text in records if f"{name}/" in text for line in text.splitlines())

@@ -1,4 +1,4 @@
-"""Watches which files, folders and environment variables a user's Python code reads.
+"""Records which files, folders and environment variables a user's Python code reads.
 
 A read has a name, such as `file:gain.json`, and a state, which is a hash of what was there.
 """
@@ -18,24 +18,24 @@ from typing import Any
 from gemmery.files import digest
 from gemmery.locations import PACKAGE
 
-Reads = Mapping[str, str]  # each name's state
+Reads = Mapping[str, str]  # from a read's name to its state
 FILE, FOLDER, VARIABLE = "file:", "folder:", "variable:"
-_ALL_VARIABLES = VARIABLE + "="  # the list of their names
+_ALL_VARIABLES = VARIABLE + "="  # stands for iterating over the whole environment
 ABSENT = "absent"
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-# What these read is their own caches of compiled code.
+# These packages read only their own caches of compiled code.
 _COMPILERS = {"_inductor", "_dynamo", "triton", "numba", "cupy"}
-pipeline_modules: set[str] = set()  # those outside Gemmery, such as a device's own bench
+pipeline_modules: set[str] = set()  # modules outside Gemmery that count as TOOLING
 
 
 class Origin(Enum):
-    """Whose a piece of code is."""
+    """Where a piece of code comes from."""
 
     USER = auto()
     STANDARD = auto()
     INSTALLED = auto()
-    TOOLING = auto()  # the import system, a compiler or the pipeline, which read for themselves
+    TOOLING = auto()  # the import system, a JIT compiler or the pipeline, whose reads are ignored
 
 
 @functools.cache
@@ -51,7 +51,7 @@ def origin_of(file: str) -> Origin:
 
 
 def file_of(frame: FrameType) -> str:
-    """Code that was pickled by value has lost its file's name, but its module has not."""
+    """Return a frame's source file. For code pickled by value, only its module has the name."""
     own = frame.f_code.co_filename
     return str(frame.f_globals.get("__file__", own)) if own == "<dynamic-code>" else own
 
@@ -84,7 +84,7 @@ _trusted: set[tuple[str, str]] = set()
 
 
 def trust(reads: Reads) -> None:
-    """What this run's own workers saw holds until it ends, even if they are on other machines."""
+    """Treat these reads as current until the run ends, since its own workers made them."""
     _trusted.update(reads.items())
 
 
@@ -96,7 +96,7 @@ def are_current(reads: Reads) -> bool:
 
 
 def with_own_variables(reads: Reads) -> dict[str, str]:
-    """A worker's environment is its supervisor's with changes, and the next run has the latter."""
+    """Restate a worker's reads with this process's environment, which the next run will have."""
     return {name: state_of(name) if name.startswith(VARIABLE) else x for name, x in reads.items()}
 
 
@@ -111,7 +111,7 @@ _recorder = _Recorder()
 
 
 def record_into(reads: dict[str, str], on_read: Callable[[Reads], None]) -> None:
-    """From now on. `on_read` is given all the reads whenever there is a new one."""
+    """Start recording into `reads`, and call `on_read` with them after each new one."""
     _install()
     _recorder.reads, _recorder.on_read = reads, on_read
 
@@ -134,7 +134,7 @@ def note(name: str, state: str | None = None) -> None:
 
 
 def note_path(kind: str, path: str | bytes | os.PathLike[Any]) -> None:
-    """A path in the workspace is kept relative to it, so that the workspace can be moved."""
+    """Record a read of a path. Within the workspace it is relative, so the workspace can move."""
     whole = Path(os.fsdecode(path)).absolute()
     if not str(whole).startswith(_NOT_DATA) and str(whole) not in _recorder.written:
         here = Path.cwd()
@@ -170,7 +170,7 @@ _stat = os.stat
 
 
 def _watched_stat(path: Any, **options: Any) -> os.stat_result:
-    """Code that finds a file missing depends on that, too."""
+    """Replace os.stat, to record the files that a user's code looked for and did not find."""
     try:
         return _stat(path, **options)
     except FileNotFoundError:
@@ -181,7 +181,7 @@ def _watched_stat(path: Any, **options: Any) -> os.stat_result:
 
 @functools.cache
 def _install() -> None:
-    """Python has audit events for opening files, and none for `stat` or the environment."""
+    """Install the hooks. Python audits `open`, but `stat` and the environment need patching."""
     sys.addaudithook(_audit_hook)
     for functions in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         functions.update({_watched_stat} if _stat in functions else ())

@@ -16,9 +16,8 @@ from pathlib import Path
 from gemmery import models
 from gemmery.calls.kernels import read_kernels
 from gemmery.locations import PACKAGE
-from gemmery.release.contents import LICENSES
+from gemmery.release.contents import LICENSES, render
 from gemmery.release.identity import Identity
-from gemmery.release.jinja import render
 from gemmery.release.manylinux import WheelPlatform
 
 # The source that a wheel carries: always, for a model's layers, and for quantised kernels.

@@ -1,4 +1,4 @@
-"""What a release must pass: each kernel's trials, and then a check of the library as linked."""
+"""The checks that a release must pass: each kernel's trials, and a test of the linked library."""
 
 import math
 from collections import defaultdict
@@ -16,27 +16,29 @@ from gemmery.runtime.abi import Binary
 
 
 def required_trials(table: Table) -> dict[Scope, list[CandidateKey]]:
-    """Dispatch may give a kernel larger problems than those that it won. So each is also tried on
-    the tuned problems that reach furthest in each size, and a user's kernel far beyond those.
+    """List the trials that each candidate must pass before it ships.
+
+    Dispatch may give a kernel larger problems than those that it won. So it is also tried on the
+    tuned problems that are largest in each size, and a user's kernel far beyond those.
     """
     required: dict[Scope, set[CandidateKey]] = defaultdict(set)
     required[Scope(table.dtype, table.layout)] = set(table.candidates)
     for case in table.timings:
         required[Scope.of(case)].add(table.winner(case))
     for kernel in sorted({name for name, _ in table.candidates}):
-        its = {
+        by_case = {
             case: own
             for case, timings in table.timings.items()
             if (own := {c: timing for c, timing in timings.items() if c[0] == kernel})
         }
         furthest = {
-            max(its, key=lambda case: (case.extents[axis], -math.prod(case.extents)))
-            for axis in range(len(table.operation.signature.sizes) * bool(its))
+            max(by_case, key=lambda case: (case.extents[axis], -math.prod(case.extents)))
+            for axis in range(len(table.operation.signature.sizes) * bool(by_case))
         }
         for case in sorted(furthest):
-            required[Scope.of(case)].add(fastest(its[case]))
+            required[Scope.of(case)].add(fastest(by_case[case]))
         if kernel in table.limits:
-            largest = max(its, key=lambda case: math.prod(case.extents) * case.batch)
+            largest = max(by_case, key=lambda case: math.prod(case.extents) * case.batch)
             scope = Scope(table.dtype, table.layout, beyond=tuple(sorted({*furthest, largest})))
             required[scope] |= {each for each in table.candidates if each[0] == kernel}
     return {scope: sorted(candidates) for scope, candidates in required.items()}
@@ -45,15 +47,15 @@ def required_trials(table: Table) -> dict[Scope, list[CandidateKey]]:
 @dataclass(frozen=True)
 class Fault:
     detail: str
-    table: int  # its position
+    table: int  # an index into the tables
     scope: Scope
     culprit: CandidateKey | None = None  # None where dispatch is at fault, rather than a kernel
 
 
 def check_release(bench: Bench, library: Path, tables: Sequence[Table]) -> Fault | None:
-    """It runs in a worker."""
+    """Test the linked library through its dispatch, in a worker, and return the first fault."""
     binary = Binary(str(library))
-    # Some problems look alike from a call, such as groups whose rows differ only on the device.
+    # Dispatch cannot tell some problems apart, such as groups whose row counts are on the device.
     winners: dict[object, list[CandidateKey]] = defaultdict(list)
     for table in tables:
         for case in table.timings:
@@ -70,7 +72,7 @@ def check_release(bench: Bench, library: Path, tables: Sequence[Table]) -> Fault
 
 
 def _dispatch_key(table: Table, case: Case) -> object:
-    """The stride of an extent of 1 means nothing."""
+    """Return what dispatch sees of a problem. The stride of an extent of 1 is ignored."""
     views, setting = as_dispatch_sees(table, case)
     geometry = (
         (view.dtype, *((n, stride * (n > 1)) for n, stride in zip(*view[2:], strict=True)))
@@ -89,7 +91,7 @@ def _faults_of(records: Sequence[Record]) -> _Faults:
 
 
 def _on_edge_cases(bench: Bench, binary: Binary, table: Table, scope: Scope) -> _Faults:
-    """The objects have passed every trial, so each kernel gets only the plainest again."""
+    """Run all trials through dispatch, and the simplest again on each kernel by its name."""
     trials, dispatched = scope.trials(table.operation), Record(binary)
     Session(bench.device, table.operation, [dispatched], bench.announce).run(trials)
     yield from _faults_of([dispatched])

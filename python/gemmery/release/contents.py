@@ -1,4 +1,4 @@
-"""The files of a release folder, and its manifest."""
+"""Generates the files of a release folder, and its manifest."""
 
 import hashlib
 import json
@@ -8,9 +8,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from gemmery import __version__
+from gemmery.codegen.jinja import environment
 from gemmery.contracts.cases import Case
 from gemmery.release.identity import Identity
-from gemmery.release.jinja import render
 from gemmery.release.selection import Table
 from gemmery.results.files import Row
 from gemmery.runtime.abi import ABI_VERSION
@@ -20,6 +20,11 @@ from gemmery.runtime.loader import RELEASE_FORMAT
 from gemmery.runtime.requirements import Requirements
 
 LICENSES = ("LICENSE", "NOTICE")
+
+
+def render(template: str, **values: object) -> str:
+    templates = environment(Path(__file__).parent / "templates")
+    return templates.get_template(f"{template}.j2").render(**values)
 
 
 def release_files(
@@ -57,7 +62,7 @@ def release_files(
         "requires": asdict(requires),
         "checksums": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
         "fingerprint": fingerprint(library),
-        "limits": {name: asdict(its) for table in tables for name, its in table.limits.items()},
+        "limits": {name: asdict(x) for table in tables for name, x in table.limits.items()},
         "choices": [choice for table in tables for choice in _choices(table, best_rows)],
     }
     return files | {"manifest.json": (json.dumps(manifest, indent=1) + "\n").encode()}
@@ -72,7 +77,7 @@ def _choices(table: Table, best_rows: Sequence[Row]) -> list[dict[str, object]]:
     }
 
     def speedup(case: Case) -> float | None:
-        """The release's winner need not be the sweep's, so this is worked out again."""
+        """Compute the speedup anew, since the release's winner may differ from the sweep's."""
         timing = table.timings[case][table.winner(case)]
         try:
             return round(float(baselines[case.sizes]) / (timing.final_ms or timing.screen_ms), 4)

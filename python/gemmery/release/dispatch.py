@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from gemmery.contracts.cases import Case
 from gemmery.contracts.limits import Limits
-from gemmery.release.jinja import render
+from gemmery.release.contents import render
 from gemmery.release.selection import Table, Timing
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES

@@ -1,4 +1,4 @@
-"""A kernel as one source file that needs nothing of Gemmery's."""
+"""Exports a kernel as one source file that builds without Gemmery."""
 
 import shlex
 from contextlib import suppress
@@ -17,7 +17,7 @@ _SECOND_LINE = "// That command builds this file into a library with the C ABI b
 def exported_source(
     name: str, header: str, flags: FlagsByStep, view: FileView, toolchain: Toolchain
 ) -> str:
-    """Headers from -I folders are pasted in too. Those of -isystem stay where they are."""
+    """Return the source with the headers of -I folders pasted in, but not those of -isystem."""
     own = [folder for folder, option in flags.searched.items() if option in ("-I", "-iquote")]
     tree = SourceTree(view, [KERNELS, *own])
     forced = [file for file in flags.forced if view.locate(file)]

@@ -1,4 +1,4 @@
-"""Writes a release's folder and its archives, and keeps whatever else lies among them."""
+"""Writes a release's folder and archives, and preserves the user's files among them."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from gemmery.release.reader import MANIFEST
 
 
 def own_files(release: Path) -> set[Path]:
-    """The files that a release's manifest lists. Any other in its folder is the user's."""
+    """List the files that a release's manifest names. Any other in its folder is the user's."""
     try:
         manifest = json.loads((release / MANIFEST).read_bytes())
         parts, names = list(manifest.get("archs", ())), list(manifest.get("checksums", ()))
@@ -43,7 +43,7 @@ def write_release(
     archives: Mapping[str, bytes],
     check: Callable[[Path], None] = lambda release: None,
 ) -> None:
-    """The release is made and checked beside the last one, which a failure so leaves whole."""
+    """Build and check the release in a staging folder, so that a failure keeps the last one."""
     release, dist = (folder / "release").resolve(), folder / "dist"
     staging = release.with_name(f".{release.name}.gemmery")
     new, old = staging / "new", staging / "old"
@@ -86,7 +86,7 @@ def _link_users_files(release: Path, new: Path) -> None:
     for path in release.rglob("*"):
         copy = new / path.relative_to(release)
         if path in own or path in own_folders or (copy.exists() and (path.is_dir() or not own)):
-            continue  # with no manifest left, a file that the new release has is taken for ours
+            continue  # Without a manifest, a file that the new release also has counts as ours.
         if copy.exists():
             raise InputError(f"{path} is not Gemmery's, and the release needs that name; move it")
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 from gemmery.archs import Arch
 from gemmery.errors import InputError
 
-# What a release's users import or link beside it, whether or not this machine has it.
+# Names that a release must not take, since its users import or link them beside it.
 _PACKAGES = {
     "gemmery", "numpy", "ml_dtypes", "torch", "torchvision", "torchaudio", "torchao", "triton",
     "cupy", "jax", "jaxlib", "scipy", "tensorflow", "transformers", "vllm", "cuda", "nvidia", "hip",
@@ -63,9 +63,10 @@ class Identity:
 
     @property
     def wheel_version(self) -> str:
-        """With the target as a local label, as in 1.2+sm90a, unless the name ends with it already.
+        """The version with the target as a local label, as in 1.2+sm90a.
 
-        No wheel tag can name a GPU, and pip takes two wheels of one version for the same.
+        No wheel tag can name a GPU, so without the label pip would confuse two targets' wheels. A
+        name that ends with the target needs none.
         """
         version = Version(self.version)
         if self.name.endswith("_" + self.target.replace("-", "_")):
@@ -81,7 +82,7 @@ class Identity:
         return f"{self.wheel_stem}-py3-none-{platform_tag}.whl"
 
     def files_in(self, folder: Path) -> list[Path]:
-        """All but the wheel, whose name is known only once the library is linked."""
+        """List the main outputs, except the wheel, whose name is known only after the link."""
         release = [
             folder / "release" / name
             for name in ("manifest.json", self.library, "include/gemmery.h")
@@ -90,7 +91,7 @@ class Identity:
 
 
 def _is_version(text: str) -> bool:
-    """One that pip takes, and that CMake, pkg-config and a file's name can also hold."""
+    """Whether pip, CMake, pkg-config and a file name all accept the text as a version."""
     try:
         Version(text)
     except InvalidVersion:

@@ -1,4 +1,4 @@
-"""Links the very objects that were measured with their dispatch."""
+"""Links the measured object files and the dispatch code into a release's library."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def link_release(
 
 
 def _check_shared_libraries(kernels: Mapping[str, KernelObject]) -> None:
-    """Unlike a static library, a shared one cannot be kept to the kernels that name it."""
+    """Refuse a link in which a kernel would get a symbol from another kernel's shared library."""
     paths = dict.fromkeys(p for kernel in kernels.values() for p in kernel.flags.shared_libraries)
     offered = {path: offered_symbols(path.read_bytes()) for path in paths}
     for name, kernel in kernels.items():

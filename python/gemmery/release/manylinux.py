@@ -1,4 +1,4 @@
-"""The oldest Linux on which a wheel works, as its platform tag says it (PEP 600)."""
+"""Chooses a wheel's manylinux tag (PEP 600), which names the oldest glibc that it works with."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,15 +11,15 @@ from gemmery.runtime.requirements import newest_version
 from gemmery.toolchains.toolchain import program_output
 
 OPENMP_RUNTIME = "libgomp.so.1"
-# What auditwheel lets a wheel take from the system.
+# The libraries that auditwheel lets a wheel take from the system.
 _ON_EVERY_SYSTEM = (
     "ld-linux", "libc.so.6", "libm.so.6", "libmvec.so.1", "libdl.so.2", "librt.so.1",
     "libpthread.so.0", "libutil.so.1", "libgcc_s.so.1", "libstdc++.so.6", "libz.so.1",
 )  # fmt: skip
 # These must match the machine's driver, so no wheel carries them. auditwheel calls that --exclude.
 _WITH_THE_DRIVER = ("libcuda.so.", "libamdhip64.so.")
-# For each of auditwheel's policies from 2.27, the newest symbol versions of GCC's libraries that it
-# allows on both machines. Loading needs memfd_create, which came with glibc 2.27.
+# The newest symbol versions that each manylinux policy allows on x86_64 and aarch64. A test checks
+# them against auditwheel, which has no public API. The loader needs glibc 2.27 for memfd_create.
 _POLICIES = {
     (2, 27): {"GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)},
     (2, 28): {"GLIBCXX": (3, 4, 24), "CXXABI": (1, 3, 11), "GCC": (7, 0, 0)},
@@ -33,7 +33,7 @@ _POLICIES = {
 @dataclass(frozen=True)
 class WheelPlatform:
     tag: str
-    carried: Mapping[str, bytes]  # libraries that go beside the release's own, by their paths
+    carried: Mapping[str, bytes]  # the libraries to bundle, by their paths in the release
     obstacle: str = ""  # why the tag is not a manylinux one
 
 
@@ -56,7 +56,7 @@ def wheel_platform(content: bytes, compiler: str) -> WheelPlatform:
 
 
 def oldest_glibc(libraries: list[SharedLibrary]) -> tuple[int, ...] | None:
-    """That of the first policy which allows all that they need."""
+    """Return the glibc version of the oldest policy that allows all that the libraries need."""
 
     def newest(family: str) -> tuple[int, ...]:
         return max(newest_version(library, family) for library in libraries)
@@ -71,7 +71,7 @@ def oldest_glibc(libraries: list[SharedLibrary]) -> tuple[int, ...] | None:
 
 
 def _openmp_runtime(library: SharedLibrary, compiler: str) -> dict[str, bytes]:
-    """The compiler's own. A cluster's compiler may not be on this machine."""
+    """Read the compiler's libgomp, if the library needs it and this machine has the compiler."""
     if OPENMP_RUNTIME in library.needed:
         with suppress(OSError, ValueError, BuildError):
             path = program_output(compiler, f"-print-file-name={OPENMP_RUNTIME}").strip()

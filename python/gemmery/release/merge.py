@@ -1,4 +1,4 @@
-"""One release out of several archs' releases, each of which stays whole in a folder of its own."""
+"""Merges the releases of several archs into one, in which each keeps its own folder."""
 
 import json
 import os
@@ -8,8 +8,8 @@ from pathlib import Path
 
 from gemmery import __version__
 from gemmery.errors import InputError
+from gemmery.release.contents import render
 from gemmery.release.identity import Identity
-from gemmery.release.jinja import render
 from gemmery.release.manylinux import WheelPlatform, wheel_platform
 from gemmery.release.reader import MANIFEST, Release
 from gemmery.runtime.abi import ABI_VERSION
@@ -26,7 +26,7 @@ class Merged:
 
 
 def merge(releases: Sequence[Release], name: str = "", version: str = "") -> Merged:
-    """The order in which they are given changes nothing."""
+    """Merge releases. The result does not depend on their order."""
     parts = sorted(_one_for_each_target(releases), key=_preference)
     _common_value("machine", [(part.machine, part) for part in parts], "a wheel is for only one")
     version = version or _common_value("version", [(p.version, p) for p in parts], "pass --version")
@@ -62,7 +62,7 @@ def _one_for_each_target(releases: Sequence[Release]) -> list[Release]:
 
 
 def _preference(part: Release) -> tuple[int, int, str]:
-    """Of those that a device can run, the one for the newest devices comes first."""
+    """Sort the releases for newer devices first, since the loader takes the first that runs."""
     level = INSTRUCTION_SETS.index(part.arch.isa) if part.arch.isa else len(INSTRUCTION_SETS)
     return -part.arch.capabilities.start, -level, part.target
 
@@ -89,16 +89,16 @@ def _common_value(what: str, values: Sequence[tuple[str, Release]], remedy: str)
 
 
 def _shared_name(parts: Sequence[Release]) -> str:
-    """Less the arch, with which a default name ends."""
+    """Return the name that the releases share, without the arch that ends a default name."""
     names = [(part.name.removesuffix(f"_{part.arch.name}"), part) for part in parts]
     distinct = {name for name, _ in names}
     if len(distinct) > 1 and all(name.startswith("gemmery_") for name in distinct):
-        return "gemmery_kernels"  # nobody chose them: they come from the sweeps' names
+        return "gemmery_kernels"  # these are default names, made from the sweeps' names
     return _common_value("name", names, "pass --name")
 
 
 def _platform(parts: Sequence[Release]) -> WheelPlatform:
-    """That of the part which asks most."""
+    """Return the most demanding platform among the parts."""
     compiler = os.environ.get("CXX") or "g++"
     each = {part.target: wheel_platform(part.files[part.library], compiler) for part in parts}
     for target, platform in each.items():

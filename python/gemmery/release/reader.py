@@ -23,7 +23,7 @@ _Read = Callable[[str], bytes]
 
 @dataclass(frozen=True)
 class Release:
-    """One arch's."""
+    """The release for one arch."""
 
     source: Path
     name: str
@@ -40,7 +40,7 @@ class Release:
 
 
 def read_releases(source: Path) -> list[Release]:
-    """Several, if it was merged before."""
+    """Read a release, or each part of a merged one."""
     try:
         read = _reader(source)
         manifest = json.loads(read(MANIFEST))
@@ -109,7 +109,7 @@ def _release(
             raise InputError(f"{folder}{name} is damaged; it does not match the manifest")
     arch, library = arch_named(manifest["arch"], manifest["isa"] or ""), files[manifest["library"]]
     key = "isa" if arch.isa else "arch"
-    if f'"{key}": "{arch.isa or arch.name}"'.encode() not in library:  # among its kernels' traits
+    if f'"{key}": "{arch.isa or arch.name}"'.encode() not in library:  # in the kernels' traits JSON
         raise InputError(f"its library is not for {arch.isa or arch.name}, as its manifest says")
     name, version = identity or (str(manifest["name"]), str(manifest["version"]))
     machine, kernels = read_library(library).machine, tuple(manifest["kernels"])

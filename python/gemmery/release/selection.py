@@ -1,4 +1,4 @@
-"""Picks, from stored results, the kernels that earn a place in a release."""
+"""Picks the kernels that go into a release, from stored results."""
 
 import functools
 import math
@@ -18,10 +18,10 @@ from gemmery.results.measurement import FAILURES, Status
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.expansion import Kernel
 from gemmery.sweep.problems import read_problems
+from gemmery.sweep.routes import Kind
 
-Kind = tuple[str, str, str]  # an operation's name, a dtype and a layout
-CandidateKey = tuple[str, str]  # a candidate, by its kernel's name and its run-time options
-# Finalists this close are equals. Keeping both gives dispatch more tiles to fit unseen shapes with.
+CandidateKey = tuple[str, str]  # a kernel's name and its run-time options
+# Finalists this close count as tied and all ship, which gives dispatch more tiles for new shapes.
 _TIE = 1.01
 
 
@@ -33,7 +33,7 @@ class Timing:
 
     @property
     def rank(self) -> tuple[float, float]:
-        """The final round decides; the screen only where no finalist may ship."""
+        """The sort key: the final round's time, and then the screening time."""
         return self.final_ms or math.inf, self.screen_ms
 
 
@@ -42,14 +42,14 @@ Timings = dict[Case, dict[CandidateKey, Timing]]
 
 @dataclass(frozen=True)
 class Table:
-    """What dispatch knows about one operation, dtype and layout."""
+    """The dispatch table for one operation, dtype and layout."""
 
     operation: Operation
     dtype: str
     layout: str
     candidates: list[CandidateKey]
     timings: Timings
-    # For each kernel of a user's. They cover its timed problems, until its trials widen them.
+    # The sizes that each user's kernel may get: those it was timed on, until trials widen them.
     limits: dict[str, Limits] = field(default_factory=dict)
 
     def winner(self, case: Case) -> CandidateKey:
@@ -63,7 +63,7 @@ def fastest(timings: Mapping[CandidateKey, Timing]) -> CandidateKey:
 def select_tables(
     rows: Sequence[Row],
     libraries: Mapping[str, Built],
-    wrong: Mapping[str, str],  # the problem on which each such library was wrong
+    wrong: Mapping[str, str],  # from a library's hash to a problem that it got wrong
     atomics: bool,
     note: Callable[[str], None],
     batch_invariant: bool = False,
@@ -79,9 +79,10 @@ def select_tables(
             continue
         if atomics or kernel.family.is_repeatable(row["options"]):
             timing = _timing(row)
-            its = timings[kernel.kind][case_of(first_of[kernel.kind], row["sizes"])]
-            if candidate not in its or timing.rank < its[candidate].rank:  # it has a pinned twin
-                its[candidate] = timing
+            known = timings[kernel.kind][case_of(first_of[kernel.kind], row["sizes"])]
+            # A problem that is listed both with and without pinned options is timed twice.
+            if candidate not in known or timing.rank < known[candidate].rank:
+                known[candidate] = timing
     if batch_invariant:
         timings = _with_one_summation_order(timings, libraries)
     return [
@@ -93,9 +94,9 @@ def select_tables(
 def _with_one_summation_order(
     timings: Mapping[Kind, Timings], libraries: Mapping[str, Built]
 ) -> dict[Kind, Timings]:
-    """Keeps the candidates of one order of summation, for each operation and dtype.
+    """Keep the candidates of one summation order, for each operation and dtype.
 
-    The layouts choose together, since a matrix of one row fits the tables of either order.
+    All layouts get the same order, since a matrix of one row may be dispatched as either layout.
     """
 
     @functools.cache
@@ -103,19 +104,20 @@ def _with_one_summation_order(
         kernel = libraries[candidate[0]].kernel
         return kernel.family.summation_of(kernel.point, candidate[1])
 
-    def only(order: str, its: Timings) -> Timings:
+    def only(order: str, by_case: Timings) -> Timings:
         kept = (
-            (case, {c: t for c, t in its[case].items() if order_of(c) == order}) for case in its
+            (case, {c: t for c, t in own.items() if order_of(c) == order})
+            for case, own in by_case.items()
         )
         return {case: own for case, own in kept if own}
 
     def rank(order: str, rivals: Timings) -> tuple[int, float, str]:
-        """First by the problems that it has run, and then by its geometric mean time."""
+        """Prefer the order that covers most problems, and then the lowest geometric mean time."""
         times = [min(t.screen_ms for t in own.values()) for own in only(order, rivals).values()]
         return -len(times), sum(map(math.log, times)), order
 
     chosen = dict(timings)
-    for group in sorted({kind[:2] for kind, its in timings.items() if its}):
+    for group in sorted({kind[:2] for kind in timings if timings[kind]}):
         kinds = [kind for kind in timings if kind[:2] == group]
         rivals = {case: own for kind in kinds for case, own in timings[kind].items()}
         if not (orders := {o for own in rivals.values() for c in own if (o := order_of(c))}):
@@ -134,7 +136,7 @@ def _excluded_kernels(
     wrong: Mapping[str, str],
     note: Callable[[str], None],
 ) -> dict[str, str]:
-    """Each with the reason. Stored results may predate another command's finding."""
+    """Map each kernel that must not ship to the reason, which may be newer than its results."""
     excluded: dict[str, str] = {}
     for row in rows:
         if row["status"] in FAILURES:
@@ -188,7 +190,7 @@ def _table(
     excluded: Mapping[str, str],
 ) -> Table:
     operation, kind = any_kernel.operation, any_kernel.kind
-    measured = {candidate for its in timings.values() for candidate in its}
+    measured = {candidate for own in timings.values() for candidate in own}
     general = {name for name, _ in measured if libraries[name].kernel.is_general}
     needs_general = operation.needs_general_kernel(any_kernel.dtype)
     if not general and (not measured or needs_general):
@@ -200,9 +202,9 @@ def _table(
             f"nothing to package for {' '.join(kind)}: a release needs a verified, unchanged "
             f"kernel{' that takes any shape' * needs_general}, and {cause}"
         )
-    names = {fastest(its)[0] for its in timings.values()}
-    for its in timings.values():
-        finals = [(timing.final_ms, name) for (name, _), timing in its.items() if timing.final_ms]
+    names = {fastest(own)[0] for own in timings.values()}
+    for own in timings.values():
+        finals = [(timing.final_ms, name) for (name, _), timing in own.items() if timing.final_ms]
         names |= {name for ms, name in finals if ms <= min(finals)[0] * _TIE}
     widest = general or _least_restricted(
         [libraries[name].kernel for name in {n for n, _ in measured}]
@@ -213,7 +215,7 @@ def _table(
         names.add(fastest({c: timing for c, timing in largest.items() if c[0] in widest})[0])
     candidates = {candidate for candidate in measured if candidate[0] in names}
     if general:
-        candidates.add((min(names & general), ""))  # with no options it declines nothing
+        candidates.add((min(names & general), ""))  # with default options it takes any shape
     kept = {
         case: {c: timing for c, timing in sorted(timings[case].items()) if c in candidates}
         for case in sorted(timings)

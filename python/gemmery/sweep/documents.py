@@ -1,4 +1,4 @@
-"""Reads YAML and JSON into values that know where they came from."""
+"""Reads YAML and JSON into values that carry their file and key, for error messages."""
 
 import json
 import re
@@ -14,13 +14,13 @@ import yaml
 from gemmery.errors import InputError, unknown
 
 MOST_BYTES = 16 << 20
-MOST_ALIASED_VALUES = 500_000  # each costs far more memory and time than its few bytes suggest
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that editors and Excel save
+MOST_ALIASED_VALUES = 500_000  # an alias is a few bytes, but its expansion is slow and large
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # as Notepad and Excel save text
 
 
 @dataclass(frozen=True)
 class Entry:
-    """Text, a list or a mapping. Scalars stay text, so `010` and `no` mean what they say."""
+    """A string, list or mapping from a file. Scalars stay strings, so `no` is not False."""
 
     value: Any
     source: str
@@ -35,7 +35,7 @@ class Entry:
         return self.value.strip()
 
     def items(self) -> list["Entry"]:
-        """A list's items; anything else is a list of one."""
+        """Return a list's items. Any other value counts as a list of one."""
         if not isinstance(self.value, list):
             return [self]
         return [Entry(v, self.source, f"{self.path}[{i}]") for i, v in enumerate(self.value)]
@@ -43,7 +43,7 @@ class Entry:
     def fields(
         self, allowed: Iterable[str] | None = None, keep_case: bool = False
     ) -> dict[str, "Entry"]:
-        """A mapping's entries. Keys are read in any letter case, unless they are to keep theirs."""
+        """Return a mapping's entries, with keys in lower case unless `keep_case` is set."""
         if not isinstance(self.value, dict):
             raise self.error("expected a mapping of keys to values")
         names = None if allowed is None else list(allowed)
@@ -58,7 +58,7 @@ class Entry:
         return fields
 
     def whole_number(self) -> int:
-        """Also as spreadsheets write one: 4096.0, 4096,0 or 4 096."""
+        """Parse an integer, also in a spreadsheet's forms: 4096.0, 4096,0 or 4 096."""
         text = self.text()
         if re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+([.,]\d*)?", text):
             raise self.error(
@@ -90,8 +90,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}") from None
     if len(content) > MOST_BYTES:
         raise InputError(f"{path}: it is larger than the limit of {MOST_BYTES >> 20} MB")
-    # Shapes are too little like prose to guess a language from. With a sample of one byte, the
-    # library takes the first of these encodings that fits the whole file.
+    # With a sample of one byte the library guesses no language, which a table of numbers would
+    # mislead. It takes the first of the encodings that decodes the whole file.
     text = charset_normalizer.from_bytes(
         content, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()

@@ -1,4 +1,4 @@
-"""Turns spaces into kernels, and counts what each rule rejects."""
+"""Expands a sweep's spaces into kernels, and counts the points that each rule rejects."""
 
 import inspect
 import itertools
@@ -25,7 +25,7 @@ MOST_OPTION_SETS = 10_000
 LONGEST_NAME = 240  # a file name has 255 bytes
 _QUIET_SECONDS = 1  # an expansion that takes longer shows its progress
 Rule = Callable[..., str | None]
-BoundRule = tuple[Rule, list[str]]  # with the names of its arguments
+BoundRule = tuple[Rule, list[str]]  # a rule and the names of its arguments
 
 
 @dataclass
@@ -33,8 +33,8 @@ class Kernel:
     name: str
     family: Family
     point: Point
-    option_sets: dict[str, Options]  # by their spelling
-    flags: tuple[str, ...] = ()  # what its family and then its sweep declare
+    option_sets: dict[str, Options]  # the run-time options to try, keyed by their text
+    flags: tuple[str, ...] = ()  # the family's compiler flags, and then the sweep's
 
     @property
     def operation(self) -> Operation:
@@ -43,18 +43,18 @@ class Kernel:
 
     @property
     def kind(self) -> tuple[str, str, str]:
-        """Kernels of one kind compete."""
+        """The operation, dtype and layout. Kernels that share these compete with each other."""
         return self.operation.name, self.dtype, self.layout
 
     @property
     def is_general(self) -> bool:
-        """Whether, with no options set, it takes all that its family can."""
+        """Whether the kernel, with default options, accepts every problem that its family can."""
         general = self.family.general
         return general is not None and self.point.items() >= general.items()
 
     @property
     def subfolder(self) -> str:
-        """Keeps apart the kernels whose names leave out a parameter in which they differ."""
+        """A folder name that separates kernels which differ only in an unnamed parameter."""
         unnamed = (p for p in self.family.parameters if not p.in_name)
         return "-".join(
             f"{p.name}_{self.point[p.name]}" for p in unnamed if self.point[p.name] != p.default
@@ -62,7 +62,7 @@ class Kernel:
 
     @property
     def parameters(self) -> dict[str, object]:
-        """The family's own, without the operation, the dtype and the layout."""
+        """The family's parameters, without the operation, the dtype and the layout."""
         return {p.name: self.point[p.name] for p in self.family.parameters}
 
     @property
@@ -74,16 +74,16 @@ class Kernel:
         return str(self.point["layout"])
 
     def spellings(self, pins: Mapping[str, int] | None = None) -> list[str]:
-        """Its distinct run-time options. A family that lacks a pinned option gets it only where its
-        value matters, and then declines the problem.
+        """List the distinct run-time option strings, with the options in `pins` fixed.
+
+        A pinned option that the family lacks is added only if its value is not the default. The
+        kernel then declines the problem.
         """
         if not pins:
             return sorted(self.option_sets)
-        own, neutral = (
-            [option.name for option in self.family.options],
-            self.operation.signature.pins,
-        )
-        pinned = {name: x for name, x in pins.items() if name in own or x != neutral[name]}
+        own = [option.name for option in self.family.options]
+        defaults = self.operation.signature.pins
+        pinned = {name: x for name, x in pins.items() if name in own or x != defaults[name]}
         return sorted(
             {self.family.spell_options({**o, **pinned}) for o in self.option_sets.values()}
         )
@@ -108,7 +108,7 @@ class Expansion:
 
 
 class _PointCounter:
-    """Counts the points that have been accepted or rejected."""
+    """Counts the points that have been checked, and shows progress if that takes long."""
 
     def __init__(self, total: int, progress: Progress | None) -> None:
         self._done, self._total, self._progress = 0, total, progress
@@ -128,7 +128,7 @@ def expand(
     most: int | None = None,
     progress: Progress | None = None,
 ) -> Expansion:
-    """The kernels whose names match one of the comma-separated globs in `only`, up to `most`."""
+    """List up to `most` valid kernels whose names match a comma-separated glob in `only`."""
     source = ", ".join(str(sweep.path) for sweep in sweeps)
     counter = _PointCounter(_checked_size(sweeps, source), progress)
     expansion = Expansion()
@@ -163,7 +163,7 @@ def expand(
 
 
 def require_same_kernel(known: Kernel, other: Kernel, source: str) -> None:
-    """Two kernels of one name would share their files."""
+    """Refuse two different kernels of one name, since they would share their files."""
     if known.family is not other.family or known.point != other.point:
         differing = [key for key in other.point if other.point[key] != known.point.get(key)]
         raise InputError(
@@ -178,7 +178,7 @@ def require_same_kernel(known: Kernel, other: Kernel, source: str) -> None:
 
 
 def add_general_kernels(expansion: Expansion) -> list[str]:
-    """Gives each kind that lacks one a general twin of its first kernel. Returns their names."""
+    """Add a kernel that takes any shape to each kind that lacks one, and return the new names."""
     served = {kernel.kind for kernel in expansion.kernels.values() if kernel.is_general}
     added = []
     for kernel in list(expansion.kernels.values()):
@@ -191,7 +191,7 @@ def add_general_kernels(expansion: Expansion) -> list[str]:
 
 
 def _checked_size(sweeps: Sequence[Sweep], source: str) -> int:
-    """The number of points, before the rules."""
+    """Count the points before any rule applies, and refuse a sweep that is too large."""
     points = sum(
         len(sweep.operations)
         * len(sweep.dtypes)
@@ -246,7 +246,7 @@ def arguments_of(rule: Rule, family: Family, names: Sequence[str]) -> list[str]:
 
 
 def rules_by_depth(space: Space, names: Sequence[str]) -> list[list[BoundRule]]:
-    """For each name, the rules that can be asked once it and those before it have values."""
+    """List, for each name, the rules that need only that name and earlier ones."""
     family = space.family
     rules_at: list[list[BoundRule]] = [[] for _ in names]
     for rule in (*rules_of(family), *space.rules):
@@ -258,7 +258,7 @@ def rules_by_depth(space: Space, names: Sequence[str]) -> list[list[BoundRule]]:
 def first_rejection(
     family: Family, rules: Iterable[BoundRule], bound: Point, rejections: dict[str, Rejection]
 ) -> Rejection | None:
-    """The entry in `rejections` of the first rule that objects to these values."""
+    """Find the first rule that rejects these values, and return its entry in `rejections`."""
     for rule, needs in rules:
         if reason := rule(**{name: bound[name] for name in needs}):
             key = f"{family.name}.{rule.__name__}"
@@ -274,7 +274,7 @@ def first_rejection(
 def _legal_points(
     sweep: Sweep, space: Space, arch: Arch, rejections: dict[str, Rejection], counter: _PointCounter
 ) -> Iterator[Point]:
-    """Depth first, in the family's order of parameters and the file's order of values."""
+    """Yield the points that pass every rule. A rejection prunes all the points below it."""
     family = space.family
     axes: dict[str, Sequence[Any]] = {
         "arch": (arch,),

@@ -1,4 +1,4 @@
-"""A sweep file's expressions, which may name words as well as numbers."""
+"""Parses a sweep file's expressions, which may compare words such as `fp16` as well as numbers."""
 
 import ast
 import functools
@@ -23,7 +23,7 @@ _TRUTHS = {"true": 1, "false": 0}
 
 
 def _literal(word: str) -> int | Fraction | None:
-    """The value of a number as C writes it, such as 0.5f, 1e-3, 4u or 0x10."""
+    """Parse a number as C writes it, such as 0.5f, 1e-3, 4u or 0x10."""
     if whole := re.fullmatch(r"([+-]?(?:0x[\da-f]+|0b[01]+|\d+))[ul]{0,3}", word.lower()):
         with suppress(ValueError):
             return int(whole[1], 8 if re.fullmatch(r"[+-]?0\d+", whole[1]) else 0)
@@ -33,13 +33,13 @@ def _literal(word: str) -> int | Fraction | None:
 
 
 def number_for(value: object) -> Any:
-    """Any other word stands for a number far from all others, so that it equals only itself."""
+    """Convert a value to a number. A word gets a large hash, so that it equals only itself."""
     number = int(value) if isinstance(value, int) else _literal(str(value))
     return 2**60 + zlib.crc32(str(value).encode()) if number is None else number
 
 
 def _spelled(number: int | Fraction) -> str:
-    """A fraction becomes a name, since the expressions of the runtime have only whole numbers."""
+    """Write a number for the evaluator. That has only integers, so a fraction becomes a name."""
     if number.denominator == 1:
         return f"({number})" if number < 0 else str(number)
     name = f"_fraction_{abs(number.numerator)}_{number.denominator}"
@@ -53,7 +53,7 @@ def _fractions_in(text: str) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Expression:
     entry: Entry
-    text: str  # with each name as its owner spells it, and each word as its number
+    text: str  # with names as they are declared, and words replaced by their numbers
     names: frozenset[str]
     has_words: bool = False
 
@@ -69,13 +69,13 @@ class Expression:
         return _fractions_in(self.text)
 
     def in_cpp(self, constants: Mapping[str, object]) -> str:
-        """The other names are left for C++ variables. All of it is in 64 bits."""
+        """Translate to 64-bit C++. Names that are not in `constants` become C++ variables."""
         known = {name: number_for(constants[name]) for name in self.names if name in constants}
         text = ast.unparse(self._folded(ast.parse(self.text, mode="eval").body, known))
         return re.sub(r"(?<![\w:])\d+\b", r"int64_t(\g<0>)", as_cpp(text))
 
     def _folded(self, node: ast.expr, known: Mapping[str, Any]) -> ast.expr:
-        """Works out each part that names no size, since C++ must be left only whole numbers."""
+        """Fold the constant subexpressions, so that no fraction reaches C++."""
         text = ast.unparse(node)
         if names_in(text) <= known.keys() | self._fractions.keys():
             if (value := evaluate(text, {**known, **self._fractions})).denominator != 1:
@@ -93,12 +93,12 @@ class Expression:
 
 
 class Vocabulary:
-    """The names and the words that an expression may use. An exact spelling comes first."""
+    """The names and words that an expression may use, in any letter case. An exact match wins."""
 
     def __init__(
         self, names: Mapping[str, str] | Iterable[str], words: Collection[str] = ()
     ) -> None:
-        """Where `names` is a mapping, it gives what each name is called in a point."""
+        """`names` may map each name that the user writes to its key in a point."""
         self._names = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
         self._words = words
 
@@ -124,7 +124,7 @@ class Vocabulary:
         if any(isinstance(_literal(word), Fraction) for word in self._words):
             written = _REAL_LITERAL.sub(lambda real: _spelled(number_for(real[0])), written)
         try:
-            # First as it was written, so that a message quotes the user's own text.
+            # Check the syntax before rewriting, so that an error quotes the user's own text.
             names_in(re.sub(r"""'[^']*'|"[^"]*\"""", "word", written))
             text = _NAME.sub(replace, written)
             names = frozenset(names_in(text) - _fractions_in(text).keys())

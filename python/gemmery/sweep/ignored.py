@@ -1,4 +1,4 @@
-"""The one line that names what a file holds and Gemmery does not use."""
+"""Builds the note that lists a file's unused columns or keys."""
 
 import difflib
 import re
@@ -12,14 +12,14 @@ class IgnoredKeys:
         self._described: dict[str, str] = {}
 
     def add(self, key: str, known: Iterable[str], resemblances: Mapping[str, str] = {}) -> None:
-        """`key` may be a path with dots, of which the last part is compared."""
+        """Note an unknown key. Of a dotted path, the last part is compared with `known`."""
         if key not in self._described:
             word = key.rpartition(".")[2].strip().lower()
             like = resemblances.get(word) or _nearest(word, list(known))
             self._described[key] = f"{key!r:.60}" + (f" (resembles {like})" if like else "")
 
     def add_value(self, key: str, value: str) -> None:
-        """For a known key whose value means nothing here."""
+        """Note a known key whose value cannot be used."""
         self._described.setdefault(key, f"{key!r:.60} where it is {value!r:.40}")
 
     def __bool__(self) -> bool:
@@ -30,7 +30,7 @@ class IgnoredKeys:
 
 
 def _nearest(word: str, known: list[str]) -> str | None:
-    """The known key that it misspells, or that is one of its words, as batch is in batch_size."""
+    """Find the known key that `word` misspells or contains, as batch_size contains batch."""
     by_spelling = {key.lower(): key for key in known}
     parts = re.findall(r"[^\W_]+", word[:100])
     long_parts = [part for part in parts if len(part) > 3]

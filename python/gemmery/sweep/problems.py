@@ -1,6 +1,6 @@
-"""Problem lists: CSV, JSON, YAML, another tool's log, or sizes inline.
+"""Reads problem lists from CSV, JSON, YAML, another tool's log, or inline sizes.
 
-The operation's signature names the sizes, and knows the other tools.
+The operation's signature names the sizes and parses the other tools' logs.
 """
 
 import io
@@ -19,7 +19,7 @@ from gemmery.sweep.records import LABELS, Demand, RecordReader
 from gemmery.sweep.tables import Columns, cells_of, find_header, read_table
 
 MOST_PROBLEMS = 10_000
-MOST_MEMBERS = 65_536  # of a batch, or groups
+MOST_MEMBERS = 65_536  # the largest batch, and the most groups
 _LARGEST_SIZE = 2**31 - 1
 _INLINE = re.compile(r"\s*-?[\d.]+\s*([xX×@,;][-+@\d.,;\sxX×]*(:\w+\b[-+@\d.,;\sxX×]*)*)?")  # noqa: RUF001
 
@@ -44,9 +44,9 @@ class Problem:
 def read_problems(
     entry: Entry, folder: Path, signature: Signature, note: Callable[[str], None] = lambda _: None
 ) -> tuple[Problem, ...]:
-    """From a list, inline sizes, or the name of a file, relative to `folder`.
+    """Read problems from a list, from inline sizes, or from a file relative to `folder`.
 
-    `note` is told what was ignored, and what was read in a way that could surprise.
+    `note` is called with a line about anything that was ignored or could be misread.
     """
     records = RecordReader(signature)
     if not isinstance(entry.value, str) or _is_inline(entry.value, folder):
@@ -68,7 +68,7 @@ def read_problems(
 
 
 def _list_in(document: Entry, records: RecordReader) -> Entry:
-    """The list is the whole document, or is under `problems`."""
+    """Find the list of problems, which is the whole document or its key `problems`."""
     if not isinstance(document.value, dict) or "problems" not in (fields := document.fields()):
         return document
     for key in fields:
@@ -78,12 +78,12 @@ def _list_in(document: Entry, records: RecordReader) -> Entry:
 
 
 def _is_inline(text: str, folder: Path) -> bool:
-    """A single number is the size of an operation that has only one, unless it names a file."""
+    """Whether the text is sizes rather than a file's name. An existing file `123` is a file."""
     return bool(_INLINE.fullmatch(text)) and not (text.isdecimal() and (folder / text).is_file())
 
 
 def _collect(origin: Entry, problems: Iterable[Problem]) -> tuple[Problem, ...]:
-    """Equal problems become the first of them, with the sum of their counts."""
+    """Merge equal problems into the first of them, and add up their counts."""
     distinct: Counter[Problem] = Counter()
     for problem in problems:
         distinct[problem] += problem.count
@@ -124,7 +124,7 @@ def _listed(entry: Entry, signature: Signature, records: RecordReader) -> Iterat
 
 
 def _inline(entry: Entry, signature: Signature) -> Problem:
-    """The sizes, joined by x; with @COUNT, a batch; several joined by +, groups."""
+    """Parse sizes joined by x. `@COUNT` makes a batch, and `+` joins the groups of one problem."""
 
     def part(text: object) -> Entry:
         return Entry(text, entry.source, entry.path)
@@ -145,7 +145,7 @@ def _inline(entry: Entry, signature: Signature) -> Problem:
 
 
 def _grouped(entry: Entry, signature: Signature) -> Problem:
-    """A group may have no rows, which are the first size."""
+    """Read a grouped problem. A group's first size is its number of rows, which may be 0."""
     groups = []
     for group in entry.items():
         if len(group.items()) != len(signature.sizes):
@@ -168,7 +168,7 @@ def _problem(
     def count(key: str, default: int, most: int) -> int:
         if key not in given:
             return default
-        # A row that no kernel can serve is only named, so its sizes need not be valid.
+        # A row that no kernel can serve is only reported, so its sizes need not be valid.
         return given[key].whole_number() if demand.obstacle else given[key].positive_number(most)
 
     if "groups" in given:
@@ -192,7 +192,7 @@ def _problem(
 def _rows(
     path: Path, signature: Signature, records: RecordReader
 ) -> Iterable[tuple[Entry, Mapping[str, Entry]]]:
-    """Those of another tool's log, if the operation recognises one, or else of a table."""
+    """Read rows from a known tool's log, or else from a table."""
     lines = io.StringIO(read_text(path), newline=None).readlines()
     source, needed = str(path), _needed(signature)
     columns = Columns(records.known_as, [size.lower() for size in needed], records.columns)

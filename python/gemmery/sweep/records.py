@@ -1,4 +1,4 @@
-"""Sorts the keys of a problem's record into those that Gemmery knows and those that it ignores."""
+"""Interprets the keys of one problem's row or mapping, and notes those that are ignored."""
 
 import functools
 import re
@@ -18,24 +18,24 @@ _RESEMBLANCES = dict.fromkeys(("type", "datatype", "data_type", "precision", "pr
 
 @dataclass(frozen=True)
 class Demand:
-    """What a problem asks of the kernels that it goes to. By default it asks nothing."""
+    """The dtype, layout and features that a problem requires of a kernel. Empty means any."""
 
     dtype: str = ""
     layout: str = ""
-    needs: tuple[tuple[str, str], ...] = ()  # in the operation's own words
-    obstacle: str = ""  # why no kernel can serve it
+    needs: tuple[tuple[str, str], ...] = ()  # features such as a bias, as the operation names them
+    obstacle: str = ""  # why no kernel can serve the problem, if none can
     source: str = field(default="", compare=False)
-    place: str = field(default="", compare=False)  # in the source, such as a line
+    place: str = field(default="", compare=False)  # where in the source, such as "line 3"
 
 
 class RecordReader:
-    """Reads the records of one file, and remembers what its user should be told about them."""
+    """Reads the records of one file, and collects the notes to show about them."""
 
     def __init__(self, signature: Signature) -> None:
         self._formats = signature.formats
         sizes = [size.lower() for size in signature.sizes]
         self.columns = [*sizes, *LABELS, *signature.pins, "batch_count"]
-        # One of the operation's own sizes may be called batch or count, and is then only that.
+        # If the operation has a size called batch or count, that key means only the size.
         self._kind_keys = [key for key in _KIND_KEYS if key not in sizes]
         self._known = [
             *signature.sizes,
@@ -49,7 +49,7 @@ class RecordReader:
         self.known_as = functools.lru_cache(self._known_as)
 
     def _known_as(self, heading: str) -> str:
-        """A known column of two words may have any one character between them, or none."""
+        """Match a heading to a known column. `Batch Count` and `batchcount` are batch_count."""
         name = heading.strip().lower()
         known = (each for each in self.columns if re.fullmatch(each.replace("_", ".?"), name))
         return next(known, name)
@@ -59,7 +59,7 @@ class RecordReader:
         return self._formats.spelling(key) if " " in key else key
 
     def ignore_outside(self, key: str) -> None:
-        """For a key beside the list of problems, where none applies to them."""
+        """Note a key that stands beside the list of problems, where it has no effect."""
         inside = {known.lower(): f"a problem's own {known}" for known in self._known}
         self._ignored.add(key, self._known, self._resemblances | inside)
 
@@ -67,7 +67,7 @@ class RecordReader:
         return [f"{source}: {each}." for each in (self._ignored, *self._remarks) if each]
 
     def read(self, origin: Entry, cells: Mapping[str, Entry]) -> tuple[dict[str, Entry], Demand]:
-        """The cells that are not empty, by their names among `columns`, `groups` and `count`."""
+        """Return the filled cells under their standard names, and what the problem requires."""
         filled = {key: c for key, c in cells.items() if not isinstance(c.value, str) or c.text()}
         record = {self._key(k): c.text() for k, c in filled.items() if isinstance(c.value, str)}
         try:
@@ -110,7 +110,7 @@ class RecordReader:
         )  # fmt: skip
 
     def _take_count(self, count: Entry, given: dict[str, Entry]) -> None:
-        """It only weighs the problem, so a value that is no count is only named."""
+        """Accept a positive count. It is only a weight, so another value is noted and ignored."""
         try:
             count.positive_number()
             given["count"] = count
@@ -118,19 +118,19 @@ class RecordReader:
             self._ignored.add_value("count", count.text())
 
     def _take_batch(self, batch: Entry, given: dict[str, Entry]) -> None:
-        """Files have used the word for labels too, so a value that is no count is only named."""
+        """Accept a batch count. Some files put labels under `batch`, and those are ignored."""
         try:
             count = batch.positive_number()
         except InputError:
             if re.fullmatch(r"[1-9][\d.,]*([eE]\+?\d+)?", batch.text()):
-                raise  # It is a number that could be misread.
+                raise  # An ambiguous number, such as 1,024, is an error and not a label.
             count = 0
         if not count or given.setdefault("batch_count", batch).whole_number() != count:
             self._ignored.add_value("batch", batch.text())
 
 
 def _kind_value(key: str, text: str) -> str:
-    """A dtype or a layout by our name, or nothing if the text is not one."""
+    """Convert a dtype or a layout to Gemmery's name for it, or to "" if it is unknown."""
     if key == "dtype":
         return dtype_called(text) or ""
     return text.lower() if re.fullmatch("[rc]{1,4}", text, re.I) else ""

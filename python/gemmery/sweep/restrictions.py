@@ -1,4 +1,4 @@
-"""A sweep's `restrictions`, as rules of its spaces."""
+"""Turns a sweep's `restrictions` into rules of its spaces."""
 
 import inspect
 import itertools
@@ -13,16 +13,16 @@ from gemmery.sweep.documents import Entry
 from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.spaces import Space
 
-_MOST_SETTINGS = 10_000  # of the run-time options that one restriction names
+_MOST_SETTINGS = 10_000  # combinations of the run-time options that one restriction names
 
 
 def listed(entry: Entry | None) -> list[Entry]:
-    """A key that is absent or empty lists nothing."""
+    """Return a key's items, or none if the key is absent or empty."""
     return entry.items() if entry and entry.value != "" else []
 
 
 def restricted(spaces: Sequence[Space], entry: Entry | None, families: Families) -> list[Space]:
-    """Each restriction holds in the spaces whose family has all that it names."""
+    """Apply each restriction to the spaces whose family has every name that it uses."""
     for item in listed(entry):
         result: list[Space] = []
         mistakes: list[InputError] = []
@@ -41,7 +41,7 @@ def restricted(spaces: Sequence[Space], entry: Entry | None, families: Families)
 
 
 def _variant_names(space: Space) -> set[str]:
-    """A family's own parameter comes before a variant's key of the same name."""
+    """List the variant's keys, except those that a parameter of the family shadows."""
     own = {each.name for each in (*space.family.parameters, *space.family.options)}
     return set(space.family.operation.variant_values) - own
 
@@ -57,7 +57,10 @@ def _vocabulary(space: Space, families: Families) -> Vocabulary:
 
 
 def restrict(space: Space, expression: Expression) -> Iterator[Space]:
-    """Rules never see run-time options, so each setting of those named gets a space of its own."""
+    """Add a restriction to a space.
+
+    Rules cannot see run-time options, so the space is split by the options that it names.
+    """
     options = [each for each in space.family.options if each.name in expression.names]
     if space.size(options) > _MOST_SETTINGS:
         raise expression.entry.error(f"it names options with over {_MOST_SETTINGS:,} settings")
@@ -73,7 +76,7 @@ def restrict(space: Space, expression: Expression) -> Iterator[Space]:
 def _rule(
     space: Space, expression: Expression, setting: Mapping[str, Value]
 ) -> Callable[..., str | None]:
-    # A word such as `auto` counts as the number that it stands for, which takes the whole point.
+    # A value such as `auto` must be resolved to its number first, which needs the whole point.
     resolves = not expression.has_words and any(
         each.name in expression.names and each.words and _has_word(space.values[each.name])
         for each in space.family.parameters

@@ -1,4 +1,4 @@
-"""Sends each problem to the kinds of kernel that serve it, and names those that none serves."""
+"""Assigns each problem to the kinds of kernel that can run it, and explains those left over."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -13,7 +13,7 @@ from gemmery.sweep.records import Demand
 from gemmery.sweep.sweeps import Sweep
 
 Kind = tuple[str, str, str]  # an operation's name, a dtype and a layout
-_MOST_NAMED = 20  # for each reason
+_MOST_NAMED = 20  # the problems that a message lists for each reason
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Route:
 
     @property
     def identity(self) -> tuple[Problem, tuple[str, ...]]:
-        """What tells it from the kind's other problems."""
+        """The key that distinguishes this problem from the others of its kind."""
         return replace(self.problem, demand=Demand()), self.case.fusion
 
 
@@ -36,7 +36,7 @@ class Route:
 class Routing:
     routes: list[Route]  # by sweep, then by kind, then in the problems' order
     served: list[Problem]  # in the order of the files
-    unserved: dict[Problem, tuple[str, str]]  # each one's sizes, and why the nearest kind declines
+    unserved: dict[Problem, tuple[str, str]]  # the sizes, and why the closest kind declines them
 
     def explain_unserved(self, name_all: bool = False) -> str:
         by_reason = defaultdict(list)
@@ -58,7 +58,7 @@ class Routing:
 
 
 def route(sweeps: Sequence[Sweep], selected: Collection[Kind]) -> Routing:
-    """A sweep that has no kernel among the selected kinds takes its problems with it."""
+    """Match problems to kinds. The problems of a sweep with no selected kind are dropped."""
     routes: list[Route] = []
     nearest: dict[Problem, tuple[tuple[int, ...], str, str]] = {}
     for sweep in sweeps:

@@ -1,4 +1,4 @@
-"""A space: one family, and the values of each of its parameters."""
+"""Reads a search space: one family, and the values to try for each of its parameters."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ class Space:
     family: Family
     archs: tuple[str, ...]  # names or kinds; none means wherever the family runs
     values: dict[str, Sequence[Value]]  # of the parameters and the options
-    rules: tuple[Callable[..., str | None], ...] = ()  # its own, besides its family's
+    rules: tuple[Callable[..., str | None], ...] = ()  # the sweep's restrictions
 
     def applies_to(self, arch: Arch) -> bool:
         wanted = not self.archs or arch.name in self.archs or arch.kind in self.archs
@@ -89,7 +89,7 @@ def read_values_with(
     read_bound: Callable[[Entry], int],
     checks_range: bool = False,
 ) -> Sequence[Value]:
-    """A value, a list, {values} or {min, max, step}; the last two may have `exclude`."""
+    """Read a value, a list, {values} or {min, max, step}. The last two may have `exclude`."""
     fields = {"values": entry}
     if isinstance(entry.value, dict):
         fields = entry.fields(("values", "min", "max", "step", "exclude"))

@@ -1,4 +1,4 @@
-"""Sweep files."""
+"""Finds and reads sweep files."""
 
 import importlib.util
 from collections.abc import Mapping, Sequence
@@ -36,15 +36,15 @@ class Sweep:
     """A sweep file, as it applies to one arch."""
 
     path: Path
-    operations: tuple[Operation, ...]  # the variants of one
+    operations: tuple[Operation, ...]  # the variants of one operation
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...]
     spaces: tuple[Space, ...]
     problems: tuple[Problem, ...]
     release_name: str
     release_version: str
-    flags: tuple[str, ...] = ()  # its include folders, flags and libraries, with absolute paths
-    notes: tuple[str, ...] = ()  # on what its files hold that was ignored
+    flags: tuple[str, ...] = ()  # include folders, flags and libraries, with absolute paths
+    notes: tuple[str, ...] = ()  # messages about ignored keys and columns
     start_from: Path | None = None  # another sweep, whose candidates a search tries first
 
 
@@ -64,7 +64,7 @@ def find_sweep(name: str, folders: Sequence[Path]) -> Path:
 
 
 def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[str, str]) -> Sweep:
-    """`overrides` holds the command line's dtype, layout, problems and release settings."""
+    """Read a sweep for one arch. `overrides` holds the keys that the command line sets."""
     notes: list[str] = []
     fields = _fields(path, (), notes)
     for key, text in overrides.items():
@@ -127,7 +127,7 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
 
 
 def _file(entry: Entry) -> Path:
-    """Relative to the file that names it, or else one of the shipped sweeps."""
+    """Find a file relative to the file that names it, or else among the shipped sweeps."""
     path = Path(entry.source).parent / entry.text()
     for candidate in (path, DATA / "configs" / entry.text()):
         if candidate.is_file():
@@ -138,7 +138,7 @@ def _file(entry: Entry) -> Path:
 def _chosen(
     path: Path, fields: Mapping[str, Entry], key: str, choices: Sequence[str], operation: Operation
 ) -> tuple[str, ...]:
-    """The dtypes or the layouts. Where the operation has only one, the key may be left out."""
+    """Read the dtypes or the layouts. The key is optional if the operation has only one."""
     if key not in fields:
         if len(choices) == 1:
             return tuple(choices)
@@ -154,9 +154,9 @@ def _chosen(
 def _fields(
     path: Path, extended_by: tuple[Path, ...], notes: list[str], has_variant: bool = False
 ) -> dict[str, Entry]:
-    """A file's keys, over those of the file that it extends.
+    """Read a file's keys, merged over those of the file that it extends.
 
-    `has_variant` says that one of the files that extend this one has the key `variant`.
+    `has_variant` says that a file which extends this one has the key `variant`.
     """
     if path.resolve() in extended_by:
         raise InputError(f"{path}: it extends itself")
@@ -184,15 +184,15 @@ def _problems_for(
         return ()
     # A file is relative to the sweep that names it. The command line's source has no folder.
     folder = Path(entry.source).parent
-    of_one = {signature.sizes[0].lower(), "groups"}  # keys of a problem, rather than archs
-    if not isinstance(entry.value, dict) or entry.fields().keys() & of_one:
+    problem_keys = {signature.sizes[0].lower(), "groups"}  # any other mapping is keyed by arch
+    if not isinstance(entry.value, dict) or entry.fields().keys() & problem_keys:
         return read_problems(entry, folder, signature, notes.append)
     chosen = for_arch(entry, arch)
     return read_problems(chosen, folder, signature, notes.append) if chosen else ()
 
 
 def _flags(key: str, entry: Entry, arch: Arch) -> tuple[str, ...]:
-    """Paths are relative to the file that holds the key, which may be an extended one."""
+    """Read compiler flags. Paths are relative to the file that holds the key."""
     chosen = for_arch(entry, arch) if isinstance(entry.value, dict) else entry
     if chosen is None:
         return ()
@@ -208,7 +208,7 @@ def _flags(key: str, entry: Entry, arch: Arch) -> tuple[str, ...]:
 
 
 def _in_package(path: str) -> str:
-    """`package:NAME/folder` lies in an installed Python package, which is not imported."""
+    """Resolve `package:NAME/folder` to a folder of an installed package, without importing it."""
     if not path.startswith("package:"):
         return path
     name, _, rest = path.removeprefix("package:").partition("/")

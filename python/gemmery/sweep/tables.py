@@ -15,11 +15,11 @@ _LINES_BEFORE_HEADER = 100
 
 @dataclass(frozen=True)
 class Columns:
-    """What a header has to name, by the names that `known_as` gives its cells."""
+    """The columns that a header must have. `known_as` maps a heading to its standard name."""
 
     known_as: Callable[[str], str]
     needed: Collection[str]
-    single: Collection[str]  # those that it may name only once
+    single: Collection[str]  # the columns that may appear only once
 
 
 class Header(NamedTuple):
@@ -31,7 +31,7 @@ class Header(NamedTuple):
 def read_table(
     source: str, lines: Sequence[str], found: Header, columns: Columns
 ) -> Iterator[tuple[Entry, dict[str, Entry]]]:
-    """Each row, and its cells by their headings as they are written."""
+    """Yield each row's position, and its cells by their headings as written."""
     first, delimiter, header = found
     try:
         names, headings = list(map(columns.known_as, header)), _distinct(header)
@@ -40,7 +40,7 @@ def read_table(
         )
         for cells in reader:
             filled = [cell for cell in cells if cell.strip()]
-            # Tables that were joined repeat their header.
+            # Concatenated tables repeat their header.
             if not filled or all(map(operator.eq, map(columns.known_as, cells), names)):
                 continue
             row = Entry("", source, f"line {first + 1 + reader.line_num}")
@@ -61,7 +61,7 @@ def cells_of(row: Entry, texts: Mapping[str, str]) -> dict[str, Entry]:
 
 
 def _distinct(header: Sequence[str]) -> list[str]:
-    """A heading that is empty or repeated gets its column's number, so that none hides another."""
+    """Add the column's number to each empty or repeated heading, to make it unique."""
     seen, headings = {""}, []
     for number, heading in enumerate(map(str.strip, header), start=1):
         headings.append(
@@ -72,7 +72,7 @@ def _distinct(header: Sequence[str]) -> list[str]:
 
 
 def find_header(source: str, lines: Sequence[str], columns: Columns) -> Header | None:
-    """The first line that names the needed columns. What splits it so is the delimiter."""
+    """Find the first line that has the needed columns, and the delimiter that splits it."""
     for index, line in enumerate(lines[:_LINES_BEFORE_HEADER]):
         for delimiter in ",;\t|":
             # A log's line can be longer than the csv module lets a cell be.

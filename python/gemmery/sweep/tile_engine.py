@@ -11,7 +11,7 @@ _TILE_KEYS = tuple(f"{part}_{side}" for part in ("tile", "warp", "warp_tile") fo
 _TRAIT_KEYS = ("pipeline", "scheduler", "epilogue", "pad_m", "pad_n", "pad_k", "persistent")
 _RANGE_KEYS = ("values", "min", "max", "step", "exclude")
 _DEFAULT_PROBLEMS = "1024x1024x1024,2048x2048x2048,4096x4096x4096"
-# For each variant's section: each of our keys, from theirs and its default.
+# For each section, a map from Gemmery's variant key to Tile Engine's key and its default.
 _VARIANTS = {
     "multi_d_config": {"op": ("elementwise_ops", "MultiDAdd"), "d_tensors": ("num_d_tensors", "2")},
     "multi_abd_config": {
@@ -25,7 +25,7 @@ _TOP_KEYS = (
     *_VARIANTS,
 )  # fmt: skip
 _OFF_BY_DEFAULT = ("structured_sparsity", "permute_n")  # Turned off, they change nothing.
-# Only the configs of its block-scaled GEMMs have these.
+# Only Tile Engine's configs for block-scaled GEMMs have these keys.
 _SCALE_KEYS = (
     "group_size_k", "group_size_n", "group_size_m", "a_preshuffle_quant", "b_preshuffle_quant",
     "preshuffle_quant",
@@ -44,7 +44,7 @@ def is_tile_engine_config(document: Entry) -> bool:
 def translate_tile_engine_config(
     document: Entry, note: Callable[[str], None], has_variant: bool
 ) -> dict[str, Entry]:
-    """The keys of a sweep file. `note` is told of the config's keys that were ignored.
+    """Convert a config to a sweep file's keys, and report the ignored keys to `note`.
 
     `has_variant` says that a sweep which extends the config states what its kernels compute.
     """
@@ -83,7 +83,7 @@ def translate_tile_engine_config(
 
 
 def _refuse_block_scales(document: Entry) -> None:
-    """Which operands have scales depends on which of Composable Kernel's programs reads it."""
+    """Refuse a block-scaled config, which does not say which operands have scales."""
     top = document.fields()
     keys = top | (top["trait_config"].fields() if "trait_config" in top else {})
     if found := [key for key in _SCALE_KEYS if key in keys]:
@@ -95,7 +95,7 @@ def _refuse_block_scales(document: Entry) -> None:
 
 
 class _Config:
-    """Hands out a config's parts, and keeps track of the keys that nothing asked for."""
+    """Gives access to a config's sections, and collects the unknown keys in them."""
 
     def __init__(self, document: Entry) -> None:
         self.ignored = IgnoredKeys()
@@ -105,7 +105,7 @@ class _Config:
         fields = entry.fields()
         for key, unused in fields.items():
             if key not in known and not (key in _OFF_BY_DEFAULT and _is_off(unused.value)):
-                # A key in the wrong section resembles itself in the right one.
+                # For a key in the wrong section, the note suggests the right one.
                 elsewhere = {name: f"trait_config.{name}" for name in _TRAIT_KEYS} | _VARIABLES
                 self.ignored.add(unused.path, known, elsewhere)
         return fields
@@ -114,7 +114,7 @@ class _Config:
         return self._known(self.top[name], known) if name in self.top else {}
 
     def values(self, entry: Entry) -> Any:
-        """There, `values` wins over a range."""
+        """Return a parameter's values. As in Tile Engine, `values` overrides a range."""
         if not isinstance(entry.value, dict):
             return entry.value
         fields = self._known(entry, _RANGE_KEYS)

@@ -1,4 +1,4 @@
-"""A sweep's `variant`: one mapping of parameters to values, or a list of them."""
+"""Reads a sweep's `variant`: one mapping of parameters to values, or a list of them."""
 
 import itertools
 import math

@@ -1,1 +1,1 @@
-"""Compilers: finding them, their identity and flags, and running them."""
+"""Finds compilers, chooses their flags, runs them, and tracks the files that they read."""

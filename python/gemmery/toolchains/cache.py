@@ -1,7 +1,7 @@
 """A folder of finished compiles, which builds share without a lock.
 
-Which files a compile reads is known only afterwards. So an entry lies at KEY/ID, where KEY stands
-for the source and the commands, and ID for the dependencies, which the entry also lists.
+The files that a compile reads are known only afterwards. So an entry lies at KEY/ID, where KEY is a
+hash of the source and the commands, and ID of the dependency list, which the entry holds.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ class Cache:
         return []
 
     def read(self, key: str, dependencies_id: str) -> CacheEntry | None:
-        """None if it is missing or damaged."""
+        """Return an entry, or None if it is missing or damaged."""
         try:
             checksum, _, body = self._path(key, dependencies_id).read_bytes().partition(b"\n")
         except OSError:

@@ -1,6 +1,6 @@
-"""The files that a compile read, and whether the same compile would read the same today.
+"""Tracks the files that a compile read, and tells whether any has changed since.
 
-A file goes by the name that the compiler knew: an absolute path, or one in its scratch folder.
+A file has the name that the compiler knew: an absolute path, or one within its scratch folder.
 """
 
 import functools
@@ -19,22 +19,22 @@ from gemmery.toolchains.cache import id_of
 
 HEADER_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _LIBRARY_PATHS = ("LIBRARY_PATH", "LD_LIBRARY_PATH")
-UNREAD = ""  # in place of a hash: the file only has to be there
-OUTSIDE = re.compile(r"^outside/\d+/files")  # how the name of a user's own folder starts
+UNREAD = ""  # replaces the hash of a file of which only the existence matters
+OUTSIDE = re.compile(r"^outside/\d+/files")  # where a user's folder is mounted
 _HAS_INCLUDE = re.compile(rb'__has_include(?:_next)?\s*\(\s*["<]([^">\n]+)')
 
 
 class FileView:
-    """Finds the real file behind a name. It lists each folder once, so it is for one moment."""
+    """Maps a compile's file names to real files. It caches listings, so it is a snapshot."""
 
     def __init__(self, mounts: Mapping[str, Sequence[Path]]) -> None:
-        """Where several folders are mounted under one name, the first that has a file gives it."""
+        """If several folders are mounted under one name, the first that has a file wins."""
         self.mounts = mounts
         self._entries: dict[str, frozenset[str]] = {}
         self._located: dict[str, str | None] = {}
 
     def normalized(self, name: str) -> str:
-        """It keeps a `..` only where that leads out of its mount."""
+        """Normalise a name, keeping any `..` that leads out of its mount."""
         mount = self._mount_of(name)
         if mount is None or name == mount:
             return posixpath.normpath(name)
@@ -72,19 +72,19 @@ class FileView:
 
 @dataclass(frozen=True)
 class FileState:
-    """One state of a file. Unlike the time of modification, that of a change cannot be set."""
+    """One version of a file. Its age comes from ctime, which, unlike mtime, cannot be set."""
 
     stamp: tuple[int, ...]
     sha256: str
-    probes: tuple[str, ...]
+    probes: tuple[str, ...]  # the names that the file tests with __has_include
     may_name_assembler_files: bool
-    changed: float  # at the latest, allowing for the file system's coarse clock
+    changed: float  # ctime, plus a margin for the file system's coarse clock
     first_seen: float
     hashed: float
     replaces_another: bool
 
     def predates(self, moment: float) -> bool:
-        """Having seen it earlier settles that too, where a file server's clock runs ahead."""
+        """Whether this version existed at `moment`, even if a file server's clock runs ahead."""
         return self.first_seen < moment or (self.changed < moment and not self.replaces_another)
 
 
@@ -117,21 +117,23 @@ def was_seen(path: str) -> bool:
 
 
 def probes_in(content: bytes) -> tuple[str, ...]:
-    """The names that it asks after with __has_include."""
+    """List the names that a source tests with __has_include."""
     return tuple(map(os.fsdecode, _HAS_INCLUDE.findall(content)))
 
 
 @dataclass(frozen=True)
 class Dependencies:
-    """`files` has a hash for each file that was read. It also has, as UNREAD, each other file that
-    an #include might have meant. So a new header that hides an old one is a change too.
+    """The inputs of one compile.
+
+    `files` has a hash for each file that was read, and UNREAD for each other file that an #include
+    could have meant. So a new header that shadows an old one counts as a change.
     """
 
     files: Mapping[str, str]
-    folders: tuple[str, ...]  # those searched, besides the ones that hold a file that was read
-    probes: tuple[str, ...]
-    also_here: tuple[str, ...] = ()  # the user's, by absolute path, which a Dask worker must match
-    loader: tuple[str, ...] = ()  # its settings, where they choose among the user's libraries
+    folders: tuple[str, ...]  # the search path, besides the folders of the files that were read
+    probes: tuple[str, ...]  # names whose existence matters, as in __has_include
+    also_here: tuple[str, ...] = ()  # the user's absolute paths, which a Dask worker must match
+    loader: tuple[str, ...] = ()  # the dynamic loader's variables, if the user links a library
 
     @functools.cached_property
     def text(self) -> bytes:
@@ -150,9 +152,9 @@ class Dependencies:
     def rescan(
         self, view: FileView, hash_of: Callable[[str], str], *, absolute: bool
     ) -> dict[str, str]:
-        """What `files` would be now, for the absolute names or for the others."""
+        """Compute `files` as it would be now, for either the absolute or the relative names."""
         read = [name for name, sha256 in self.files.items() if sha256 != UNREAD]
-        spellings = defaultdict(set)  # by their first part
+        spellings = defaultdict(set)  # possible #include names, by their first component
         for name in (*read, *self.probes):
             parts = OUTSIDE.sub("", name).split("/")
             for start, first in enumerate(parts):
@@ -167,21 +169,21 @@ class Dependencies:
         return found | {name: hash_of(name) for name in wanted if view.locate(name)}
 
     def changes(self, view: FileView, *, absolute: bool) -> list[str]:
-        """The files that were edited, added or removed since."""
+        """List the files that were edited, added or removed since the compile."""
         now = self.rescan(view, view.hash, absolute=absolute)
         before = {n: sha256 for n, sha256 in self.files.items() if n.startswith("/") == absolute}
         settings = set(loader_settings()) - set(self.loader) if absolute and self.loader else ()
         return sorted({name for name, _ in now.items() ^ before.items()}.union(settings))
 
     def changes_here(self, view: FileView) -> list[str]:
-        """Among the files that are the build's own to check, wherever the compiler runs."""
+        """List the changes to the build's own files, wherever the compiler runs."""
         read = [name for name in self.also_here if self.files[name] != UNREAD]
         differing = [n for n in read if not view.locate(n) or view.hash(n) != self.files[n]]
         return self.changes(view, absolute=False) + differing
 
 
 def system_changes(dependencies: Dependencies) -> list[str]:
-    """Among the files that a compiler on this machine reads in place."""
+    """List the changes to files that this machine's compiler reads by absolute path."""
     return dependencies.changes(FileView({}), absolute=True)
 
 
@@ -197,6 +199,6 @@ def folders_from_environment(with_libraries: bool) -> list[str]:
 
 
 def names_in_rule(rule: str) -> Iterable[str]:
-    """The prerequisites of a rule for make, as -MD writes it."""
+    """Parse the prerequisites of a make rule, as -MD writes it."""
     words = re.findall(r"(?:\\[ \t]|\S)+", rule.partition(":")[2].replace("\\\n", " "))
     return (re.sub(r"\\([ \t#:])|\$(\$)", r"\1\2", word) for word in words)

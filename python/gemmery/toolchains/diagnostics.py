@@ -1,4 +1,4 @@
-"""Finds what matters in a compiler's log."""
+"""Extracts errors, warnings and missing files from a compiler's log."""
 
 import re
 
@@ -22,7 +22,7 @@ _UPGRADE_ADVICE = (
 
 
 def errors_in(log: str) -> list[str]:
-    """The first errors, each with its source line and its notes. Failing that, the log's end."""
+    """Return the first errors with their source lines and notes, or else the end of the log."""
     lines, kept, keeping = log.strip().splitlines(), [], False
     for line in lines:
         if not _SOURCE_LINE.match(line):
@@ -37,7 +37,7 @@ def errors_in(log: str) -> list[str]:
 
 
 def warnings_in(log: str) -> list[str]:
-    """Serialised wgmma is left out, since a library's Resources hold that."""
+    """List the warnings. The one about serialised wgmma is reported through Resources instead."""
     return re.findall(r".*(?:\bwarning\b|Performance Loss(?!: wgmma)).*", log)
 
 

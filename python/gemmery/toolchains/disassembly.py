@@ -1,4 +1,4 @@
-"""A built library's machine code, by its toolchain's own disassembler."""
+"""Disassembles a built library with its toolchain's own tools."""
 
 import tempfile
 from pathlib import Path

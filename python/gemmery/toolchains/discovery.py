@@ -1,4 +1,4 @@
-"""The compiler for an arch."""
+"""Finds the toolchain for an arch."""
 
 import hashlib
 import os
@@ -31,11 +31,11 @@ def toolchain_for(arch: Arch, debug: bool = False) -> Toolchain:
 
 
 def _programs(toolchain: Toolchain) -> Iterator[str]:
-    """The assembler's and the linker's versions, and the text of any program that is a script."""
+    """Identify the assembler and linker by their versions, and wrapper scripts by their hashes."""
     programs, driver = [toolchain.compiler, toolchain.linker], toolchain.linker
     for name in ("as", "ld"):
         with suppress(BuildError, OSError):
-            # A wrapper may understand nothing but compiles, so it is not asked.
+            # A wrapper script may not support -print-prog-name.
             own = (
                 name
                 if _is_script(driver)
@@ -44,7 +44,7 @@ def _programs(toolchain: Toolchain) -> Iterator[str]:
             if found := find_program(own):
                 programs.append(found)
                 yield program_output(found, "--version").partition("\n")[0]
-    for script in filter(_is_script, dict.fromkeys(programs)):  # it may add flags
+    for script in filter(_is_script, dict.fromkeys(programs)):  # a script may add flags
         yield f"script {hashlib.sha256(Path(script).read_bytes()).hexdigest()[:16]}"
 
 

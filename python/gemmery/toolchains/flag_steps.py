@@ -1,4 +1,4 @@
-"""Gives each of a user's flags to the step that it is for: the compile, or one of the two links."""
+"""Sorts a user's flags by build step: the compile, the partial link, or the final link."""
 
 import re
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ _TO_THE_HOST_COMPILER = re.compile(r"(?:-Xcompiler|--compiler-options)[= ](.*)")
 
 @dataclass
 class FlagsByStep:
-    """A user's folder or static library goes by a name in the scratch folder. So its path reaches
-    neither nvcc's shell nor the output, and two checkouts give the same commands.
+    """A user's flags, with folders and static libraries mounted in the scratch folder.
+
+    No real path then reaches nvcc's shell or the output, and two checkouts give the same commands.
     """
 
     compile: list[str] = field(default_factory=list)
     archives: list[str] = field(default_factory=list)  # linked into the kernel's own object
     link: list[str] = field(default_factory=list)
     mounts: dict[str, Path] = field(default_factory=dict)
-    searched: dict[str, str] = field(default_factory=dict)  # mounts, each with its option
+    searched: dict[str, str] = field(default_factory=dict)  # include folders, each with its option
     forced: list[str] = field(default_factory=list)  # the files of -include
     shared_libraries: list[Path] = field(default_factory=list)
 
@@ -38,7 +39,7 @@ class FlagsByStep:
         return name
 
     def in_place(self, words: Sequence[str]) -> list[str]:
-        """With real paths, for a command that runs anywhere else."""
+        """Replace mount names with real paths, for a command outside the scratch folder."""
         real = {name: str(path) for name, path in self.mounts.items()}
         return [OUTSIDE.sub(lambda name: real[name[0]], word) for word in words]
 
@@ -51,7 +52,7 @@ class FlagsByStep:
 
 
 def split_by_step(flags: Sequence[str]) -> FlagsByStep:
-    """The flags have absolute paths already."""
+    """Sort flags whose paths are already absolute."""
     steps, options = FlagsByStep(), list(options_in(flags))
     folders = [Path(value) for option, value in options if option == "-L" and value]
     suffixes = [".so", ".a"]
@@ -89,7 +90,7 @@ def split_by_step(flags: Sequence[str]) -> FlagsByStep:
                     steps.link += ["-Xlinker", word]
         elif _FOR_THE_LINK.fullmatch(spelled) or option in ("-z", "-u"):
             steps.link += spelled.split(" ", 1)
-        elif not option.startswith("-flto"):  # it would put off the compile until a release's link
+        elif not option.startswith("-flto"):  # LTO would delay code generation until the release
             steps.compile += [option] if value is None else [option, value]
             host = _TO_THE_HOST_COMPILER.fullmatch(spelled)
             steps.link += filter(
@@ -99,5 +100,5 @@ def split_by_step(flags: Sequence[str]) -> FlagsByStep:
 
 
 def _library_folder(folder: Path) -> list[str]:
-    """The loader looks there too, unless it holds CUDA's stubs, which are only for linking."""
+    """Add a folder to the link and to the rpath. CUDA's stubs are only for linking."""
     return [f"-L{folder}", *(() if folder.name == "stubs" else ("-Xlinker", f"-rpath={folder}"))]

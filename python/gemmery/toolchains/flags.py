@@ -1,4 +1,4 @@
-"""Flags from users. Their paths are made absolute, since compilers run in a scratch folder."""
+"""Parses users' compiler flags and makes their paths absolute, for use in a scratch folder."""
 
 import os
 import re
@@ -30,7 +30,7 @@ def is_library_file(word: str) -> bool:
 
 
 def options_in(flags: Iterable[str]) -> Iterator[tuple[str, str | None]]:
-    """Each option with its value, if it names a path or a library, or forwards the next word."""
+    """Yield each option with its value. Only paths, libraries and forwarded words are values."""
     words = iter(flags)
     for word in words:
         match = None if _LOOKALIKES.fullmatch(word) else _WITH_VALUE.fullmatch(word)
@@ -44,7 +44,7 @@ def options_in(flags: Iterable[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def with_absolute_paths(flags: Iterable[str], folder: Path) -> tuple[str, ...]:
-    """The flags, with their relative paths taken from `folder` and their @files read."""
+    """Expand @files, and resolve relative paths against `folder`."""
     result: list[str] = []
     for option, value in options_in(_without_response_files(flags, folder)):
         if not (option + (value or "")).isprintable():
@@ -56,7 +56,7 @@ def with_absolute_paths(flags: Iterable[str], folder: Path) -> tuple[str, ...]:
         elif option in (*SEARCH_OPTIONS, "-L") or (
             option in FILE_OPTIONS and _absolute(value, folder).is_file()
         ):
-            # nvcc takes several, between commas.
+            # nvcc takes several paths, separated by commas.
             listed = [value] if _absolute(value, folder).exists() else value.split(",")
             result += [word for path in listed for word in (option, str(_absolute(path, folder)))]
         elif option == "-l":
@@ -67,7 +67,7 @@ def with_absolute_paths(flags: Iterable[str], folder: Path) -> tuple[str, ...]:
 
 
 def declared_flags(key: str, values: Iterable[str], folder: Path) -> tuple[str, ...]:
-    """What `include_dirs`, `flags` or `libraries` stands for, in a file that lies in `folder`."""
+    """Convert the `include_dirs`, `flags` or `libraries` of a file in `folder` to flags."""
     if key == "include_dirs":
         values = [word for value in values for word in ("-I", str(_existing(value, folder)))]
     elif key == "libraries":
@@ -103,7 +103,7 @@ def _without_response_files(flags: Iterable[str], folder: Path, *within: Path) -
 
 def _absolute(text: str, folder: Path) -> Path:
     path = folder.absolute() / user_path(text)
-    # A link keeps its own name, which for a library is the one that the loader looks for.
+    # A final symlink is not resolved, since the loader looks for a library under the link's name.
     return path.resolve() if path.name == ".." else Path(os.path.realpath(path.parent), path.name)
 
 

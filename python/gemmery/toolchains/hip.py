@@ -1,4 +1,4 @@
-"""AMD's compiler: ROCm's, or else a system's clang with that system's HIP headers."""
+"""The toolchain for AMD GPUs: ROCm's compiler, or else the system's clang and HIP headers."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from gemmery.locations import rocm_roots
 from gemmery.toolchains.host import compiler_identity, reproducible_link_flags
 from gemmery.toolchains.toolchain import Resources, Toolchain, find_program
 
-# Composable Kernel's. They change occupancy and timing, and not every LLVM knows each.
+# Composable Kernel builds with these. They change occupancy and timing, and some LLVMs lack some.
 TUNING_FLAGS = (
     ("-fno-offload-uniform-block",),
     ("-mllvm", "--lsr-drop-solution=1"),
@@ -31,7 +31,7 @@ _SYSTEM_FLAGS = (
 
 
 def find_hip_compiler() -> tuple[str, Path | None]:
-    """Its path, and the ROCm that it belongs to."""
+    """Return the compiler's path, and the root of its ROCm installation if it has one."""
     for root in rocm_roots():
         names = ("bin/amdclang++", "llvm/bin/clang++", "bin/hipcc")
         if compiler := find_program(*(str(root / name) for name in names)):
@@ -98,7 +98,7 @@ def hip_toolchain(arch: Arch, debug: bool) -> Toolchain:
 
 
 def read_resources(log: str) -> Resources:
-    """The most that any of the library's kernels takes, from the compiler's remarks."""
+    """Read the largest resource use among a library's kernels from the compiler's remarks."""
 
     def each(label: str) -> list[int]:
         return [int(number) for number in re.findall(rf"remark: +{re.escape(label)}: (\d+)", log)]

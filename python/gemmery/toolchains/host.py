@@ -1,4 +1,4 @@
-"""The host's C++ compiler."""
+"""The toolchain for the CPU, which is the host's C++ compiler."""
 
 import os
 import re
@@ -9,12 +9,12 @@ from gemmery.toolchains.toolchain import ASSEMBLER_RULE, Toolchain, find_program
 
 
 def reproducible_link_flags(debug: bool) -> tuple[str, ...]:
-    """No build id and no symbol table, so that equal code gives equal bytes."""
+    """Leave out the build id and the symbol table, so that equal code gives equal bytes."""
     return ("-Wl,--build-id=none",) if debug else ("-Wl,--build-id=none", "-Wl,-s")
 
 
 def find_host_compiler() -> tuple[str, str]:
-    """Its path and its identity."""
+    """Return the compiler's path and its identity."""
     named = os.environ.get("CXX")
     compiler = find_program(named) if named else find_program("g++", "c++", "clang++")
     if compiler is None:
@@ -31,7 +31,7 @@ def compiler_identity(compiler: str) -> str:
 
 
 def assembler_listing(identity: str) -> tuple[str, ...]:
-    """GCC runs GNU's assembler, which can list the files that it reads. clang's own cannot."""
+    """Return the flags that make GNU as list the files it reads. clang's assembler has none."""
     return ("-Xassembler", f"--MD={ASSEMBLER_RULE}") if identity.startswith("gcc ") else ()
 
 

@@ -1,4 +1,4 @@
-"""Finds the files that steer a compile or a link, and that the compiler's own list leaves out."""
+"""Finds the inputs of a compile or a link that the compiler's dependency file leaves out."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ _ASSEMBLER_FILE = re.compile(r'\.(incbin|include)\s*"([^"\n]+)"')
 
 
 def paths_in_flags(flags: Sequence[str]) -> list[str]:
-    """The absolute paths in these flags, in the environment's, and in their response files."""
+    """List the existing absolute paths in the flags, in FLAG_VARIABLES and in response files."""
     words = [*flags, *(word for name in FLAG_VARIABLES for word in _split(os.getenv(name, "")))]
     paths: list[str] = []
     for index, word in enumerate(words):  # a response file makes the list longer
@@ -50,7 +50,7 @@ def _split(text: str) -> list[str]:
 
 
 def assembler_files(preprocessed: str, folders: Sequence[str], scratch: Path) -> list[str]:
-    """Each file that an .incbin or .include may mean, for an assembler that writes no list."""
+    """List the files that .incbin or .include may mean, if the assembler writes no list."""
     joined = re.sub(r'(?<!\\)"\s*(?:# \d+ .*\s*)*"', "", preprocessed)
     texts, found = [joined.replace('\\"', '"')], []
     for text in texts:
@@ -65,14 +65,14 @@ def assembler_files(preprocessed: str, folders: Sequence[str], scratch: Path) ->
 
 @functools.cache
 def listing_flags(*linker: str) -> tuple[str, ...]:
-    """Those that have a linker say what it opens. GNU's lists its scripts from version 2.35."""
+    """Return the flags that make a linker list its inputs, with scripts from GNU ld 2.35 on."""
     prefix = "-Wl," * (linker[-1] == "-Wl,--help")
     listed = "--dependency-file" in _output(*linker)
     return f"{prefix}--trace", *[f"{prefix}--dependency-file={LINKER_LIST}"] * listed
 
 
 def linker_files(trace: str, rule: str) -> Iterator[str]:
-    """Some of the names are no files, since linkers differ in how they write and escape them."""
+    """Yield every possible reading of the names in a linker's output. Some are not files."""
     for line in trace.splitlines():
         # Older linkers write -lNAME (PATH), and a member as (PATH)MEMBER or PATH(MEMBER).
         yield from (line, *re.findall(r"(?:/|outside/)[^()]*", line))
@@ -81,7 +81,7 @@ def linker_files(trace: str, rule: str) -> Iterator[str]:
 
 
 def is_system_library(path: str) -> bool:
-    """Nothing of such a file enters a kernel, and it differs between machines that are alike."""
+    """Whether a library is the system's. Those differ between machines, and are not tracked."""
     return bool(_SYSTEM_LIBRARY.fullmatch(path))
 
 
@@ -92,15 +92,15 @@ def first_bytes(path: Path) -> bytes:
 
 
 def thin_members(name: str, path: Path) -> list[str]:
-    """A thin archive holds only its members' paths. They are given relative to where `name` is."""
+    """List the members of a thin archive, as paths relative to the same folder as `name`."""
     archive = path.read_bytes() if first_bytes(path) == b"!<thin>\n" else b""
-    header = re.search(rb"// {46}(\d+) *`\n", archive)  # that of the table of long names
+    header = re.search(rb"// {46}(\d+) *`\n", archive)  # the header of the long-name table
     table = os.fsdecode(archive[header.end() : header.end() + int(header[1])]) if header else ""
     return [posixpath.join(posixpath.dirname(name), each) for each in table.split("/\n")[:-1]]
 
 
 def loaded_libraries(library: Path) -> list[str]:
-    """Those that the loader would give it here, apart from the system's."""
+    """List the non-system libraries that the dynamic loader would load with this one."""
     paths = re.findall(r"(?m)(?:=> |^\s*)(/.*) \(0x", _output("ldd", str(library)))
     return [path for path in paths if not is_system_library(path)]
 

@@ -1,4 +1,4 @@
-"""NVIDIA's compiler."""
+"""The toolchain for NVIDIA GPUs."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ _OLDEST = (12, 5)  # for cudaGetDriverEntryPointByVersion
 
 
 def _from_pip() -> list[str]:
-    """NVIDIA's wheels put nvcc in site-packages, and not on PATH."""
+    """Find the nvcc of NVIDIA's wheels, which is in site-packages and not on PATH."""
     return [str(path) for folder in sys.path for path in Path(folder).glob("nvidia/cu*/bin/nvcc")]
 
 
@@ -33,7 +33,7 @@ def find_nvcc() -> str:
     if nvcc is None:
         missing = f"NVCC={named} is not a program" if named else "nvcc was not found"
         raise BuildError(f"{missing}; install the CUDA toolkit, set CUDA_HOME, or pass arch=cpu")
-    return os.path.realpath(nvcc)  # it looks for its own files beside the name it was called by
+    return os.path.realpath(nvcc)  # nvcc looks for its files beside the path it was run by
 
 
 def nvcc_toolchain(arch: Arch, debug: bool) -> Toolchain:
@@ -84,7 +84,7 @@ def nvcc_toolchain(arch: Arch, debug: bool) -> Toolchain:
 
 
 def _through_nvcc(runtime_folders: Sequence[Path], flags: Sequence[str]) -> list[str]:
-    """The pip toolkit keeps in lib/ what its nvcc seeks in lib64/, so that folder is named."""
+    """Rewrite link flags for nvcc. The -L is for pip's toolkit, which has lib/ but no lib64/."""
     words = [f"-L{folder}" for folder in runtime_folders]
     for previous, flag in pairwise(("", *flags)):
         is_known = flag.startswith(("-l", "-L", "-Xlinker")) or previous == "-Xlinker"
@@ -96,7 +96,7 @@ def _through_nvcc(runtime_folders: Sequence[Path], flags: Sequence[str]) -> list
 
 
 def _runtime_folders(nvcc: str) -> list[Path]:
-    """Where this toolkit's libcudart is, so that a kernel's library loads with no set-up."""
+    """Find this toolkit's libcudart, so that a kernel's library loads with no set-up."""
     plan = program_output(nvcc, "--dryrun", "-x", "cu", "-E", os.devnull)
     libraries = " ".join(re.findall(r"^#\$ LIBRARIES=(.*)", plan, re.MULTILINE))
     named = (Path(folder).resolve() for folder in re.findall(r'"-L([^"]+)"', libraries))
@@ -105,7 +105,7 @@ def _runtime_folders(nvcc: str) -> list[Path]:
 
 
 def read_resources(log: str) -> Resources:
-    """The most that any of the library's functions takes, from `ptxas -v`."""
+    """Read the largest resource use among a library's functions from the output of `ptxas -v`."""
 
     def most(pattern: str) -> int:
         return max(map(int, re.findall(pattern, log)), default=0)

@@ -1,4 +1,4 @@
-"""Carries out one compile request, in a scratch folder."""
+"""Runs one compile request in a scratch folder, and lists the files that it read."""
 
 import functools
 import os
@@ -57,10 +57,10 @@ _ENVIRONMENT = {
 @dataclass(frozen=True)
 class Compiled:
     log: str
-    dependencies: Dependencies | None = None  # None if it failed
+    dependencies: Dependencies | None = None  # None if the compile failed
     object_file: bytes = b""
     library: bytes = b""
-    linked: tuple[str, ...] = ()  # the libraries among the dependencies that the last link took
+    linked: tuple[str, ...] = ()  # the user's libraries in the final link
     modified: tuple[str, ...] = ()  # files that may have changed while they were being read
 
 
@@ -69,9 +69,7 @@ class _Failed(Exception):
 
 
 def compile_in_scratch(request: CompileRequest, stop: threading.Event) -> Compiled:
-    """With a scratch folder and relative paths, no path of the user's reaches the compiler: not
-    its shell, which would expand `$`, and not its output, which must not vary.
-    """
+    """Compile with relative paths, so that no real path reaches nvcc's shell or the output."""
     with tempfile.TemporaryDirectory(prefix="gemmery-", ignore_cleanup_errors=True) as folder:
         job = _Job(request, Path(folder), stop)
         try:
@@ -82,7 +80,7 @@ def compile_in_scratch(request: CompileRequest, stop: threading.Event) -> Compil
 
 @functools.cache
 def _binary_utility(linker: str, name: str) -> str:
-    """The one that goes with the compiler, which may be a cross compiler."""
+    """Find the binutils program that belongs to the compiler, which may be a cross compiler."""
     if found := find_program(program_output(linker, f"-print-prog-name={name}").strip(), name):
         return found
     raise BuildError(f"{name} was not found beside {linker} or on PATH; install binutils")
@@ -131,13 +129,13 @@ class _Job:
             (self._scratch / name).symlink_to(target)
 
     def _compile(self, arguments: Sequence[str], rule: str) -> list[str]:
-        """Gives the files that the compiler and its assembler read."""
+        """Compile, and return the files that the compiler and its assembler read."""
         request = self._request
         self._execute(request.compiler, *arguments)
         listed = os.fsdecode(self._content(_HEADER_LIST)).splitlines()
         read = [re.sub(r"\\(.)", r"\1", name) for name in listed]
         read += names_in_rule(os.fsdecode(self._required(rule)))
-        # A precompiled header takes a forced one's place, and then neither is listed.
+        # If a precompiled header replaces a file of -include, the compiler lists neither.
         forced = (name for option, name in pairwise(arguments) if option == "-include")
         read += self._existing([name + end for name in forced for end in ("", ".gch", ".pch")])
         if assembled := self._content(ASSEMBLER_RULE):
@@ -151,7 +149,7 @@ class _Job:
         return read
 
     def _link(self, *command: str) -> list[str]:
-        """Gives the files that the linker read."""
+        """Link, and return the files that the linker read."""
         trace = self._execute(*command, logs_output=False)
         rule = os.fsdecode(self._content(inputs.LINKER_LIST))
         opened = self._existing(list(inputs.linker_files(trace, rule)))
@@ -159,16 +157,15 @@ class _Job:
         return [*opened, *chain(*members)]
 
     def _existing(self, names: Sequence[str]) -> list[str]:
-        """Leaves out the tools' own temporary files."""
+        """Keep the names that are files, except the tools' own temporary files."""
         lasting = (name for name in dict.fromkeys(names) if not name.startswith(str(self._scratch)))
         return [name for name in lasting if os.path.isfile(self._scratch / name)]  # noqa: PTH113
 
     def _localise_symbols(self) -> list[str]:
-        """Takes in the static libraries, makes all but the public symbols local, and gives the
-        files that were read.
+        """Link in the static libraries, localise non-public symbols, and return the files read.
 
-        Templates and inline functions lie in groups, of which a link keeps one for each name,
-        whatever it holds. The partial link dissolves those groups.
+        The partial link also dissolves COMDAT groups. Otherwise a release would keep only one
+        kernel's copy of each template or inline function, even if the copies differ.
         """
         request, merged = self._request, "merged.o"
         ld = _binary_utility(request.linker, "ld")
@@ -184,7 +181,7 @@ class _Job:
         return opened
 
     def _library_names(self) -> set[str]:
-        """The file names that the user's -l flags may mean."""
+        """List the file names that the user's -l flags may mean."""
         stems = (word[2:] for word in self._request.users_link_flags if word.startswith("-l"))
         return {
             name
@@ -193,7 +190,7 @@ class _Job:
         }
 
     def _users_libraries(self, opened: Sequence[str]) -> tuple[str, ...]:
-        """The libraries that the user's flags name, and those that the loader then brings in."""
+        """List the libraries that the user's flags name, and those that they load in turn."""
         names = {*self._library_names(), *map(posixpath.basename, self._request.users_link_flags)}
         named = [path for path in opened if path[:1] == "/" and posixpath.basename(path) in names]
         loaded = (
@@ -252,7 +249,7 @@ class _Job:
         return content
 
     def _execute(self, *command: str, logs_output: bool = True) -> str:
-        """Returns what it printed on stdout."""
+        """Run a command in the scratch folder, log its messages, and return its stdout."""
         with subprocess.Popen(
             command,
             cwd=self._scratch,

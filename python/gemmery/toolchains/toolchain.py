@@ -1,4 +1,4 @@
-"""What the build needs to know about a compiler."""
+"""Describes a compiler, and a request to run it."""
 
 import re
 import shutil
@@ -10,30 +10,30 @@ from typing import Any
 
 from gemmery.errors import BuildError
 
-# In a compiler's scratch folder.
+# The names of files in a compile's scratch folder. A rule is a dependency file in make's syntax.
 KERNELS, OBJECT, LIBRARY, RULE = "kernels", "object.o", "library.so", "dependencies.d"
 C_OBJECT, C_RULE = "c_part.o", "c_part.d"
 ASSEMBLER_RULE = "assembler.d"
 
 
 def has_c_part(source: str) -> bool:
-    """Such a file is compiled as C too, and the two objects become one."""
+    """Whether a header must also be compiled as C, and the two objects linked into one."""
     return source.startswith("#ifndef __cplusplus\n")
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What a kernel takes of a GPU, where the compiler says."""
+    """The GPU resources that a kernel uses, as far as the compiler reports them."""
 
     registers: int | None = None
     shared_bytes: int | None = None
     spill_bytes: int | None = None
-    compiler_note: str | None = None  # on something that it did which costs speed
+    compiler_note: str | None = None  # a performance warning from the compiler
 
 
 @dataclass(frozen=True)
 class CompileRequest:
-    """A compile, a link or both. It needs no folder of the build's, unless it has `links`."""
+    """A compile, a link or both. Without `links`, it is self-contained and can run remotely."""
 
     compiler: str
     linker: str
@@ -41,10 +41,10 @@ class CompileRequest:
     links: Mapping[str, Path] = field(default_factory=dict)  # folders that are read in place
     source: str = ""
     compile: tuple[str, ...] = ()  # the arguments that make OBJECT
-    compile_c: tuple[str, ...] = ()  # those that make C_OBJECT, which is linked into OBJECT
-    searched: tuple[str, ...] = ()  # the include folders among them
-    public_symbols: tuple[str, ...] = ()  # if there are any, the object's others are made local
-    archives: tuple[str, ...] = ()  # and before that, these are linked into it
+    compile_c: tuple[str, ...] = ()  # the arguments that make C_OBJECT, to be linked into OBJECT
+    searched: tuple[str, ...] = ()  # the include folders
+    public_symbols: tuple[str, ...] = ()  # if given, all other symbols are made local
+    archives: tuple[str, ...] = ()  # static libraries to link into OBJECT first
     link: tuple[str, ...] = ()  # the arguments that make LIBRARY
     users_link_flags: tuple[str, ...] = ()  # the libraries that these name are dependencies
     debug: bool = False
@@ -66,30 +66,19 @@ class Toolchain:
     flags: tuple[str, ...]
     link_flags: tuple[str, ...]
     release_link_flags: tuple[str, ...]
-    # In place of `flags` and the user's, for code that runs before the processor is checked.
+    # These replace all other flags for code that runs before the processor's features are checked.
     portable_flags: tuple[str, ...] | None = None
     read_resources: Callable[[str], Resources] = lambda log: Resources()
-    forward_to_link: Callable[[Sequence[str]], Sequence[str]] = list  # as `compiler` takes them
-    variables: tuple[str, ...] = ()  # what else on this machine changes what it makes
-    assembler_listing: tuple[str, ...] = ()  # the flags that have the assembler write its rule
+    forward_to_link: Callable[[Sequence[str]], Sequence[str]] = list  # link flags for `compiler`
+    variables: tuple[str, ...] = ()  # environment variables and tools that affect the output
+    assembler_listing: tuple[str, ...] = ()  # flags that make the assembler write ASSEMBLER_RULE
 
     def compile_arguments(
         self, source: str, users_flags: Sequence[str], portable: bool = False
     ) -> tuple[str, ...]:
         flags = (portable and self.portable_flags) or (*self.flags, *users_flags)
-        return (
-            f"-I{KERNELS}",
-            *flags,
-            *self.assembler_listing,
-            "-MD",
-            "-MF",
-            RULE,
-            "-c",
-            *self.language,
-            source,
-            "-o",
-            OBJECT,
-        )
+        listing = *self.assembler_listing, "-MD", "-MF", RULE
+        return f"-I{KERNELS}", *flags, *listing, "-c", *self.language, source, "-o", OBJECT
 
     def c_arguments(self, source: str, users_flags: Sequence[str]) -> tuple[str, ...]:
         flags = (flag for flag in (*self.flags, *users_flags) if not re.match(r"-std=.*\+\+", flag))
@@ -109,7 +98,7 @@ def find_program(*candidates: str | None) -> str | None:
 
 
 def program_output(*command: str) -> str:
-    """A compiler's answer to a question about itself."""
+    """Run a short command, such as `nvcc --version`, and return its stdout and stderr."""
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode:
         raise BuildError(f"`{' '.join(command)}` failed: {result.stderr.strip()}")

@@ -1,7 +1,7 @@
-"""A built library ends with its resource use and a checksum, which the loader ignores.
+"""Appends a trailer, with the resource use and a checksum, to each built library.
 
-So one file is the whole result of a compile, and a damaged one gives itself away, in the build
-folder and in a cache alike.
+The dynamic loader ignores the trailer. One file is then the whole result of a compile, and damage
+shows in the build folder and in a cache alike.
 """
 
 import hashlib
@@ -27,14 +27,14 @@ class IntactLibrary:
 
 
 def with_trailer(library: bytes, resources: Resources, linked: Iterable[str | None] = ()) -> bytes:
-    """`linked` has the hashes of the user's shared libraries, which so become part of its own."""
+    """Append the trailer. It covers `linked`, the hashes of the user's shared libraries."""
     hashes = "".join(filter(None, linked)).encode()
     body = library + hashes + _MARK + json.dumps(asdict(resources)).encode()
     return body + hashlib.sha256(body).hexdigest().encode()
 
 
 def read_intact(path: Path) -> IntactLibrary | None:
-    """None if the file is missing or damaged."""
+    """Read a library, or return None if it is missing or damaged."""
     try:
         content = path.read_bytes()
     except OSError:

@@ -1,1 +1,1 @@
-"""A sweep's `kernel` block, which makes a family and an operation of an unchanged source."""
+"""Turns a sweep's `kernel` block, which describes a user's source, into a family and operation."""

@@ -1,4 +1,4 @@
-"""A kernel block's `arguments`: what the entry point takes, in its order."""
+"""Reads a kernel block's `arguments`, which describe the entry point's parameters in order."""
 
 import math
 import re
@@ -31,7 +31,7 @@ _INTEGER_LIMITS = {
     **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
 }
 _INTEGER_LIMITS |= {"int": _INTEGER_LIMITS["int32"], "size_t": _INTEGER_LIMITS["uint64"]}
-# A number is converted to the type that the function has for it, so these need only hold its bits.
+# A scalar is converted to the parameter's own type later, so its dtype need only be wide enough.
 _NUMBER_DTYPES = {word: "fp64" if x == "fp64" else "fp32" for word, x in _TENSOR_DTYPES.items()}
 _NUMBER_DTYPES |= {w: "int32" if x[1] < 2**31 else "int64" for w, x in _INTEGER_LIMITS.items()}
 
@@ -40,19 +40,19 @@ _NUMBER_DTYPES |= {w: "int32" if x[1] < 2**31 else "int64" for w, x in _INTEGER_
 class Argument:
     entry: Entry
     name: str
-    # One of _KEYS_BY_ROLE; or "scalar", which a caller may change; or "derived", from the sizes and
-    # the parameters; or "given", by an operation that Gemmery has.
+    # The role is a key of _KEYS_BY_ROLE, "scalar" (a number that a caller may change), "derived"
+    # (an expression of sizes and parameters), or "given" (supplied by a built-in operation).
     role: str
     dtype: str = ""
     shape: tuple[Expression, ...] = ()
-    number: float = 0  # a scalar's
-    expression: Expression | None = None  # a derived one's
-    symbol: str = ""  # the array that it is copied to before each launch
+    number: float = 0  # the value of a scalar
+    expression: Expression | None = None  # the value of a derived argument
+    symbol: str = ""  # a global array that receives a copy of the tensor before each launch
     reduce: str = ""
     reduced_axis: int = 0
     fill: Entry | None = None
     others: Entry | None = None  # the values that a scalar is also verified with
-    limits: tuple[int, int] | None = None  # an integer scalar's, where they are not its dtype's
+    limits: tuple[int, int] | None = None  # an integer's range, if that differs from its dtype's
 
     @property
     def is_operand(self) -> bool:
@@ -67,7 +67,7 @@ class Argument:
         return self.limits == _INTEGER_LIMITS["uint64"]
 
     def description(self, operations_dtype: str) -> str:
-        """What the sweep says that the argument is, for a message."""
+        """Describe the argument's type for an error message."""
         if self.role == "stream":
             return "the stream"
         if self.is_pointer:
@@ -79,7 +79,7 @@ class Argument:
 def read_argument(
     entry: Entry, vocabulary: Vocabulary, parameters: Collection[str], given: Mapping[str, str]
 ) -> Argument:
-    """A bare word is `stream`, one of those `given`, or an expression."""
+    """Read one argument. A plain string is `stream`, a name in `given`, or an expression."""
     if isinstance(entry.value, str):
         text = entry.text()
         if text == "stream" or text in given:

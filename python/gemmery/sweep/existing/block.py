@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch
 from gemmery.contracts.parameters import Parameter
-from gemmery.errors import NoKernels, unknown
+from gemmery.errors import NoKernels
 from gemmery.files import user_path
 from gemmery.operations import SHIPPED, shipped_operation
 from gemmery.operations.declared.mistakes import RESERVED_OPERATIONS
@@ -37,7 +37,7 @@ _ADVICE = (
 
 
 def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[int, ...]]:
-    """With the one problem that there is, where no shape names a size."""
+    """Return the kernel's space, and the sizes of its only problem if all shapes are constant."""
     block = sweep["kernel"]
     fields = _fields_on(block, arch)
     source, entry = _source(fields["source"]), " ".join(fields["entry"].text().split())
@@ -52,9 +52,8 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     known = None
     given: Mapping[str, str] = {}
     if "operation" in fields:
-        names = [each for each in SHIPPED if shipped_operation(each).signature.entry_arguments]
-        if (word := fields["operation"].text().lower()) not in names:
-            raise fields["operation"].error(unknown("operation", word, names))
+        allowed = [each for each in SHIPPED if shipped_operation(each).signature.entry_arguments]
+        word = one_of(fields["operation"], "operation", allowed)
         for key in fields.keys() & set(DECLARING_KEYS):
             raise fields[key].error(f"the operation {word} has its own")
         known = shipped_operation(word)
@@ -124,7 +123,7 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
 
 
 def _fields_on(block: Entry, arch: Arch) -> dict[str, Entry]:
-    """Any of them may be a mapping from archs and their kinds."""
+    """Return the block's keys for one arch, since a value may be a mapping keyed by arch."""
     fields = block.fields(_KEYS)
     for key in ("source", "entry", "arguments"):
         if key not in fields:
@@ -154,7 +153,7 @@ def _name_after(function: str) -> str:
 
 
 def _sizes(fields: Mapping[str, Entry], macros: Sequence[Macro]) -> tuple[str, ...]:
-    """By default, the names that are an extent by themselves, in the order of their first use."""
+    """Read `sizes`. The default is the names that appear alone in a shape, in order of use."""
     if "sizes" in fields:
         for item in listed(fields["sizes"]):
             if not IDENTIFIER.fullmatch(item.text()):
@@ -174,7 +173,7 @@ def _geometry(
     arguments: Sequence[Argument],
     arch: Arch,
 ) -> tuple[list[Expression], list[Expression]]:
-    """The grid and the block, which a host function lacks. Raises NoKernels on a foreign arch."""
+    """Read the grid and the block, if any. Raise NoKernels if the source is for another arch."""
     grid, threads = ([*map(vocabulary.read, listed(fields.get(k)))] for k in ("grid", "block"))
     for key, extents in (("grid", grid), ("block", threads)):
         if len(extents) > 3:
@@ -201,8 +200,10 @@ def _has_stream(arguments: Sequence[Argument]) -> bool:
 
 
 def _flags(arch: Arch, takes_default_stream: bool) -> list[str]:
-    """The source may use exceptions. The link drops what the entry never reaches, such as a `main`
-    that calls another library, and fails if anything else is missing.
+    """Return the flags for a user's source, which may use exceptions.
+
+    The link drops code that the entry never reaches, such as a `main` that calls another library,
+    and fails on any other undefined symbol.
     """
     host = ["-fexceptions", "-ffunction-sections", "-fdata-sections"]
     link = ["-Wl,--gc-sections", "-Wl,--no-undefined"]

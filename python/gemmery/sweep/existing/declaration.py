@@ -1,4 +1,4 @@
-"""The operation that a kernel block declares."""
+"""Builds the operation that a kernel block declares."""
 
 import functools
 import math
@@ -23,18 +23,18 @@ from gemmery.operations.declared.tensors import Indices, Tensor, Uniform
 from gemmery.plugins import load_module
 from gemmery.runtime.dtypes import DTYPES
 from gemmery.sweep.documents import Entry
-from gemmery.sweep.existing.arguments import Argument
+from gemmery.sweep.existing.arguments import Argument, one_of
 from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.restrictions import listed
 
 DECLARING_KEYS = ("sizes", "reference", "tolerance", "extremes", "baseline", "flops")
 _TOLERANCE_KEYS = ("relative", "absolute")
-_ONLY_SIZE = "extent"  # of a kernel whose shapes are all numbers
-_LONGEST_LOG, _MOST_ELEMENTS, _MOST_POINTS = 14, 1 << 18, 1 << 24  # of the round edge cases
+_ONLY_SIZE = "extent"  # the size that a kernel gets if all its shapes are constant
+_LARGEST_EXPONENT, _MOST_ELEMENTS, _MOST_POINTS = 14, 1 << 18, 1 << 24  # bounds of an edge case
 
 
 class _Functions:
-    """Those that `file.py:name` names. Each file runs once."""
+    """Loads the functions that a sweep names as `file.py:name`. Each file runs once."""
 
     def __init__(self) -> None:
         self.digests: list[str] = []
@@ -65,7 +65,7 @@ def declare(
     arguments: Sequence[Argument],
     restrictions: Sequence[Expression],
 ) -> tuple[Operation, tuple[int, ...]]:
-    """With the one problem that there is, where no shape names a size."""
+    """Return the operation, and the sizes of its only problem if all shapes are constant."""
     fields, functions = block.fields(), _Functions()
     if "reference" not in fields:
         raise block.error("the key 'reference' is missing; write it as in file.py:reference")
@@ -115,7 +115,8 @@ def declare(
     outputs = [tensor.name for tensor in tensors if tensor.role != "in"]
     measured.stated = _tolerances(fields["tolerance"], outputs) if "tolerance" in fields else {}
     is_stated = len(measured.stated) == len(outputs)
-    extremes = ["large", "tiny", *map(_extreme, listed(fields.get("extremes")))]
+    asked = listed(fields.get("extremes"))
+    extremes = ["large", "tiny", *(one_of(x, "extreme", EXTREMES) for x in asked)]
     try:
         operation = declare_operation(
             name=name,
@@ -147,7 +148,7 @@ def _check_names(arguments: Sequence[Argument], sizes: Sequence[str]) -> None:
     taken = list(sizes)
     for each in arguments:
         if each.role == "derived" and each.name not in taken[len(sizes) :]:
-            continue  # it may be a size under that size's name
+            continue  # A derived argument may have the name of the size that it passes.
         if each.name in taken or not is_free_name(each.name):
             raise each.entry.error(
                 f"the name {each.name!r} is taken, by a size, an argument, C++, Python or Gemmery. "
@@ -157,7 +158,7 @@ def _check_names(arguments: Sequence[Argument], sizes: Sequence[str]) -> None:
 
 
 def _shape(argument: Argument) -> tuple[str, ...]:
-    """What a caller sees of partial results is their reduction."""
+    """Return the shape that a caller sees, which lacks the axis of partial results."""
     shape = [extent.text for extent in argument.shape]
     if argument.reduce:
         del shape[argument.reduced_axis]
@@ -167,7 +168,7 @@ def _shape(argument: Argument) -> tuple[str, ...]:
 def _whole_tile_cases(
     sizes: Sequence[str], shapes: Sequence[Sequence[str]], restrictions: Sequence[str]
 ) -> list[Mapping[str, int]]:
-    """The largest small ones, since a kernel that takes only whole tiles declines the others."""
+    """Pick small edge cases with sizes 2^n and 3 * 2^n, for kernels that need whole tiles."""
 
     def suits(case: Mapping[str, int]) -> bool:
         elements = [math.prod(evaluate(extent, case) for extent in shape) for shape in shapes]
@@ -175,7 +176,7 @@ def _whole_tile_cases(
         return is_small and min(elements) > 0 and all(evaluate(x, case) for x in restrictions)
 
     def cases(times: int) -> Iterator[Mapping[str, int]]:
-        for log in range(_LONGEST_LOG, 0, -1):
+        for log in range(_LARGEST_EXPONENT, 0, -1):
             yield dict.fromkeys(sizes, 2**log) | {sizes[0]: times * 2**log}
 
     return [case for times in (1, 3) for case in islice(filter(suits, cases(times)), 1)]
@@ -193,7 +194,7 @@ def _real(entry: Entry) -> float:
 def _scalar(
     number: Argument, reference: Callable[..., Any], shapes: Sequence[Sequence[str]]
 ) -> Scalar:
-    """An integer that the reference ignores, or that is an extent, gets no value by guess."""
+    """Declare a scalar. An integer that is an extent, or unused by the reference, is not varied."""
     is_float, others = DTYPES[number.dtype].is_float, None
     if number.others:
         others = tuple(_real(x) if is_float else x.whole_number() for x in listed(number.others))
@@ -205,7 +206,7 @@ def _scalar(
 
 
 def _tolerances(entry: Entry, outputs: Sequence[str]) -> dict[str, Tolerance]:
-    """One for all the outputs, or a mapping from some of them."""
+    """Read one tolerance for all the outputs, or a mapping from some outputs to their own."""
     if isinstance(entry.value, dict) and not entry.fields().keys() <= set(_TOLERANCE_KEYS):
         by_output = {name.lower(): name for name in outputs}
         fields = entry.fields((*_TOLERANCE_KEYS, *by_output))
@@ -223,12 +224,6 @@ def _tolerance(entry: Entry) -> Tolerance:
     return Tolerance(relative, absolute)
 
 
-def _extreme(entry: Entry) -> str:
-    if (word := entry.text().lower()) not in EXTREMES:
-        raise entry.error(unknown("extreme", word, EXTREMES))
-    return word
-
-
 def _fill(
     argument: Argument, sizes: Sequence[str], functions: _Functions
 ) -> Callable[..., Any] | None:
@@ -244,5 +239,5 @@ def _fill(
         return Indices(Vocabulary(sizes).read(fields["below"]).text)
     if fields.keys() != {"min", "max"} or _real(fields["min"]) > _real(fields["max"]):
         raise entry.error("give {min, max} in that order of size, or {below}, or file.py:function")
-    is_whole = not DTYPES[argument.dtype].is_float  # so that it may be `max` itself
+    is_whole = not DTYPES[argument.dtype].is_float  # an integer's range includes `max`
     return Uniform(_real(fields["min"]), _real(fields["max"]) + is_whole)

@@ -1,4 +1,4 @@
-"""The family whose template wraps an unchanged source."""
+"""The family whose template wraps a user's unchanged source file."""
 
 import functools
 import random
@@ -20,7 +20,7 @@ _LIKELY_SIZES, _SAMPLES = [odd << shift for odd in (1, 3, 5, 77) for shift in ra
 
 
 def without_comments(code: str) -> str:
-    """Strings go too, but for that of a _Pragma, in which macros are expanded."""
+    """Remove comments and string literals. A _Pragma's string stays, since it may use macros."""
     return _COMMENT_OR_STRING.sub(
         lambda found: found[0] if code.endswith("_Pragma(", 0, found.start()) else " ", code
     )
@@ -28,14 +28,14 @@ def without_comments(code: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class ExistingFamily(Family):
-    """Its folder is its source's."""
+    """The family of a kernel block. Its folder is the one that holds the source."""
 
     given_name: str = ""
     is_c: bool = False
     sizes_taken: Callable[[Point], int] = lambda point: 0
     sweep_file: str = ""
     macros: Sequence[Macro] = ()
-    only_for_source: Sequence[Macro] = ()  # the parameters that nothing else in the sweep uses
+    only_for_source: Sequence[Macro] = ()  # the parameters that no expression in the sweep uses
 
     def reach(self, point: Point) -> int:
         return self.sizes_taken(point)
@@ -51,22 +51,22 @@ class ExistingFamily(Family):
 
 @dataclass(frozen=True)
 class Wrapper:
-    """All that the template needs to know about a kernel block."""
+    """The values from a kernel block that the wrapping template needs."""
 
     source: Path
     entry: str
-    sweep_file: str  # its name, for the compiler's messages
-    is_declared: bool  # if not, its operation is one that Gemmery has
+    sweep_file: str  # the file's name, for the compiler's messages
+    is_declared: bool  # False if the kernel implements a built-in operation
     sizes: Sequence[str]
     arguments: Sequence[Argument]
     macros: Sequence[Macro]
-    restrictions: Sequence[Expression]  # those that are checked for each call
+    restrictions: Sequence[Expression]  # the restrictions on sizes, checked at each call
     alignment: int
     grid: Sequence[Expression]  # none for a host function
     block: Sequence[Expression]
     shared_bytes: Expression | None
-    is_c: bool  # then it is compiled apart, as C
-    takes_default_stream: bool  # it is a host function for a GPU, with no stream to pass to it
+    is_c: bool  # the source is compiled separately, as C
+    takes_default_stream: bool  # the entry is a GPU launcher with no stream parameter
     success: str  # which of a host function's results mean that it worked
     only_for_source: Sequence[Macro]
 
@@ -80,13 +80,13 @@ class Wrapper:
 
     @property
     def c_parameters(self) -> list[str]:
-        """C++ passes these types for a C entry, and the C compiler converts."""
+        """The types that the C++ wrapper passes to a C entry, for the C compiler to convert."""
         declared = zip(self.passed, self.declared_c_types, strict=True)
         return ["long" if each.expression else c_type for each, c_type in declared]
 
     @property
     def declared_c_types(self) -> list[str]:
-        """They stand in for a C entry's own where those are unknown, as in an exported source."""
+        """The types to assume for a C entry if its own are unknown, as in an exported source."""
         return [
             "void*" if a.is_pointer else "unsigned " * a.is_uint64 + _C_TYPES[a.dtype]
             for a in self.passed
@@ -103,7 +103,7 @@ class Wrapper:
 
     @functools.cached_property
     def undefined_at_the_end(self) -> set[str]:
-        """The parameters that the source only tidies away, after its last use of them."""
+        """The parameters that the source #undefs only after its last use of them."""
         code = re.sub(r"#\s*if(?:ndef|\s*!\s*defined)\W+(\w+)\W+define\s+\1\b", "", self._code)
         undefined = re.findall(r"#\s*undef\s+(\w+)", code)
         return {
@@ -114,7 +114,7 @@ class Wrapper:
 
     @functools.cached_property
     def template_parameters(self) -> set[str]:
-        """The entry's arguments that a macro would break, as in `template <int BLOCK>`."""
+        """The names that a macro would break, such as BLOCK in `template <int BLOCK>`."""
         text = self._code
         declared = " ".join(re.findall(r"\btemplate\s*<([^{;]*?)>", text))
         return {
@@ -135,7 +135,7 @@ class Wrapper:
         }
 
     def sizes_taken(self, point: Point) -> int:
-        """How many of a fixed sample of problems the point's restrictions let through."""
+        """Count the problems, of a fixed random sample, that the restrictions allow at a point."""
         tuned = [each for each in self.restrictions if not each.names <= set(self.sizes)]
         if not tuned:
             return _SAMPLES
@@ -144,6 +144,6 @@ class Wrapper:
         return sum(all(each.value({**point, **sizes}) for each in tuned) for sizes in samples)
 
     def dynamic_shared_bytes(self, point: Point) -> int:
-        """For the report, which has one figure for a kernel. So it is 0 if the sizes decide."""
+        """The dynamic shared memory to report, or 0 if it depends on the problem's sizes."""
         known = self.shared_bytes and self.shared_bytes.names.isdisjoint(self.sizes)
         return self.shared_bytes.value(point) if self.shared_bytes and known else 0

@@ -1,4 +1,4 @@
-"""A sweep's `parameters`, each of which becomes a macro."""
+"""Reads a sweep's `parameters`, each of which becomes a preprocessor macro."""
 
 import keyword
 import re
@@ -30,7 +30,7 @@ class Macro:
 
     @property
     def key(self) -> str:
-        """Its name in a point."""
+        """The macro's key in a point. A reserved name gets a trailing underscore."""
         return self.name + "_" * (self.name in _TAKEN or keyword.iskeyword(self.name))
 
     @property
@@ -46,8 +46,8 @@ def read_macros(entry: Entry | None, arch: Arch) -> list[Macro]:
     for name, field in entry.fields(keep_case=True).items():
         if not IDENTIFIER.fullmatch(name):
             raise field.error("a macro's name is letters, digits and underscores")
-        if its := for_arch(field, arch) if is_by_arch(field) else field:
-            macros.append(Macro(name, read_values_with(its, _value, _bound)))
+        if chosen := for_arch(field, arch) if is_by_arch(field) else field:
+            macros.append(Macro(name, read_values_with(chosen, _value, _bound)))
     return macros
 
 
@@ -72,7 +72,7 @@ def _value(entry: Entry) -> Value:
 
 
 def spell(macros: Sequence[Macro], point: Mapping[str, object]) -> str:
-    """A digest keeps two points apart where a name cannot show their values as they are."""
+    """Name a point. A hash is appended if the name cannot show the values exactly."""
     values = [str(point[macro.key]) for macro in macros]
     text = "_".join(f"{macro.name}_{x}" for macro, x in zip(macros, values, strict=True))
     if all(value.isalnum() for value in values) and len(text) <= _LONGEST_SPELLING:
