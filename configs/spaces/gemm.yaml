@@ -22,10 +22,10 @@ spaces:
   - {<<: *wide, tile_m: [144, 160], tile_n: 256, cluster_m: 2, swap: true, evict_first: false}
   - {<<: *wide, tile_m: 144, tile_n: 256, cluster_m: 1, swap: true, evict_first: false, order: 2, lookahead: 32}
 
-  # A few waves, a short K or an unaligned C: one team stores while the other multiplies.
-  - &teams {family: hopper, pdl: true, ping_pong: true, tile_m: 128, tile_n: [128, 160, 176, 192], cluster_m: [1, 2]}
-  - {<<: *teams, tile_n: [96, 112], cluster_m: 2}
-  - {<<: *teams, tile_m: 192, tile_n: 128, cluster_m: 1}
+  # A few waves, a short K or an unaligned C: one consumer stores while the other multiplies.
+  - &ping_pong {family: hopper, pdl: true, ping_pong: true, tile_m: 128, tile_n: [128, 160, 176, 192], cluster_m: [1, 2]}
+  - {<<: *ping_pong, tile_n: [96, 112], cluster_m: 2}
+  - {<<: *ping_pong, tile_m: 192, tile_n: 128, cluster_m: 1}
 
   # One wave: no tile follows, so one consumer with more staging buffers finishes first.
   - &single {family: hopper, pdl: true, consumers: 1, tile_m: 128, tile_n: [128, 192], cluster_m: 2}

@@ -19,7 +19,7 @@ struct Request {
   Plan* plan;  // null asks for a run
 };
 
-// For a declared operation, which reads and checks its calls itself.
+// The Implementation for a declared operation, which reads and checks its calls itself.
 template <class Arguments, Status (*kEnter)(const Request<Arguments>&)>
 struct Declared {
   static Status plan(const Arguments& a, const Call& call, Plan& plan) {
@@ -130,7 +130,7 @@ struct Partials {
 template <class T>
 using Wide = Either<std::is_integral_v<T>, int64_t, double>;
 
-// Each keeps a NaN, so that a partial result that was never written shows.
+// Every reduction keeps a NaN, so that a partial result that was never written shows.
 struct Sum {
   template <class T>
   static GEMMERY_HOST_DEVICE T of(T a, T b) {
@@ -150,7 +150,7 @@ struct Max {
   }
 };
 
-// Of the parts `first`, `first + step` and so on. Where there are none, it is 0.
+// Reduces the parts `first`, `first + step` and so on. With no parts, the result is 0.
 template <class Reduction, class T>
 GEMMERY_HOST_DEVICE Wide<T> reduce_parts(const T* from, Partials shape, int64_t result,
                                          int64_t first, int64_t step) {

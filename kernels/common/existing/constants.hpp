@@ -14,7 +14,7 @@ namespace gemmery::existing {
 // The build gives each kernel its own copy of this, as it does of the arrays.
 inline pthread_mutex_t constants_mutex = PTHREAD_MUTEX_INITIALIZER;
 
-// It spares each kernel the time that <mutex> takes to compile.
+// A small lock guard, which spares each kernel the time that <mutex> takes to compile.
 struct Lock {
   Lock() { pthread_mutex_lock(&constants_mutex); }
   ~Lock() { pthread_mutex_unlock(&constants_mutex); }
@@ -97,7 +97,7 @@ class LastCall {
  private:
   uint64_t context_ = 0;
   LastCall* next_ = nullptr;
-  // They are never destroyed, since a graph may outlive anything else.
+  // The events are never destroyed, since a graph may outlive anything else.
   GEMMERY_RUNTIME(Event_t) ended_ = nullptr, captured_ = nullptr;
   unsigned long long capture_ = 0;  // the id of the capture that `captured_` belongs to
   bool is_capturing_ = false, has_captured_ = false;

@@ -20,7 +20,8 @@ Status call_on_default_stream(Entry entry, void* stream, Values... values) {
   const auto callers = static_cast<gpu::Stream>(stream), own = GEMMERY_RUNTIME(StreamPerThread);
   GEMMERY_TRY(order_after(callers, own));
   const Status status = call(entry, values...);
-  // After a refusal too, since a capture cannot end while a stream is still forked from it.
+  // The streams join after a refusal too, since a capture cannot end while a stream is still forked
+  // from it.
   GEMMERY_TRY(order_after(own, callers));
   return status;
 }

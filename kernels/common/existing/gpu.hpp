@@ -49,7 +49,8 @@ Status check_resources(void (*kernel)(Parameters...), const Geometry& geometry) 
   if (shared_bytes < 0 || bytes > most)
     return fail(GEMMERY_UNSUPPORTED,
                 "shared_memory: this kernel needs %ld bytes, and a block has %d", bytes, most);
-  // Always the most, so that calls of different sizes on several threads cannot undo each other.
+  // The limit is always raised to the most, so that calls of different sizes on several threads
+  // cannot undo each other.
   const int dynamic = most - int(needs.sharedSizeBytes);
   if (bytes <= 48 << 10) return GEMMERY_OK;
   return gpu::allow_shared_memory(reinterpret_cast<const void*>(kernel), device, dynamic);
@@ -86,15 +87,15 @@ Status call(Entry entry, Values... values) {
 
 constexpr int kReducers = 256;
 
-// `team` threads share each result: a whole block, or one.
+// `group_size` threads share each result: a whole block, or one.
 template <class Reduction, class T>
-__global__ void reduce_partials(const T* from, T* to, Partials shape, int team) {
+__global__ void reduce_partials(const T* from, T* to, Partials shape, int group_size) {
   __shared__ Wide<T> values[kReducers];
-  const int64_t result = (int64_t(blockIdx.x) * kReducers + threadIdx.x) / team;
+  const int64_t result = (int64_t(blockIdx.x) * kReducers + threadIdx.x) / group_size;
   if (result >= shape.outer * shape.inner) return;
-  const int member = threadIdx.x % team;
-  Wide<T> value = reduce_parts<Reduction>(from, shape, result, member, team);
-  for (int half = team / 2; half; half /= 2) {
+  const int member = threadIdx.x % group_size;
+  Wide<T> value = reduce_parts<Reduction>(from, shape, result, member, group_size);
+  for (int half = group_size / 2; half; half /= 2) {
     if (member >= half && member < 2 * half) values[member] = value;
     __syncthreads();
     if (member < half && member + half < shape.parts)
@@ -106,11 +107,11 @@ __global__ void reduce_partials(const T* from, T* to, Partials shape, int team) 
 template <class Reduction, class T>
 Status reduce(const void* from, T* to, Partials shape, void* stream) {
   const int64_t results = shape.outer * shape.inner;
-  const int team = results < shape.parts ? kReducers : 1;
-  const unsigned blocks = ceil_div(results * team, kReducers);
+  const int group_size = results < shape.parts ? kReducers : 1;
+  const unsigned blocks = ceil_div(results * group_size, kReducers);
   if (!blocks) return GEMMERY_OK;
   return gpu::launch(reduce_partials<Reduction, T>, {blocks, kReducers, stream},
-                     static_cast<const T*>(from), to, shape, team);
+                     static_cast<const T*>(from), to, shape, group_size);
 }
 
 }  // namespace gemmery::existing

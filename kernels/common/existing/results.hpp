@@ -18,8 +18,8 @@ constexpr Success usual_success() {
   return std::is_floating_point_v<Result> ? Success::kAlways : Success::kZero;
 }
 
-// The first of these that compiles is taken. The classes are those like absl::Status,
-// std::expected and std::error_code.
+// The first overload that compiles is taken. They cover classes such as absl::Status, std::expected
+// and std::error_code.
 template <int kRank>
 struct Rank : Rank<kRank - 1> {};
 template <>

@@ -12,7 +12,7 @@ namespace gemmery::existing {
 // A view, such as float4* or packed bits, is right in some kernels, so verification decides.
 enum class Match { kWrong, kView, kSame };
 
-// These stand for types of a C source. C++ cannot look into its structs and typedefs.
+// Placeholders for the types of a C source, whose structs and typedefs C++ cannot look into.
 struct Opaque;
 struct Half {
   Half(float);
@@ -128,7 +128,7 @@ constexpr Match match_element() {
   }
 }
 
-// These take void in place of a parameter where the counts differ, which has its own message.
+// The checks below get void as the parameter where the counts differ, which has its own message.
 template <class Parameter, class Element>
 constexpr Match match_tensor() {
   using Pointee = std::remove_cv_t<std::remove_all_extents_t<std::remove_pointer_t<Parameter>>>;
