@@ -114,8 +114,9 @@ BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(
         ("spaces: &a [*a]", "alias contains itself"),
         ("spaces: [", "line 1"),
         ("", "it is empty"),
+        ("dtype:\xa0fp16\nlayout: rcr", "no-break spaces"),
     ],
-    ids=range(25),
+    ids=range(26),
 )
 def test_a_mistake_is_named_with_its_file(load, text, words):
     with pytest.raises(InputError, match=words) as caught:
@@ -123,9 +124,17 @@ def test_a_mistake_is_named_with_its_file(load, text, words):
     assert "s.yaml" in str(caught.value)
 
 
-def test_duplicate_keys_in_json(load):
-    with pytest.raises(InputError, match="'dtype' appears twice"):
-        load('{"dtype": "fp16", "dtype": "bf16"}', "s.json")
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('{"dtype": "fp16", "dtype": "bf16"}', "'dtype' appears twice"),
+        ('// mine\n{"dtype": "fp16"}', "not valid JSON near '// mine"),
+        ("\n", "it is empty"),
+    ],
+)
+def test_a_mistake_in_json_is_named(load, text, words):
+    with pytest.raises(InputError, match=words):
+        load(text, "s.json")
 
 
 def test_overlong_names_are_refused_before_any_work(tmp_path):

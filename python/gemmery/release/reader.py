@@ -57,7 +57,8 @@ def read_releases(source: Path) -> list[Release]:
     except OSError as error:
         raise InputError(f"{source} is not a whole release: {error}") from None
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{source}: its {MANIFEST} is damaged ({error!r})") from None
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise InputError(f"{source}: its {MANIFEST} is damaged: {cause}") from None
 
 
 def is_merged(source: Path) -> bool:

@@ -101,12 +101,17 @@ def read_text(path: Path) -> str:
 
 
 def read_document(path: Path) -> Entry:
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path}: it is empty")
     try:
         value = _from_json(text) if path.suffix.lower() == ".json" else _from_yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{path}: {line}{error.problem}") from None
+        hint = "; the file has no-break spaces, so replace them" if "\xa0" in text else ""
+        raise InputError(f"{path}: {line}{error.problem}{hint}") from None
+    except json.JSONDecodeError as error:
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
+        raise InputError(f"{path}: it is not valid JSON near {near!r}: {error}") from None
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path}: {error}") from None
     except RecursionError:
