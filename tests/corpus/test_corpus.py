@@ -88,7 +88,7 @@ def test_a_right_kernel_ships(built, case):
 
 @pytest.mark.parametrize(("right", "wrong"), PAIRS, ids=[wrong.name for _, wrong in PAIRS])
 def test_a_wrong_kernel_is_caught(built, right, wrong):
-    assert outcome(built.libraries[right.name], right, wrong.witness) == RIGHT
+    assert outcome(built.release, right, wrong.witness) == RIGHT
     assert outcome(built.libraries[wrong.name], wrong, wrong.witness) == WRONG
     if wrong.name not in built.rejections:
         assert outcome(built.release, wrong, {}) != REFUSED
