@@ -49,6 +49,70 @@ pairwise_sum.mistake("drops_odd_term", "n - n / 2", "n / 2", n=3, x=1)
 
 @kernel(
     """
+    static float widen(uint16_t h) {
+      const uint32_t bits = (uint32_t)h << 16;
+      float x;
+      memcpy(&x, &bits, 4);
+      return x;
+    }
+    static uint16_t narrow(float x) {
+      uint32_t bits;
+      memcpy(&bits, &x, 4);
+      return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    }
+    void bf16_dot(uint16_t* y, const uint16_t* a, const uint16_t* b, int rows, int cols) {
+      for (long r = 0; r < rows; ++r) {
+        float sum = 0;
+        for (long c = 0; c < cols; ++c) {
+          const float term = widen(a[r * cols + c]) * widen(b[c]);
+          sum += term;
+        }
+        y[r] = narrow(sum);
+      }
+    }
+    """,
+    [
+        out("y", "rows", dtype="bf16"),
+        tensor("a", "rows", "cols", dtype="bf16"),
+        tensor("b", "cols", dtype="bf16"),
+    ],
+    rows=8,
+    cols=64,
+)
+def bf16_dot(a, b):
+    return a @ b
+
+
+bf16_dot.mistake("truncates", "(bits + 0x7fff + (bits >> 16 & 1))", "bits", cols=515, a=1, b=1)
+bf16_dot.mistake(
+    "sums_in_bf16", "sum += term", "sum = widen(narrow(sum + term))", cols=512, a=1, b=1
+)
+
+
+@kernel(
+    """
+    void split_sum(float* y, const float* x, int n) {
+      const int parts = n > 8192 ? 16 : 1, each = (n + parts - 1) / parts;
+      *y = 0;
+      for (long part = 0; part < parts; ++part) {
+        float sum = 0;
+        for (long i = part * each; i < (part + 1) * each && i < n; ++i) sum += x[i];
+        *y += sum;
+      }
+    }
+    """,
+    [out("y", 1), tensor("x", "n")],
+    n=1024,
+)
+def split_sum(x):
+    return x.sum(keepdims=True)
+
+
+split_sum.mistake("drops_remainder", "(n + parts - 1) / parts", "n / parts", n=8207, x=1)
+
+
+@kernel(
+    """
     void row_max(float* y, const float* x, int rows, int cols) {
       for (long r = 0; r < rows; ++r) {
         float top = -INFINITY;
