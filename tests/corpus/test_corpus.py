@@ -25,8 +25,9 @@ RIGHT_CASES = [
 ]
 PAIRS = [(right, wrong) for right in RIGHT_CASES for wrong in right.mistakes]
 CASES = RIGHT_CASES + [wrong for _, wrong in PAIRS]
-# Joined sweeps share a folder that is named for them all, so their names are short.
+# Joined sweeps share a folder that is named for them all, so they are few and have short names.
 SWEEPS = {case.name: str(index) for index, case in enumerate(CASES)}
+MOST_JOINED = 60
 
 
 @dataclass
@@ -55,15 +56,16 @@ def built(tmp_path_factory):
     for case in CASES:
         case.write(project.folder / f"configs/{SWEEPS[case.name]}.yaml")
 
-    run, folder = run_joined(project, CASES, "bench")
     libraries, rejections = {}, {}
-    for row in csv.DictReader((folder / "results.csv").read_text().splitlines()):
-        assert row["status"] in ("ok", "wrong", "crashed"), row
-        libraries[row["operation"]] = project.path(f"kernels/{row['kernel']}.so")
-        if row["status"] != "ok" or row["barred"]:
-            rejections[row["operation"]] = f"{row['status']}: {row['detail']} {row['barred']}"
-    assert len(libraries) == len(CASES), run.output
-    shutil.rmtree(folder)
+    for start in range(0, len(CASES), MOST_JOINED):
+        _, folder = run_joined(project, CASES[start : start + MOST_JOINED], "bench")
+        for row in csv.DictReader((folder / "results.csv").read_text().splitlines()):
+            assert row["status"] in ("ok", "wrong", "crashed"), row
+            libraries[row["operation"]] = project.path(f"kernels/{row['kernel']}.so")
+            if row["status"] != "ok" or row["barred"]:
+                rejections[row["operation"]] = f"{row['status']}: {row['detail']} {row['barred']}"
+        shutil.rmtree(folder)
+    assert len(libraries) == len(CASES)
 
     # The checks of `package` stop at the first kernel that fails them.
     while True:
