@@ -191,11 +191,7 @@ class Pool:
             device.busy = False
             self._changed.notify_all()
             while not self._closing.is_set() and self._error is None:
-                if (
-                    job := device.pinned_jobs.popleft()
-                    if device.pinned_jobs
-                    else self._next_for(device)
-                ):
+                if job := self._next_for(device):
                     device.busy = True
                     self._changed.notify_all()
                     return job
@@ -203,7 +199,9 @@ class Pool:
             return None
 
     def _next_for(self, device: _DeviceState) -> Job | None:
-        """Pick a job of the device's current problem, else of a new problem, else of a busy one."""
+        """Pick a pinned job, else one of the current problem, of a new one, or of a busy one."""
+        if device.pinned_jobs:
+            return device.pinned_jobs.popleft()
         problem = device.problem
         if problem is None or problem not in self._queue:
             taken = {other.problem for other in self._working()}

@@ -15,7 +15,7 @@ from gemmery.progress import Progress
 from gemmery.results.journal import Journal, Key
 from gemmery.results.measurement import Measurement, Status
 
-_MOST_FAILURES_IN_A_ROW = 3  # after this many crashes or time-outs, a candidate is skipped
+_MOST_CRASHES = 3  # after this many crashes or time-outs, a candidate is skipped
 _FAILURES_BEFORE_EXAMINING = 3
 _MOST_IN_A_JOB = 32
 
@@ -48,22 +48,20 @@ class _RecentFailures:
     limit: int = _FAILURES_BEFORE_EXAMINING
 
 
+@dataclass
 class Screener:
-    def __init__(
-        self,
-        journal: Journal,
-        pool: Pool,
-        health: Health,
-        inputs: Inputs,
-        progress: Progress,
-        again: bool,
-    ) -> None:
-        self._journal, self._pool, self._health = journal, pool, health
-        self._inputs, self._progress, self._again = inputs, progress, again
+    journal: Journal
+    pool: Pool
+    health: Health
+    inputs: Inputs
+    progress: Progress
+    again: bool  # ignore the screens that earlier runs stored
+
+    def __post_init__(self) -> None:
         self._lock = threading.Lock()
-        self._failures_in_a_row: dict[Key, list[Measurement]] = defaultdict(list)
+        self._crashes: dict[Key, list[Measurement]] = defaultdict(list)
         self._skipped: dict[Key, list[_Screen]] = defaultdict(list)
-        self._recent_failures: dict[Supervisor, _RecentFailures] = defaultdict(_RecentFailures)
+        self._recent: dict[Supervisor, _RecentFailures] = defaultdict(_RecentFailures)
         self._done = self._total = 0
 
     def run(self, rankings: Sequence[Ranking]) -> None:
@@ -72,24 +70,22 @@ class Screener:
         # A retired device's last failures are withdrawn, and measured again in another pass.
         while pending := [screen for screen in screens if screen.result is None]:
             self._done = self._total - len(pending)
-            self._progress.advance("Measuring", self._done, self._total)
-            self._pool.run(self._jobs(pending), self._withdraw)
-            suspects = [
-                device for device, recent in list(self._recent_failures.items()) if recent.screens
-            ]
-            self._pool.run_on(suspects, self._examine)
-        self._recent_failures.clear()
+            self.progress.advance("Measuring", self._done, self._total)
+            self.pool.run(self._jobs(pending), self._withdraw)
+            suspects = [device for device, recent in list(self._recent.items()) if recent.screens]
+            self.pool.run_on(suspects, self._examine)
+        self._recent.clear()
 
     def _missing(self, rankings: Sequence[Ranking]) -> list[_Screen]:
         screens: dict[tuple[str, Key], _Screen] = {}
         for ranking in rankings:
-            known = {} if self._again else self._journal.screens(ranking.setting)
+            known = {} if self.again else self.journal.screens(ranking.setting)
             for outcome in (each for each in ranking.outcomes if each.screen is None):
                 if outcome.built.error:
                     outcome.screen = Measurement(Status.BUILD_FAILED, outcome.built.error)
                 elif outcome.key in known:
                     outcome.screen = known[outcome.key]
-                    self._health.note(ranking, outcome)
+                    self.health.note(ranking, outcome)
                 else:
                     screen = screens.setdefault((ranking.setting, outcome.key), _Screen(ranking))
                     screen.outcomes.append(outcome)
@@ -99,40 +95,33 @@ class Screener:
         by_problem: dict[str, list[_Screen]] = defaultdict(list)
         for screen in screens:
             by_problem[screen.ranking.setting].append(screen)
-        size = min(-(-len(screens) // self._pool.width()), _MOST_IN_A_JOB)
+        size = min(-(-len(screens) // self.pool.width()), _MOST_IN_A_JOB)
         for problem, its in by_problem.items():
             for first in range(0, len(its), size):
                 yield Job(problem, functools.partial(self._screen, its[first : first + size]))
 
     def _screen(self, screens: Sequence[_Screen], supervisor: Supervisor) -> None:
         task = screens[0].ranking.task
-        screens = [
-            each for each in screens if each.result is None and not self._skip_if_failing(each)
-        ]
+        screens = [each for each in screens if each.result is None and not self._skips(each)]
         results = supervisor.screen_each(
-            task.operation,
-            task.case,
-            self._inputs,
-            [screen.outcome.candidate for screen in screens],
+            task.operation, task.case, self.inputs, [screen.outcome.candidate for screen in screens]
         )
         for screen, result in zip(screens, results, strict=True):
             self._record(screen, result)
-            recent = self._recent_failures[supervisor]
+            recent = self._recent[supervisor]
             if result.status == Status.OK:
-                self._recent_failures[supervisor] = _RecentFailures()
+                self._recent[supervisor] = _RecentFailures()
             elif result.status == Status.WRONG or not result.is_final:
                 recent.screens.append(screen)
                 if len(recent.screens) >= recent.limit:
                     self._examine(supervisor)
 
-    def _skip_if_failing(self, screen: _Screen) -> bool:
+    def _skips(self, screen: _Screen) -> bool:
         with self._lock:
-            failures = self._failures_in_a_row.get(screen.outcome.key, [])
-            if len(failures) < _MOST_FAILURES_IN_A_ROW:
+            failures = self._crashes.get(screen.outcome.key, [])
+            if len(failures) < _MOST_CRASHES:
                 return False
-            detail = (
-                f"not run after {_MOST_FAILURES_IN_A_ROW} failures in a row: {failures[-1].detail}"
-            )
+            detail = f"not run after {_MOST_CRASHES} failures in a row: {failures[-1].detail}"
             screen.settle(Measurement(failures[-1].status, detail))
             self._skipped[screen.outcome.key].append(screen)
             self._count_done()
@@ -142,35 +131,35 @@ class Screener:
         ranking, key = screen.ranking, screen.outcome.key
         if result.is_final:
             problem = str(ranking.task.case)
-            self._journal.record_screen(
-                ranking.checker_hash, ranking.setting, key, problem, result, self._again
+            self.journal.record_screen(
+                ranking.checker_hash, ranking.setting, key, problem, result, self.again
             )
         with self._lock:
             screen.settle(result)
             if result.status in (Status.CRASHED, Status.TIMEOUT):
-                self._failures_in_a_row[key].append(result)
+                self._crashes[key].append(result)
             elif result.status == Status.OK:
-                self._failures_in_a_row.pop(key, None)
+                self._crashes.pop(key, None)
             self._count_done()
-        self._health.note(ranking, screen.outcome)
-        self._progress.count("measured")
+        self.health.note(ranking, screen.outcome)
+        self.progress.count("measured")
 
     def _count_done(self) -> None:
         self._done += 1
-        self._progress.advance("Measuring", min(self._done, self._total), self._total)
+        self.progress.advance("Measuring", min(self._done, self._total), self._total)
 
     def _examine(self, supervisor: Supervisor) -> None:
-        recent = self._recent_failures[supervisor]
-        if self._health.examine(supervisor, recent.screens[-1].ranking):
+        recent = self._recent[supervisor]
+        if self.health.examine(supervisor, recent.screens[-1].ranking):
             # The limit doubles, so that controls do not slow a sweep of broken kernels.
-            self._recent_failures[supervisor] = _RecentFailures(limit=2 * recent.limit)
+            self._recent[supervisor] = _RecentFailures(limit=2 * recent.limit)
 
     def _withdraw(self, supervisor: Supervisor) -> None:
-        for screen in self._recent_failures.pop(supervisor, _RecentFailures()).screens:
+        for screen in self._recent.pop(supervisor, _RecentFailures()).screens:
             key = screen.outcome.key
             if screen.result and screen.result.is_final:
-                self._journal.forget_screen(screen.ranking.setting, key)
+                self.journal.forget_screen(screen.ranking.setting, key)
             with self._lock:
-                self._failures_in_a_row.pop(key, None)
+                self._crashes.pop(key, None)
                 for each in (screen, *self._skipped.pop(key, [])):
                     each.settle(None)

@@ -44,6 +44,13 @@ def _as_refusal(error: Exception) -> Measurement:
     return Measurement(Status.UNSUPPORTED, f"memory: {error or 'the host has too little'}")
 
 
+def _verdict(record: Record, status: Status, detail: str = "") -> Measurement:
+    """Report a record's fault if it has one, and otherwise this status and detail."""
+    if record.fault:
+        return Measurement(Status.WRONG, record.fault, in_trials=True)
+    return Measurement(status, detail)
+
+
 class Bench:
     """The worker's state. The supervisor calls its methods, or sends functions that take it."""
 
@@ -89,7 +96,7 @@ class Bench:
         try:
             return screen(self.workload, self._plan(candidate))
         except UnsupportedError as error:
-            return Measurement(Status.UNSUPPORTED, str(error))
+            return _as_refusal(error)
         except (MemoryError, OSError) as error:
             self.workload.reset()
             return _as_refusal(error)
@@ -137,14 +144,9 @@ class Bench:
         session = self._session(operation, candidates)
         records = session.records
         if scope.beyond:
-            return [
-                Measurement(Status.WRONG, record.fault, in_trials=True)
-                if record.fault
-                else Measurement(Status.OK, limits.as_json())
-                for record, limits in zip(
-                    records, LargeSizes(session, scope.beyond).limits(), strict=True
-                )
-            ]
+            limits = LargeSizes(session, scope.beyond).limits()
+            pairs = zip(records, limits, strict=True)
+            return [_verdict(record, Status.OK, its.as_json()) for record, its in pairs]
         try:
             session.run(scope.trials(operation))
             if scope.case:
@@ -156,12 +158,7 @@ class Bench:
                 raise
             hint = "That is an edge case; if the operation has no such sizes, add a restriction."
             raise OperationError(f"{error}. {hint}") from None
-        return [
-            Measurement(Status.WRONG, record.fault, in_trials=True)
-            if record.fault
-            else Measurement(Status.OK if record.taken else Status.UNSUPPORTED)
-            for record in records
-        ]
+        return [_verdict(each, Status.OK if each.taken else Status.UNSUPPORTED) for each in records]
 
 
 def main() -> None:
@@ -182,7 +179,7 @@ def main() -> None:
             connection.send((kind, str(error)))
             os._exit(1)  # the context may be broken, and tearing it down may hang
 
-    benches: list[Bench] = []
+    benches: list[Bench] = []  # one, once it has been made
     info, verifier, imports.search_path[:] = connection.recv()
     OPERATION_READS.start(info.bench, lambda reads: connection.send(("reads", reads)))
     reply(lambda: benches.append(pkgutil.resolve_name(info.bench)(info, verifier, announce)))

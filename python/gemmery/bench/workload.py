@@ -7,9 +7,9 @@ from gemmery.bench.method import Inputs
 from gemmery.bench.verification.buffers import POISON, Buffer, Workspace, require_memory
 from gemmery.bench.verification.datasets import (
     Dataset,
+    operation_errors,
     place,
     require_failing_zeros,
-    running_operation,
 )
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import UNKNOWN_TILE, WrongResult
@@ -34,7 +34,7 @@ class Workload:
     def __init__(self, device: Device, operation: Operation, case: Case, inputs: Inputs) -> None:
         self.device, self.operation, self.case = device, operation, case
         self.timing = inputs.timing
-        with running_operation(operation, case):
+        with operation_errors(operation, case):
             self.operands = operands = operation.signature.operands(case)
             self.flops, self.bytes_moved = operation.flops(case), operation.bytes_moved(case)
         footprint = max(sum(operand.bytes for operand in operands), 1)
@@ -96,7 +96,7 @@ class Workload:
         """Check the operation's reference, and that its tolerance can reject a result."""
         require_failing_zeros(self.operation, self.case, self.timed)
         memory, scratch = place(self.device, [each.reference for each in self.integers.written])
-        with running_operation(self.operation, self.case):
+        with operation_errors(self.operation, self.case):
             self.operation.checker.audit(self.device, self.case, self.timed[0].inputs, scratch)
         memory.free()
 
@@ -112,7 +112,7 @@ class Workload:
         return lambda index: candidate.run(self._addresses[index])
 
     def baseline(self) -> Launch:
-        with running_operation(self.operation, self.case):
+        with operation_errors(self.operation, self.case):
             baseline = self.operation.baselines[self.device.kind]
             return baseline.launcher(self.device, self.case, self.sets)
 

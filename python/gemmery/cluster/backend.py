@@ -13,7 +13,7 @@ from gemmery.bench.pool import Pool
 from gemmery.bench.supervisor import Supervisor
 from gemmery.cluster import services
 from gemmery.cluster.registry import NoWorker, Offer, WorkerRegistry
-from gemmery.cluster.scheduler import POLL_SECONDS, SchedulerConnection, WorkerGone
+from gemmery.cluster.scheduler import POLL_SECONDS, Scheduler, WorkerGone
 from gemmery.cluster.supervisors import AnyDeviceSupervisor, RemoteSupervisor, resource_for
 from gemmery.cluster.version import Refused
 from gemmery.contracts.device import DeviceInfo
@@ -36,19 +36,16 @@ class Cluster:
         self._address, self._progress = address, progress
 
     @functools.cached_property
-    def _scheduler(self) -> SchedulerConnection:
-        scheduler = SchedulerConnection(self._address, threading.Event())
+    def _scheduler(self) -> Scheduler:
+        scheduler = Scheduler(self._address, threading.Event())
         scheduler.await_a_worker(self._progress)
         return scheduler
 
     def with_arch(self, settings: Settings) -> Settings:
         """Fill in the defaults of arch= and isa= from the workers, never from this machine."""
         if not settings.arch:
-            arch = (
-                self._most_common(_GPU, services.gpu_arch)
-                if self._scheduler.offering(_GPU)
-                else "cpu"
-            )
+            has_gpus = self._scheduler.offering(_GPU)
+            arch = self._most_common(_GPU, services.gpu_arch) if has_gpus else "cpu"
             self._progress.note(f"The cluster's workers give arch={arch}.")
             settings = replace(settings, arch=arch)
         if settings.arch == "cpu" and not settings.isa:
@@ -73,7 +70,7 @@ class ClusterBackend:
 
     def __init__(
         self,
-        scheduler: SchedulerConnection,
+        scheduler: Scheduler,
         settings: Settings,
         selection: Selection,
         progress: Progress,

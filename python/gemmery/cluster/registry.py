@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from gemmery.cluster.scheduler import Call, SchedulerConnection, WorkerGone
+from gemmery.cluster.scheduler import Call, Scheduler, WorkerGone
 from gemmery.errors import BuildError, Interrupted
 from gemmery.progress import Progress
 
@@ -41,7 +41,7 @@ class WorkerRegistry(Generic[Item]):
 
     def __init__(
         self,
-        scheduler: SchedulerConnection,
+        scheduler: Scheduler,
         progress: Progress,
         resource: str,
         query: Callable[..., Sequence[Offer[Item]]],

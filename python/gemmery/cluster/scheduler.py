@@ -61,12 +61,11 @@ def _connect(address: str) -> Any:
         raise BuildError(f"dask={address}: cannot connect: {error}{cause}") from None
 
 
-class SchedulerConnection:
+class Scheduler:
     def __init__(self, address: str, stop: threading.Event) -> None:
         self.address, self.stop = address, stop
-        self.grace_seconds: float = parse_timedelta(
-            dask.config.get("distributed.comm.timeouts.connect")
-        )
+        timeout = dask.config.get("distributed.comm.timeouts.connect")
+        self.grace_seconds: float = parse_timedelta(timeout)  # how long to wait for a new worker
         self.client = _connect(address)
         atexit.register(self._close)
         self._workers = self._list_workers()
@@ -133,9 +132,7 @@ class SchedulerConnection:
 class Call:
     """A remote call. The worker keeps the result until `release` or the end of the build."""
 
-    def __init__(
-        self, scheduler: SchedulerConnection, workers: Collection[str], future: Any
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, workers: Collection[str], future: Any) -> None:
         async def fetch() -> Any:
             return await future
 

@@ -11,7 +11,7 @@ from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.pool import Job, Pool
 from gemmery.bench.supervisor import SETUP_SECONDS, DeviceLost, Supervisor, pickled
 from gemmery.cluster import sessions
-from gemmery.cluster.scheduler import POLL_SECONDS, SchedulerConnection, WorkerGone
+from gemmery.cluster.scheduler import POLL_SECONDS, Scheduler, WorkerGone
 from gemmery.cluster.version import Refused
 from gemmery.contracts.cases import Case
 from gemmery.contracts.device import DeviceInfo
@@ -33,7 +33,7 @@ class RemoteSupervisor(Supervisor):
         device: DeviceInfo,
         verifier: Path,
         timeout: float,
-        scheduler: SchedulerConnection,
+        scheduler: Scheduler,
         worker: str,
         in_flight: threading.Semaphore,
     ) -> None:

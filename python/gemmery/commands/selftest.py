@@ -14,7 +14,6 @@ from gemmery.bench.verification.trials import Scope
 from gemmery.commands.build import build_kernels, steps_for
 from gemmery.commands.workspace import init_workspace
 from gemmery.errors import NoKernels
-from gemmery.files import folder_lock
 from gemmery.locations import is_shipped_family
 from gemmery.pipeline.selection import chosen_arch
 from gemmery.pipeline.settings import read_settings
@@ -46,7 +45,7 @@ def main(given: Mapping[str, str]) -> int:
 
 def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
     steps = steps_for(variables)
-    device, folder = steps.device(), steps.selection.arch_folder
+    device = steps.device()
     build_kernels(variables, steps)
     by_kind = defaultdict(list)
     for kernel in steps.selection.kernels:
@@ -54,12 +53,9 @@ def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
     has_problems = with_problems and all(sweep.problems for sweep in steps.selection.sweeps)
     tasks = steps.selection.tasks() if has_problems else []
 
-    def on_wait() -> None:
-        steps.progress.note(f"Waiting for another build in {folder}")
-
     failures, count = 0, len(steps.selection.kernels)
     with (
-        folder_lock(folder, on_wait, steps.stop, across_machines=True),
+        steps.lock_build_folder(),
         open_journal(steps.selection.journal) as journal,
         steps.claim_device(),
         steps.supervisor() as supervisor,

@@ -75,16 +75,16 @@ class LocalBackend:
         if self._settings.named_devices:
             return named_devices(self._selection.arch, self._settings.named_devices)
         first, *others = visible_devices(self._selection.arch)
+        devices = [first]
         for other in others:
-            if model_and_driver(other) != model_and_driver(first):
+            if model_and_driver(other) == model_and_driver(first):
+                devices.append(other)
+            else:
                 self._progress.note(
                     f"Leaving out device {other.ordinal} ({other.model}), since times on it cannot "
                     f"be ranked with those on device {first.ordinal} ({first.model}); see devices="
                 )
-        return [
-            first,
-            *(other for other in others if model_and_driver(other) == model_and_driver(first)),
-        ]
+        return devices
 
     def device(self) -> DeviceInfo:
         retired = [supervisor.device for supervisor in self._retired]

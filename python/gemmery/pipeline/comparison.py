@@ -75,24 +75,17 @@ def races_file(steps: Steps) -> Path:
 @functools.cache
 def comparison_of(steps: Steps) -> Comparison:
     if not earlier_results(steps).is_build:
-        return _compared(steps, by_turns=False)
+        return stored_comparison(steps)
     races = {
         key: PairedSeries(**{side: series and Series(**series) for side, series in race.items()})
         for key, race in json.loads(races_file(steps).read_bytes()).items()
     }
-    return by_turns(untimed_comparison(steps), races)
+    return by_turns(stored_comparison(steps), races)
 
 
-def untimed_comparison(steps: Steps) -> Comparison:
-    return _compared(steps, by_turns=True)
-
-
-def _compared(steps: Steps, by_turns: bool) -> Comparison:
+def stored_comparison(steps: Steps) -> Comparison:
+    """Compare the two result files. Against a build, times are left to `race_winners`."""
     settings, results = steps.settings, steps.selection.result_files.results
-    before, after = (
-        earlier_results(steps).timings,
-        parse_timings(results.read_bytes(), str(results)),
-    )
-    return compare(
-        before, after, settings.against, settings.threshold, settings.is_narrowed, by_turns
-    )
+    earlier, after = earlier_results(steps), parse_timings(results.read_bytes(), str(results))
+    options = settings.against, settings.threshold, settings.is_narrowed, earlier.is_build
+    return compare(earlier.timings, after, *options)

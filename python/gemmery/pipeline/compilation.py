@@ -183,8 +183,7 @@ class Compilation:
     def _compile_settled(self, unit: Unit) -> Compiled:
         """Compile until the files that the compiler read match those on this machine.
 
-        They differ if a file was saved meanwhile, or if the request lacked a file that is included
-        through a macro.
+        They differ if a file was saved meanwhile, or if the request lacked one that a macro names.
         """
         flags, tries = self.placed(unit.flags), 0
         while True:

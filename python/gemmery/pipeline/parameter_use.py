@@ -62,8 +62,7 @@ def require_effects(
     """Reject a parameter whose values all compile to the same code.
 
     `is_whole` means that `kernels` is the whole sweep. Otherwise the parameter might matter at
-    other points, so it is rejected only if the kernels compared cover every value of every
-    parameter.
+    other points, so it is rejected only if the comparison covers every value of every parameter.
     """
     by_name = {kernel.name: kernel for kernel in kernels}
 

@@ -14,7 +14,7 @@ from gemmery.compare.matches import ProblemRows
 from gemmery.compare.turns import STOPPING_ROUNDS, PairedSeries, Series, key_of
 from gemmery.errors import BuildError
 from gemmery.files import write_atomically
-from gemmery.pipeline.comparison import earlier_results, races_file, untimed_comparison
+from gemmery.pipeline.comparison import earlier_results, races_file, stored_comparison
 from gemmery.pipeline.steps import Steps
 from gemmery.results.files import RESULT_COLUMNS, read_rows
 from gemmery.results.measurement import Status
@@ -24,23 +24,23 @@ _Side = dict[tuple[str, str], Candidate]  # by kernel and options
 
 
 def race_winners(steps: Steps) -> None:
-    comparison, libraries = untimed_comparison(steps), _Libraries(steps)
+    comparison, libraries = stored_comparison(steps), _Libraries(steps)
     tasks = {(*t.kind, t.case.sizes, str(t.index)): t for t in steps.selection.tasks()}
-    contested = [
+    pairs = [
         (winner, match, {(row.kernel, row.options) for row in (winner.before, winner.after)})
         for winner, match in zip(comparison.winners, comparison.matches, strict=True)
         if winner.before and winner.after
     ]
     races = {}
     with steps.supervisor() as supervisor:
-        for done, (winner, match, winners) in enumerate(contested):
-            steps.progress.advance("Timing both builds by turns", done, len(contested))
+        for done, (winner, match, winners) in enumerate(pairs):
+            steps.progress.advance("Timing both builds by turns", done, len(pairs))
             # Noise may have chosen the winners, so each build also runs the other's winner.
             before = libraries.side(match.before, winners, earlier=True)
             after = libraries.side(match.after, winners, earlier=False)
             with steps.claim_device():
                 task = tasks[winner.problem[:5]]
-                race = _race(steps, supervisor, task, before, after, len(contested))
+                race = _race(steps, supervisor, task, before, after, len(pairs))
             races[key_of(winner)] = asdict(race)
     write_atomically(races_file(steps), json.dumps(races, indent=1) + "\n")
 

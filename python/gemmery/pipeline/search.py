@@ -49,8 +49,7 @@ def search(steps: Steps, state: SearchState, jobs: int) -> None:
 def _deadline(state: SearchState, evaluator: BuildEvaluator, stop: Event) -> Iterator[Event]:
     """Set `stop` and the yielded event once the remaining time is needed to finish the run.
 
-    The deadline waits until every kind of kernel has been tried, so that each problem has a
-    candidate.
+    Every kind of kernel is tried first, so that each problem has a candidate.
     """
     began, allowed = time.monotonic(), state.budget.seconds - state.record.seconds_used
     kinds = {problem.kind for problem in state.space.problems}

@@ -1,6 +1,7 @@
 """What the build's actions do. SCons decides which of them run, and when."""
 
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 from gemmery.bench.benchmark import Benchmark
@@ -10,6 +11,7 @@ from gemmery.bench.result_files import publish
 from gemmery.bench.supervisor import Supervisor
 from gemmery.contracts.device import DeviceInfo
 from gemmery.errors import BuildError
+from gemmery.files import folder_lock
 from gemmery.locations import search_path
 from gemmery.pipeline.backends import Backend, LocalBackend
 from gemmery.pipeline.compilation import Compilation
@@ -69,6 +71,11 @@ class Steps:
     def claim_device(self) -> AbstractContextManager[None]:
         """Lock the device. On the cpu this also pauses compilers, including this build's."""
         return self.backend.claim(self.device())
+
+    def lock_build_folder(self) -> AbstractContextManager[None]:
+        folder = self.selection.arch_folder
+        on_wait = partial(self.progress.note, f"Waiting for another build in {folder}")
+        return folder_lock(folder, on_wait, self.stop, across_machines=True)
 
     def benchmark(self, journal: Journal, pool: Pool) -> Benchmark:
         device, baselines = self.device(), self.backend.baselines()

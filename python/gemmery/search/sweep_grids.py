@@ -28,7 +28,7 @@ _PROBES = 16
 MOST_STARTS = 10_000
 
 
-class _Source:
+class _SpaceGrid:
     """The grid of one space, for one kind of kernel."""
 
     def __init__(
@@ -101,7 +101,7 @@ class SweepGrids:
     def __init__(self, sweeps: Sequence[Sweep], arch: Arch, only: str) -> None:
         seen = Expansion()
         sources = [
-            _Source(
+            _SpaceGrid(
                 sweep, space, {"arch": arch, "operation": o, "dtype": d, "layout": x}, only, seen
             )
             for sweep in sweeps

@@ -13,7 +13,6 @@ import SCons.Node
 import SCons.SConsign
 
 from gemmery.errors import BuildError
-from gemmery.files import folder_lock
 from gemmery.pipeline.steps import Steps
 
 
@@ -33,14 +32,7 @@ class BuildFolder:
     def _take(self, steps: Steps) -> None:
         """Lock the folder until the process ends, which is after SCons writes its signatures."""
         held = ExitStack()
-        held.enter_context(
-            folder_lock(
-                self.path,
-                lambda: steps.progress.note(f"Waiting for another build in {self.path}"),
-                steps.stop,
-                across_machines=True,
-            )
-        )
+        held.enter_context(steps.lock_build_folder())
         atexit.register(held.close)
         try:
             tempfile.TemporaryFile(dir=self.path).close()

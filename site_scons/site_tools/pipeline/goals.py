@@ -80,7 +80,7 @@ def declare_part(graph: Graph, targets: Sequence[str]) -> list[Any]:
     try:
         goals = _goals(graph, targets, None)
     except (DeviceError, BuildError) as error:
-        goals = _Goals([graph.named_value("obstacle", error)], [], _raising(error))
+        goals = _Goals([graph.value("obstacle", error)], [], _raising(error))
 
     def close() -> None:
         passed.unlink(missing_ok=True)

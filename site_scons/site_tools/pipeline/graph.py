@@ -43,7 +43,7 @@ class Graph:
         self._decider = content_decider(steps.progress)
         self.env.Decider(self._decider)
         self.env.CacheDir(None)  # a signature omits the files that the compiler read
-        self.files_read = self._value(FILES_READ)
+        self.files_read = self._value_node(FILES_READ)
 
     # Paths become nodes directly: as strings, SCons would expand any `$` in them.
     def file(self, path: Path) -> Any:
@@ -55,7 +55,7 @@ class Graph:
                 # Gemmery's own code was imported when the build began, perhaps before a long wait.
                 self._files[path].get_csig()
                 if is_edited_since_start(path):
-                    self._files[path] = self.named_value(f"{path} was being edited", time.time())
+                    self._files[path] = self.value(f"{path} was being edited", time.time())
         return self._files[path]
 
     def _kernel_file(self, kernel: Kernel, suffix: str) -> Any:
@@ -90,11 +90,11 @@ class Graph:
 
         return locked
 
-    def named_value(self, name: str, text: object) -> Any:
+    def value(self, name: str, text: object) -> Any:
         """Make a Value node that --debug=explain shows with its name."""
-        return self._value(f"{name}: {text}")
+        return self._value_node(f"{name}: {text}")
 
-    def _value(self, text: str) -> Any:
+    def _value_node(self, text: str) -> Any:
         node = self.env.Value(text)
         node.Decider(self._decider)  # the environment's decider covers only files
         return node
@@ -108,9 +108,7 @@ class Graph:
     def _generated(self, target: Any, verb: str, text: str) -> Any:
         """Declare a generated file that depends only on its own text."""
         step = Step(verb, functools.partial(write_atomically, Path(target.abspath), text))
-        return self._make([target], [self.named_value("generated text", digest(text)[:32])], step)[
-            0
-        ]
+        return self._make([target], [self.value("generated text", digest(text)[:32])], step)[0]
 
     @functools.cached_property
     def units(self) -> list[Unit]:
@@ -130,7 +128,7 @@ class Graph:
     def compiler(self) -> list[Any]:
         toolchain, users = self.steps.toolchain, self.steps.compilation.common_flags
         flags = shlex.join((*toolchain.variables, *toolchain.flags, *users, *toolchain.link_flags))
-        return [self.named_value("compiler", toolchain.identity), self.named_value("flags", flags)]
+        return [self.value("compiler", toolchain.identity), self.value("flags", flags)]
 
     def _compiled(self, targets: Sequence[Any], sources: Sequence[Any], unit: Unit) -> list[Any]:
         """Declare a compilation whose first target is the library.
@@ -171,11 +169,7 @@ class Graph:
                 [self._kernel_file(kernel, ".so"), self._kernel_file(kernel, OBJECT)],
                 [
                     header,
-                    *(
-                        [self.named_value("declared flags", shlex.join(unit.flags))]
-                        if unit.flags
-                        else []
-                    ),
+                    *([self.value("declared flags", shlex.join(unit.flags))] if unit.flags else []),
                 ],
                 unit,
             )
@@ -204,7 +198,7 @@ class Graph:
             str(self.steps.kernel_roots),
         )
         sources = [
-            self.named_value("kernels", selected[:12]),
+            self.value("kernels", selected[:12]),
             *self.compiler,
             self.file(PACKAGE / "pipeline/libraries.py"),
         ]
@@ -239,14 +233,14 @@ class Graph:
             {(t.operation.name, checker_hash_of(t.operation)[:12]) for t in tasks}
         )
         values = [
-            self.named_value("problems", f"{len(tasks)} ({problems[:12]})"),
-            self.named_value("run-time options", options[:12]),
-            self.named_value("device", f"{device.model}, {device.driver}"),
-            self.named_value("references and verifier", checker_hashes),
-            self.named_value("baseline", sorted(set(steps.backend.baselines().values()))),
-            self.named_value("variables", " ".join(steps.reproducer.variables)),
-            self.named_value("inputs", f"{settings.init}, seed {settings.seed}"),
-            self.named_value("method", f"{METHOD_VERSION}, {settings.timing}, {device.method}"),
+            self.value("problems", f"{len(tasks)} ({problems[:12]})"),
+            self.value("run-time options", options[:12]),
+            self.value("device", f"{device.model}, {device.driver}"),
+            self.value("references and verifier", checker_hashes),
+            self.value("baseline", sorted(set(steps.backend.baselines().values()))),
+            self.value("variables", " ".join(steps.reproducer.variables)),
+            self.value("inputs", f"{settings.init}, seed {settings.seed}"),
+            self.value("method", f"{METHOD_VERSION}, {settings.timing}, {device.method}"),
             self.file(PACKAGE / "bench/result_files.py"),
             self.file(PACKAGE / "pipeline/reproducers.py"),
         ]
@@ -266,10 +260,10 @@ class Graph:
         identity = package.release_identity(self.steps)
         results = self.results[1] if measured else self.file(self.selection.result_files.results)
         sources = [
-            self.named_value("release", f"{identity}, by Gemmery {__version__}"),
-            self.named_value("atomics", self.steps.settings.atomics),
-            self.named_value("batch_invariant", self.steps.settings.batch_invariant),
-            self.named_value("checked on a device", measured),
+            self.value("release", f"{identity}, by Gemmery {__version__}"),
+            self.value("atomics", self.steps.settings.atomics),
+            self.value("batch_invariant", self.steps.settings.batch_invariant),
+            self.value("checked on a device", measured),
             *self.compiler, self.files_read, results, *self.libraries, *self.objects,
             *self.package_sources("release"), *map(self.file, source_files(WHEEL_SOURCES)),
             self.file(PACKAGE / "pipeline/package.py"),

@@ -39,9 +39,9 @@ def _comparison_sources(graph: Graph) -> list[Any]:
     if not GetOption("no_exec"):
         comparison.keep_earlier_results(steps)
     sources = [
-        graph.named_value("against", f"{steps.settings.against!r} ({earlier.sha256[:12]})"),
-        graph.named_value("threshold", steps.settings.threshold),
-        graph.named_value("narrowed", steps.settings.is_narrowed),
+        graph.value("against", f"{steps.settings.against!r} ({earlier.sha256[:12]})"),
+        graph.value("threshold", steps.settings.threshold),
+        graph.value("narrowed", steps.settings.is_narrowed),
         *graph.package_sources("compare"),
     ]
     if not earlier.is_build:

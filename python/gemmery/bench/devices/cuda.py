@@ -53,6 +53,7 @@ def describe_gpu(ordinal: int) -> DeviceInfo:
 
     major = attribute("COMPUTE_CAPABILITY_MAJOR")
     cycles = attribute("MULTIPROCESSOR_COUNT") * attribute("CLOCK_RATE") * 1e3
+    transfers = attribute("MEMORY_CLOCK_RATE") * 1e3 * 2  # at double data rate
     return DeviceInfo(
         kind="nvidia",
         model=checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode(),
@@ -60,11 +61,7 @@ def describe_gpu(ordinal: int) -> DeviceInfo:
         lock_key=f"GPU-{uuid.UUID(bytes=bytes(checked(_get_uuid(device)).bytes))}",
         cache_bytes=attribute("L2_CACHE_SIZE"),
         peak_flops=cycles * _TENSOR_FLOPS.get(major, _NEWER_TENSOR_FLOPS),
-        peak_bytes=attribute("MEMORY_CLOCK_RATE")
-        * 1e3
-        * 2
-        * attribute("GLOBAL_MEMORY_BUS_WIDTH")
-        / 8,
+        peak_bytes=transfers * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8,
         method=METHODS["nvidia"],
         visibility=VISIBILITY["nvidia"],
         ordinal=ordinal,
@@ -165,12 +162,9 @@ class CudaDevice(GpuDevice):
     def timer(self, enqueue: Enqueue) -> Iterator[Timer]:
         # The events are nodes of the graph, so the graph's launch latency is not timed.
         as_node = cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL.value
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
         with ExitStack() as cleanup:
-            checked(
-                cu.cuStreamBeginCapture(
-                    self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
-                )
-            )
+            checked(cu.cuStreamBeginCapture(self._stream, mode))
             try:
                 checked(cu.cuEventRecordWithFlags(self._events[0], self._stream, as_node))
                 enqueue()

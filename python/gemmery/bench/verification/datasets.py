@@ -38,7 +38,7 @@ _LEAST_SHARE, _MOST_SHARE = 2.0**-10, 2.0**-3
 
 
 @contextmanager
-def running_operation(operation: Operation, case: Case | str) -> Iterator[None]:
+def operation_errors(operation: Operation, case: Case | str) -> Iterator[None]:
     """Run an operation's own code, so that a failure is its error and not a kernel's."""
     OPERATION_READS.switch_to(operation)
     try:
@@ -70,14 +70,14 @@ class Dataset:
     ) -> None:
         """Without a reference, a dataset can be launched on but not checked."""
         self._device, self._operation, self._case, self._recipe = device, operation, case, recipe
-        with running_operation(operation, case):
+        with operation_errors(operation, case):
             self._operands = operands = operation.signature.operands(case)
         read = [each for each in operands if each.is_read]
         self.written = [each for each in operands if each.is_written and with_reference]
         self._memory, views = place(device, [*read, *(o.reference for o in self.written)])
         self.inputs, self.expected = views[: len(read)], views[len(read) :]
         try:
-            with running_operation(operation, case):
+            with operation_errors(operation, case):
                 write_inputs(device, case, read, self.inputs, recipe)
                 if with_reference:
                     operation.checker.write_reference(device, case, self.inputs, self.expected)
@@ -154,7 +154,7 @@ class Dataset:
         found, right = device.read(output.view(address)), device.read(expected)
         wrong = ~within_tolerance(found, right, own)
         if is_users:
-            with running_operation(self._operation, self._case):
+            with operation_errors(self._operation, self._case):
                 wrong = self._review.faults(index, found, wrong, own)
         if not wrong.any():  # the device may round a borderline element the other way
             return

@@ -9,7 +9,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gemmery.bench.verification.datasets import running_operation
+from gemmery.bench.verification.datasets import operation_errors
 from gemmery.bench.verification.probes import (
     Cost,
     Outcome,
@@ -68,7 +68,7 @@ class LargeSizes:
                 left = [each for each in left if each not in accepting]
         self._vary_inputs()
         operation, first = session.operation, self._tuned[0]
-        with running_operation(operation, first):
+        with operation_errors(operation, first):
             edge_cases = operation.checker.edge_cases(first.dtype, first.layout)
             return [self._limits_of(each, edge_cases) for each in session.records]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from gemmery.bench.verification.datasets import running_operation
+from gemmery.bench.verification.datasets import operation_errors
 from gemmery.bench.verification.session import Record, Session
 from gemmery.bench.verification.trials import Trial
 from gemmery.contracts.cases import Case
@@ -67,7 +67,7 @@ def resized(case: Case, changes: dict[int, int]) -> Case:
 def operands_of(session: Session, case: Case) -> Sequence[Operand]:
     """Return a problem's operands, or none if the operation does not exist at these sizes."""
     signature = session.operation.signature
-    with suppress(OperationError), running_operation(session.operation, case):
+    with suppress(OperationError), operation_errors(session.operation, case):
         if not signature.refusal(case):
             operands = signature.operands(case)
             return operands if any(each.is_written and each.elements for each in operands) else ()

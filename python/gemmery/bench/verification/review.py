@@ -120,9 +120,8 @@ class Review:
         for seed, step in itertools.product(range(_PERTURBATIONS), (share, -share)):
             draw = np.random.default_rng(seed).standard_normal
             perturbed = self._with_floats(lambda x: x * (1 + step * draw(x.shape)))  # noqa: B023
-            for move, old, new in zip(
-                moves, self._results, self._evaluate(perturbed), strict=False
-            ):
+            results = self._evaluate(perturbed)
+            for move, old, new in zip(moves, self._results, results, strict=False):
                 np.fmax(move, np.abs(new.astype(float) - old), out=move)
         return moves
 

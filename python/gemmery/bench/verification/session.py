@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from gemmery.bench.verification.buffers import Workspace, require_memory
-from gemmery.bench.verification.datasets import Dataset, running_operation
+from gemmery.bench.verification.datasets import Dataset, operation_errors
 from gemmery.bench.verification.guarded import GuardedOperands, Placement
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.bench.verification.mismatches import NearMiss, WrongResult
@@ -60,7 +60,7 @@ class _Problem:
         self, session: "Session", case: Case, placements: Sequence[Placement], held: ExitStack
     ) -> None:
         self._session, device = session, session.device
-        with running_operation(session.operation, case):
+        with operation_errors(session.operation, case):
             operands = session.operation.signature.operands(case)
         require_memory(device, 2 * sum(o.bytes for o in operands) + 2 * Dataset.bytes_for(operands))
         self._memory = GuardedOperands(device, operands, placements, held)

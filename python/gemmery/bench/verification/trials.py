@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gemmery.bench.verification.datasets import running_operation
+from gemmery.bench.verification.datasets import operation_errors
 from gemmery.bench.verification.guarded import Placement
 from gemmery.bench.verification.inputs import Recipe
 from gemmery.contracts.cases import Case
@@ -69,7 +69,7 @@ class Scope:
         return str(self.case or f"{self.dtype} {self.layout} edge cases")
 
     def trials(self, operation: Operation) -> list[Trial]:
-        with running_operation(operation, str(self)):
+        with operation_errors(operation, str(self)):
             if self.case:
                 return list(_on_a_tuned_problem(operation, self.case))
             return list(_on_edge_cases(operation, self.dtype, self.layout))
@@ -120,10 +120,8 @@ def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Tr
         if is_typical:
             for one in _varied_inputs(operation, case)[:_MOST_INPUTS]:
                 yield from _changes(case, [one])
-                yield from (
-                    *_scaled(operation, case, [one], "large"),
-                    *_scaled(operation, case, [one], "small"),
-                )
+                yield from _scaled(operation, case, [one], "large")
+                yield from _scaled(operation, case, [one], "small")
                 yield from (*_specials(case, [one], ("inf",)), *_specials(case, [one], ("nan",)))
         yield from _hardened(operation, case)
         if index < 1 + operation.checker.is_users:
