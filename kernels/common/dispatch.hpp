@@ -49,7 +49,7 @@ struct TunedProblem {
   const float* log_ratios;  // of time to estimate, for each candidate; NaN if not measured
 };
 
-// Of a matrix, or of each in a stack of them.
+// Checks the order of a matrix, or of each matrix in a batch.
 inline bool last_axes_have_order(const Tensor& t, bool row_major) {
   if (t.rank < 2) return false;
   const int row = t.rank - 2, column = t.rank - 1;

@@ -65,7 +65,8 @@ __global__ void move(Move m) {
   }
 }
 
-// For about 200 microseconds: longer than the host takes to queue a launch and its copies.
+// Keeps the GPU busy for about 200 microseconds, which is longer than the host takes to queue a
+// launch and its copies.
 __global__ void stall(int) {
 #ifdef __HIP__
   const auto now = [] { return int64_t(__builtin_amdgcn_s_memrealtime()); };

@@ -1,4 +1,4 @@
-// Compares an output with its reference, by the rule of mismatches.py, and sums memory up.
+// Compares an output with its reference, by the rule of mismatches.py, and computes checksums.
 #pragma once
 
 #include "common/gpu/verifier/formats.hpp"
@@ -7,7 +7,8 @@ namespace gemmery::verifier {
 
 using Count = unsigned long long;
 
-// The host zeroes it. The last two hold doubles, which order as their bits do unless negative.
+// The host zeroes this struct. The last two fields hold doubles, which order as their bits do
+// unless negative.
 struct Comparison {
   Count mismatches, non_zero, largest_error, largest_reference;
 };
@@ -36,7 +37,8 @@ __device__ inline float rounded(int dtype, float value) {
   return dtype == GEMMERY_FP32 ? value : decode(format_of(dtype), encode(format_of(dtype), value));
 }
 
-// For an element that is not simply within its bound: it may be a NaN or an infinity.
+// The slow path, for an element that is not simply within its bound and may be a NaN or an
+// infinity.
 __device__ inline bool right_at_the_limits(int dtype, float found, float expected, float bound) {
   if (expected != expected) return found != found;
   const Format f = format_of(dtype);

@@ -33,7 +33,7 @@ __device__ inline float decode(const Format& f, unsigned code) {
   return sign ? -value : value;
 }
 
-// To nearest, ties to even.
+// Rounds to nearest, ties to even.
 __device__ inline unsigned encode(const Format& f, float value) {
   const int found = __float_as_uint(fabsf(value)) >> 23, least = 128 - f.bias;
   const int exponent = found > least ? found : least;
