@@ -9,7 +9,7 @@
 
 namespace gemmery {
 
-constexpr int kMostSizes = 8;
+constexpr int kMostSizes = 16;
 
 struct Shipped {
   const Kernel* kernel;
@@ -24,9 +24,9 @@ struct SizeSource {
   int64_t read(const Call& call) const {
     const int index = operand + (operand < 0) * call.operand_count;
     if (!call.operands || index < 0 || index >= call.operand_count) return 0;
-    const int rank = smaller<int>(call.operands[index].rank, GEMMERY_MAX_RANK);
-    const int at = axis + (axis < 0) * rank;
-    return at >= 0 && at < rank ? larger<int64_t>(call.operands[index].extent[at], 0) : 0;
+    const int rank = call.operands[index].rank;
+    const int at = axis + (axis < 0) * smaller(rank, GEMMERY_MAX_RANK);
+    return at >= 0 && at < rank ? larger<int64_t>(gemmery_extent(&call, index, at), 0) : 0;
   }
 };
 
@@ -40,7 +40,9 @@ struct Ordered {
 struct Key {
   int64_t sizes[kMostSizes];
   float logs[kMostSizes];
-  uint64_t fingerprint;  // of the setting and every extent, for problems that share their sizes
+  // A hash of the setting and of each operand's first four extents. It tells apart the tuned
+  // problems that have the same sizes.
+  uint64_t fingerprint;
 };
 
 struct TunedProblem {
@@ -49,9 +51,9 @@ struct TunedProblem {
   const float* log_ratios;  // of time to estimate, for each candidate; NaN if not measured
 };
 
-// Checks the order of a matrix, or of each matrix in a batch.
+// Whether a matrix, or each matrix in a stack, is row-major or column-major as asked.
 inline bool last_axes_have_order(const Tensor& t, bool row_major) {
-  if (t.rank < 2) return false;
+  if (t.rank < 2 || t.rank > GEMMERY_MAX_RANK) return false;
   const int row = t.rank - 2, column = t.rank - 1;
   return has_order(gemmery_matrix(t.data, gemmery_dtype(t.dtype), t.extent[row], t.extent[column],
                                   t.stride[row], t.stride[column]),
@@ -75,7 +77,7 @@ struct DispatchTable {
 
   bool serves(const Call& call) const { return strcmp(operation, operation_of(call)) == 0; }
 
-  // The kernels themselves decline whatever else does not suit them.
+  // Compares the operation, the dtype and the layout. The kernels check the rest themselves.
   bool matches(const Call& call) const {
     bool all = serves(call) && call.operands[0].dtype == dtype;
     for (int i = 0; i < ordered_count && all; ++i)
@@ -92,7 +94,7 @@ struct DispatchTable {
     if (uint32_t words[64] = {}; setting_offset && read_sized(call.args, "", words) == GEMMERY_OK)
       key.fingerprint = words[setting_offset / sizeof *words];
     for (const Tensor* t = call.operands; t < call.operands + call.operand_count; ++t)
-      for (int axis = 0; axis < t->rank; ++axis)
+      for (int axis = 0; axis < smaller(t->rank, GEMMERY_MAX_RANK); ++axis)
         key.fingerprint = key.fingerprint * 0x100000001b3 + t->extent[axis] + 1;
     return key;
   }
@@ -107,7 +109,7 @@ struct DispatchTable {
     return found ? candidates + found->winner : nullptr;
   }
 
-  // The mean of the candidate's log ratios, weighted by nearness.
+  // The mean of the candidate's log ratios, weighted by how near each tuned problem is.
   float correction(int candidate, const Key& key) const {
     float sum = 0, weights = 0;
     for (const TunedProblem* problem = problems; problem < problems + problem_count; ++problem) {
@@ -122,7 +124,7 @@ struct DispatchTable {
     return weights > 0 ? sum / weights : kUnmeasured;
   }
 
-  static constexpr float kUnmeasured = 1e6;  // a last resort, after all that were measured
+  static constexpr float kUnmeasured = 1e6;  // ranks a candidate after all the measured ones
 };
 
 inline Status try_candidate(const Shipped& shipped, Call call, Candidate& candidate, Plan& plan) {
@@ -171,8 +173,8 @@ inline Status choose_from(const DispatchTable* tables, int count, const Call& ca
   if (call.operand_count < 1 || !call.operands)
     return fail(GEMMERY_INVALID, "operands: the call has none");
   for (int i = 0; i < call.operand_count; ++i)
-    if (call.operands[i].rank < 1 || call.operands[i].rank > GEMMERY_MAX_RANK)
-      return fail(GEMMERY_INVALID, "rank: an operand's is not from 1 to %d", GEMMERY_MAX_RANK);
+    if (call.operands[i].rank < 0 || call.operands[i].rank > GEMMERY_MAX_DECLARED_RANK)
+      return fail(GEMMERY_INVALID, "rank: operand %d has rank %d", i, call.operands[i].rank);
   Plan plan;
   bool matched = false;  // several may match, where a dimension is 1
   for (const DispatchTable* table = tables; table < tables + count; ++table) {

@@ -5,7 +5,8 @@
 #include <stdint.h>
 
 #define GEMMERY_ABI_VERSION 1
-#define GEMMERY_MAX_RANK 4
+#define GEMMERY_MAX_RANK 4          /* the axes that one gemmery_tensor holds */
+#define GEMMERY_MAX_DECLARED_RANK 6 /* the axes of a declared operation's tensor */
 #define GEMMERY_MAX_OPTIONS 256
 #define GEMMERY_API __attribute__((visibility("default")))
 
@@ -46,6 +47,11 @@ typedef enum gemmery_status {
 typedef enum gemmery_dtype { GEMMERY_DTYPES(GEMMERY_CONSTANT_) } gemmery_dtype;
 #undef GEMMERY_CONSTANT_
 
+/* An optional operand that is absent is a gemmery_tensor of zeros. Those at the end of the list may
+   also be left out of the count.
+
+   An operand of rank 5 or 6 takes two of these. The first has its data, dtype, whole rank and axes
+   0 to 3. Axes 4 and 5 are the first extents and strides of operands[operand_count + its index]. */
 typedef struct gemmery_tensor {
   void* data;
   int32_t dtype; /* a gemmery_dtype */
@@ -143,6 +149,17 @@ GEMMERY_API gemmery_status gemmery_run_host(const gemmery_call* call);
 
 /* Why this thread's last call failed, as "rule: explanation". */
 GEMMERY_API const char* gemmery_last_error(void);
+
+/* The extent and the stride of an operand's axis, for any rank. */
+static inline int64_t gemmery_extent(const gemmery_call* call, int operand, int axis) {
+  return call->operands[operand + axis / GEMMERY_MAX_RANK * call->operand_count]
+      .extent[axis % GEMMERY_MAX_RANK];
+}
+
+static inline int64_t gemmery_stride(const gemmery_call* call, int operand, int axis) {
+  return call->operands[operand + axis / GEMMERY_MAX_RANK * call->operand_count]
+      .stride[axis % GEMMERY_MAX_RANK];
+}
 
 static inline gemmery_tensor gemmery_matrix(const void* data, gemmery_dtype dtype, int64_t rows,
                                             int64_t columns, int64_t row_stride,

@@ -23,14 +23,16 @@ inline Status check_size(const Call& call, SizeLimit limit) {
               limit.name, size, limit.most);
 }
 
-// A view of a larger tensor is taken too, while a 32-bit offset in bytes still reaches all of it.
-inline Status check_elements(const Call& call, int64_t most) {
+// Limits each operand's elements. A view of a larger tensor may span more than that, as long as a
+// 32-bit offset in bytes reaches all of it. `most_rank` is the operation's highest rank.
+inline Status check_elements(const Call& call, int64_t most, int most_rank) {
   for (int i = 0; call.operands && i < call.operand_count; ++i) {
     const Tensor& tensor = call.operands[i];
     double elements = 1, span = 1;
-    for (int axis = 0; axis < smaller<int>(tensor.rank, GEMMERY_MAX_RANK); ++axis) {
-      elements *= tensor.extent[axis];
-      span += (tensor.extent[axis] - 1.0) * tensor.stride[axis];
+    for (int axis = 0; axis < smaller<int>(tensor.rank, most_rank); ++axis) {
+      const double extent = gemmery_extent(&call, i, axis);
+      elements *= extent;
+      span += (extent - 1) * gemmery_stride(&call, i, axis);
     }
     const bool is_far = elements > 0 && span * dtype_bytes(tensor.dtype) > INT32_MAX;
     if (elements > most || (is_far && span > most))
@@ -57,7 +59,8 @@ Status check_scalar(const Call& call, const char* name, uint32_t offset, const c
               name, double(value), name, allowed);
 }
 
-// The kernel's own objection comes first, since it may be that the call is malformed.
+// A kernel with a check of its limits. The kernel's own error is reported first, because the call
+// may be malformed.
 template <const Kernel& kKernel, Status (*kCheck)(const Call&)>
 struct Limited {
   static Status plan(const Call& call, Plan& plan) {

@@ -5,9 +5,9 @@
 
 namespace gemmery {
 
-template <class ElementOfIt, int kRank, bool kIsWritten>
+template <class ElementType, int kRank, bool kIsWritten>
 struct Strided {
-  using Element = ElementOfIt;
+  using Element = ElementType;
   using Bits = Either<kIsWritten, typename Element::Bits, const typename Element::Bits>;
 
   Bits* data;
@@ -24,13 +24,16 @@ struct Strided {
     return address;
   }
 
+  // False for an optional tensor that the call left out. An empty tensor may also count as that.
+  GEMMERY_HOST_DEVICE bool is_given() const { return data != nullptr; }
+
   bool empty() const {
     bool any = false;
     for (int64_t each : extent) any |= each == 0;
     return any;
   }
 
-  // Whether there is no gap anywhere, so that it can be taken as one line.
+  // Whether the tensor has no gaps, so that it can be taken as one line.
   bool is_dense() const {
     int64_t elements = 1;
     for (int axis = kRank - 1; axis >= 0; elements *= extent[axis--])
@@ -45,15 +48,16 @@ struct Strided {
     return whole && extent[kRank - 1] % elements == 0;
   }
 
-  Status read(const Tensor& tensor, const char* name) {
+  Status read(const Call& call, int index, const char* name) {
+    const Tensor& tensor = call.operands[index];
     if (tensor.rank != kRank)
       return fail(GEMMERY_INVALID, "rank: %s has rank %d, not %d", name, tensor.rank, kRank);
     GEMMERY_TRY(check_dtype(tensor, name, Element::kDtype));
     data = static_cast<Bits*>(tensor.data);
     double span = 0;
     for (int axis = 0; axis < kRank; ++axis) {
-      extent[axis] = tensor.extent[axis];
-      stride[axis] = extent[axis] > 1 ? tensor.stride[axis] : axis == kRank - 1;
+      extent[axis] = gemmery_extent(&call, index, axis);
+      stride[axis] = extent[axis] > 1 ? gemmery_stride(&call, index, axis) : axis == kRank - 1;
       if (extent[axis] < 0) return fail(GEMMERY_INVALID, "shape: %s has a negative extent", name);
       span += double(extent[axis]) * larger<int64_t>(stride[axis], 1);
     }
@@ -80,7 +84,7 @@ struct Strided {
   }
 
  private:
-  // Each axis must step over all that the axes of no larger stride span.
+  // Elements are distinct if each axis's stride is at least the span of the axes inside it.
   bool overlaps_itself() const {
     for (int axis = 0; axis < kRank; ++axis) {
       int64_t span = 1;
@@ -93,30 +97,36 @@ struct Strided {
   }
 };
 
-// Evenly spaced lines that cover a checked tensor. Column ranges of one buffer then do not overlap.
-inline Lines<char> covering_lines(const Tensor& tensor) {
-  const int64_t element = dtype_bytes(tensor.dtype), length = tensor.extent[tensor.rank - 1];
-  int64_t last_start = 0, pitch = 0;
+// Evenly spaced lines that cover a checked operand. Lines are used rather than one range of bytes,
+// so that two column ranges of one buffer do not count as overlapping.
+inline Lines<char> covering_lines(const Call& call, int index) {
+  const Tensor& tensor = call.operands[index];
+  if (tensor.rank == 0) return {};
+  int64_t last_start = 0, spacing = 0;
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.extent[axis] == 0) return {};
-    if (axis == tensor.rank - 1 || tensor.extent[axis] == 1) continue;
-    last_start += (tensor.extent[axis] - 1) * tensor.stride[axis];
-    for (int64_t other = tensor.stride[axis]; other;) {  // Euclid's greatest common divisor
-      const int64_t rest = pitch % other;
-      pitch = other, other = rest;
+    const int64_t extent = gemmery_extent(&call, index, axis);
+    const int64_t stride = gemmery_stride(&call, index, axis);
+    if (extent == 0) return {};
+    if (axis == tensor.rank - 1 || extent == 1) continue;
+    last_start += (extent - 1) * stride;
+    for (int64_t other = stride; other;) {  // Euclid's greatest common divisor
+      const int64_t rest = spacing % other;
+      spacing = other, other = rest;
     }
   }
   char* const data = static_cast<char*>(tensor.data);
-  if (pitch < length)
+  const int64_t element = dtype_bytes(tensor.dtype);
+  const int64_t length = gemmery_extent(&call, index, tensor.rank - 1);
+  if (spacing < length)
     return {data, 1, (last_start + length) * element, (last_start + length) * element};
-  return {data, last_start / pitch + 1, length * element, pitch * element};
+  return {data, last_start / spacing + 1, length * element, spacing * element};
 }
 
 // `outputs` has a bit for each operand that is written.
 inline Status check_outputs_apart(const Call& call, uint32_t outputs, const char* const* names) {
   for (int i = 0; i < call.operand_count; ++i)
     for (int j = 0; j < call.operand_count && outputs >> i & 1; ++j)
-      if (i != j && overlap(covering_lines(call.operands[i]), covering_lines(call.operands[j])))
+      if (i != j && overlap(covering_lines(call, i), covering_lines(call, j)))
         return fail(GEMMERY_INVALID, "overlap: the output %s overlaps %s", names[i], names[j]);
   return GEMMERY_OK;
 }
@@ -126,6 +136,16 @@ inline Status check_count(const Call& call, int count, const char* names, int op
     return GEMMERY_OK;
   return fail(GEMMERY_INVALID, "operands: it takes %s, and was given %d", names,
               call.operands ? call.operand_count : 0);
+}
+
+// Whether the call has this optional operand.
+inline bool has_operand(const Call& call, int index) {
+  return index < call.operand_count && (call.operands[index].rank || call.operands[index].data);
+}
+
+// Free extents with one expression must all equal the first that is read. `first` starts at -1.
+inline int64_t first_extent(int64_t& first, int64_t extent) {
+  return first = first < 0 ? extent : first;
 }
 
 inline Status require(bool holds, const char* restriction) {
@@ -138,7 +158,7 @@ constexpr int64_t floor_div(int64_t a, int64_t b) {
 }
 constexpr int64_t modulo(int64_t a, int64_t b) { return b ? a - b * floor_div(a, b) : 0; }
 
-// A family's Implementation gets only calls that are sound and have something to write.
+// Wraps a family's Implementation, which then gets only valid calls with something to write.
 template <class Arguments, class Implementation>
 struct Checked {
   static Status plan(const Call& call, Plan& plan) {
@@ -148,7 +168,7 @@ struct Checked {
     return arguments.empty() ? GEMMERY_OK : Implementation::plan(arguments, call, plan);
   }
 
-  // It plans again, since a caller may skip that, and `plan` is where a kernel declines.
+  // A caller may skip `plan`, which is where a kernel declines, so this calls it too.
   static Status run(const Call& call) {
     Arguments arguments;
     GEMMERY_TRY(arguments.read(call));

@@ -85,37 +85,46 @@ inline Status check_platform() {
 
 // Moves a tensor between the host and a dense copy, which the first move allocates. Only its own
 // elements move: the gaps between its lines may be another thread's.
-inline Status move_operand(const Tensor& host, Tensor& copy, bool to_device) {
-  if (host.rank < 1 || host.rank > GEMMERY_MAX_RANK)
-    return fail(GEMMERY_UNSUPPORTED, "rank: only ranks 1 to %d can be copied", GEMMERY_MAX_RANK);
-  const int last = host.rank - 1;
-  const bool transposed = last && host.extent[last] > 1 && host.stride[last] != 1;
-  const int inner = last - transposed, outer = transposed ? last : last - 1;
-  const int middle = last - 2, outermost = last - 3;  // negative where the rank is lower
-  const auto distinct = [&](int i) -> size_t {
-    return i < 0 ? 1 : host.stride[i] ? host.extent[i] : host.extent[i] > 0;
+inline Status move_operand(const Call& host, int index, Tensor* copies, bool to_device) {
+  const Tensor& tensor = host.operands[index];
+  if (tensor.rank == 0) return GEMMERY_OK;  // an absent operand
+  if (tensor.rank < 0 || tensor.rank > GEMMERY_MAX_DECLARED_RANK)
+    return fail(GEMMERY_UNSUPPORTED, "rank: an operand of rank %d cannot be copied", tensor.rank);
+  const auto extent = [&](int axis) { return gemmery_extent(&host, index, axis); };
+  const auto stride = [&](int axis) { return gemmery_stride(&host, index, axis); };
+  const auto distinct = [&](int axis) -> size_t {
+    return axis < 0 ? 1 : stride(axis) ? extent(axis) : extent(axis) > 0;
   };
-  const size_t element = dtype_bytes(host.dtype), bytes = host.extent[inner] * element;
-  const size_t lines = distinct(outer), layers = distinct(middle), stacks = distinct(outermost);
-  if (bytes * lines * layers * stacks == 0) return GEMMERY_OK;
-  if (host.extent[inner] > 1 && host.stride[inner] != 1)
+  const int last = tensor.rank - 1;
+  const bool transposed = last && extent(last) > 1 && stride(last) != 1;
+  const int inner = last - transposed, outer = transposed ? last : last - 1;
+  const size_t element = dtype_bytes(tensor.dtype), bytes = extent(inner) * element;
+  size_t lines = distinct(outer), matrices = 1;
+  for (int axis = last - 2; axis >= 0; --axis) matrices *= distinct(axis);
+  if (bytes * lines * matrices == 0) return GEMMERY_OK;
+  if (extent(inner) > 1 && stride(inner) != 1)
     return fail(GEMMERY_UNSUPPORTED,
                 "strides: an operand with no contiguous side cannot be copied");
   if (to_device) {
-    GEMMERY_TRY_GPU(Malloc(&copy.data, bytes * lines * layers * stacks));
-    if (lines > 1) copy.stride[outer] = host.extent[inner];
-    if (layers > 1) copy.stride[middle] = host.extent[inner] * lines;
-    if (stacks > 1) copy.stride[outermost] = host.extent[inner] * lines * layers;
+    GEMMERY_TRY_GPU(Malloc(&copies[index].data, bytes * lines * matrices));
+    int64_t dense = extent(inner);
+    for (int step = last - 1; step >= 0; --step) {
+      const int axis = step == last - 1 ? outer : step;
+      Tensor& copy = copies[index + axis / GEMMERY_MAX_RANK * host.operand_count];
+      if (distinct(axis) > 1) copy.stride[axis % GEMMERY_MAX_RANK] = dense;
+      dense *= distinct(axis);
+    }
   }
-  const size_t stride_bytes = lines > 1 ? host.stride[outer] * element : bytes;
-  for (size_t matrix = 0; matrix < layers * stacks; ++matrix) {
-    const int64_t first = (layers > 1 ? matrix % layers * host.stride[middle] : 0) +
-                          (stacks > 1 ? matrix / layers * host.stride[outermost] : 0);
-    char* const here = static_cast<char*>(host.data) + first * element;
-    char* const there = static_cast<char*>(copy.data) + matrix * lines * bytes;
-    GEMMERY_TRY_GPU(Memcpy2D(to_device ? there : here, to_device ? bytes : stride_bytes,
-                             to_device ? here : there, to_device ? stride_bytes : bytes, bytes,
-                             lines, GEMMERY_RUNTIME(MemcpyDefault)));
+  const size_t pitch = lines > 1 ? stride(outer) * element : bytes;
+  for (size_t matrix = 0; matrix < matrices; ++matrix) {
+    int64_t first = 0, rest = matrix;
+    for (int axis = last - 2; axis >= 0; rest /= distinct(axis--))
+      first += rest % distinct(axis) * stride(axis);
+    char* const here = static_cast<char*>(tensor.data) + first * element;
+    char* const there = static_cast<char*>(copies[index].data) + matrix * lines * bytes;
+    GEMMERY_TRY_GPU(Memcpy2D(to_device ? there : here, to_device ? bytes : pitch,
+                             to_device ? here : there, to_device ? pitch : bytes, bytes, lines,
+                             GEMMERY_RUNTIME(MemcpyDefault)));
   }
   return GEMMERY_OK;
 }
@@ -142,13 +151,15 @@ inline Status run_on_host_operands(const Kernel& kernel, Call call, float* milli
   Plan plan;
   GEMMERY_TRY(kernel.plan(call, plan));
   if (plan.check_indices) GEMMERY_TRY(plan.check_indices(call));
-  const Tensor* const host = call.operands;
-  DeviceCopies copies = {static_cast<Tensor*>(malloc(call.operand_count * sizeof(Tensor)))};
+  const Call host = call;
+  DeviceCopies copies = {static_cast<Tensor*>(malloc(2 * call.operand_count * sizeof(Tensor)))};
   if (!copies.operands) return fail(GEMMERY_DEVICE_ERROR, "memory: the host has none left");
   for (int i = 0; i < call.operand_count; ++i) {
-    Tensor& copy = copies.operands[copies.count++] = host[i];
+    Tensor& copy = copies.operands[copies.count++] = host.operands[i];
     copy.data = nullptr;
-    GEMMERY_TRY(move_operand(host[i], copy, true));
+    if (const int more = call.operand_count + i; copy.rank > GEMMERY_MAX_RANK)
+      copies.operands[more] = host.operands[more];
+    GEMMERY_TRY(move_operand(host, i, copies.operands, true));
   }
   call.operands = copies.operands;
   GEMMERY_TRY(kernel.plan(call, plan));  // the copies' alignment decides the workspace
@@ -169,7 +180,7 @@ inline Status run_on_host_operands(const Kernel& kernel, Call call, float* milli
   const int every = plan.operands_per_output ? plan.operands_per_output : call.operand_count;
   for (int i = 0; i < call.operand_count; ++i)
     if (plan.outputs ? plan.outputs >> i & 1 : i % every == every - 1)
-      GEMMERY_TRY(move_operand(host[i], copies.operands[i], false));
+      GEMMERY_TRY(move_operand(host, i, copies.operands, false));
   return GEMMERY_OK;
 }
 

@@ -32,11 +32,17 @@ __global__ void randomize(void* data, int dtype, int64_t count, bool integers, u
   }
 }
 
+constexpr int kRank = GEMMERY_MAX_DECLARED_RANK, kLine = kRank - 2, kLast = kRank - 1;
+
 // The strides count elements, and the last axis is the contiguous one.
 struct Move {
   void* to;
   const void* source;
-  int64_t to_stride[GEMMERY_MAX_RANK], source_stride[GEMMERY_MAX_RANK], extent[GEMMERY_MAX_RANK];
+  int64_t to_stride[kRank], source_stride[kRank], extent[kRank];
+
+  __host__ __device__ int64_t layers() const {
+    return extent[0] * extent[1] * extent[2] * extent[3];
+  }
 };
 
 // A block takes a piece of the last two axes at a time, so that short lines keep it busy too.
@@ -44,23 +50,25 @@ constexpr int64_t kPiece = 16 * kThreads;
 
 template <class Bits>
 __global__ void move(Move m) {
-  const int64_t length = m.extent[3], width = length < kPiece ? length : kPiece;
+  const int64_t length = m.extent[kLast], width = length < kPiece ? length : kPiece;
   const int64_t height = kPiece / width, across = (length + width - 1) / width;
-  const int64_t down = (m.extent[2] + height - 1) / height;
-  for (int64_t piece = blockIdx.x; piece < m.extent[0] * m.extent[1] * down * across;
-       piece += gridDim.x) {
-    const int64_t layer = piece / (down * across);
-    const int64_t outer = layer / m.extent[1], middle = layer % m.extent[1];
+  const int64_t down = (m.extent[kLine] + height - 1) / height;
+  for (int64_t piece = blockIdx.x; piece < m.layers() * down * across; piece += gridDim.x) {
     const int64_t first_line = piece / across % down * height, first = piece % across * width;
-    Bits* const to = static_cast<Bits*>(m.to) + outer * m.to_stride[0] + middle * m.to_stride[1];
-    const Bits* const source = static_cast<const Bits*>(m.source) + outer * m.source_stride[0] +
-                               middle * m.source_stride[1];
+    Bits* to = static_cast<Bits*>(m.to);
+    const Bits* source = static_cast<const Bits*>(m.source);
+    int64_t layer = piece / (down * across);
+#pragma unroll
+    for (int axis = kLine - 1; axis >= 0; layer /= m.extent[axis--]) {
+      to += layer % m.extent[axis] * m.to_stride[axis];
+      source += layer % m.extent[axis] * m.source_stride[axis];
+    }
 #pragma unroll 4
     for (unsigned i = threadIdx.x; i < width * height; i += kThreads) {
       const int64_t line = first_line + i / unsigned(width), at = first + i % unsigned(width);
-      if (line < m.extent[2] && at < length)
-        to[line * m.to_stride[2] + at * m.to_stride[3]] =
-            source[line * m.source_stride[2] + at * m.source_stride[3]];
+      if (line < m.extent[kLine] && at < length)
+        to[line * m.to_stride[kLine] + at * m.to_stride[kLast]] =
+            source[line * m.source_stride[kLine] + at * m.source_stride[kLast]];
     }
   }
 }
@@ -95,7 +103,7 @@ GEMMERY_API int verifier_move(void* stream, const Move* m, int element_bytes) {
                       : element_bytes == 2 ? move<uint16_t>
                       : element_bytes == 4 ? move<uint32_t>
                                            : move<uint64_t>;
-  LAUNCH(kernel, blocks_for(m->extent[0] * m->extent[1] * m->extent[2] * m->extent[3]), *m);
+  LAUNCH(kernel, blocks_for(m->layers() * m->extent[kLine] * m->extent[kLast]), *m);
 }
 
 GEMMERY_API int verifier_increment(void* stream, unsigned* counter) {

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
-from ..runtime.abi import Binary, View, declared_arguments
+from ..runtime.abi import ABSENT, Binary, View, declared_arguments
 from ..runtime.dtypes import DTYPES
 from ..runtime.errors import OperandError, UnsupportedError
 from ..runtime.plans import Arrays, Call, describes
@@ -43,8 +43,8 @@ class DeclaredCalls(Caller):
     ) -> Any:
         """Runs any operation on its tensors, in their order, with its scalars by name.
 
-        Returns the output, or a tuple of several. Where the operation was declared, outputs at the
-        end of the list may be left out, and are then allocated.
+        Returns the output, or a tuple of several. In a declared operation, a tensor that is None or
+        is left off the end is allocated if it is an output, and absent if it is an optional input.
         """
         given = len(rest) + 1
         count, written = self._roles.get(operation, (given, (given - 1,)))
@@ -65,19 +65,22 @@ def _run(
     *values: float,
 ) -> Call:
     """The library itself checks the tensors, so that C and Python agree."""
-    given = max(i for i in range(len(arrays)) if arrays.has(i)) + 1
-    views = [arrays.view(f"operand {i}", i) for i in range(given)]
-    declared = _declared_kernel(binary, operation, views)
+    given = [arrays.optional(f"operand {i}", i) for i in range(len(arrays))]
+    declared = _declared_kernel(binary, operation, given)
     if declared is None:
         if names:
             raise OperandError(f"scalar: this library has no {operation} with {', '.join(names)}")
+        views = [arrays.view(f"operand {i}", i) for i in range(len(arrays))]
         return Call(operation, views, None, kernel, options)
 
-    for missing in declared.tensors[given:]:
-        if missing["role"] != "out":
-            raise OperandError(f"operands: {operation} also needs {missing['name']}")
-        shape = _output_shape(missing, declared, views)
-        views.append(arrays.output(missing["name"], len(views), shape, missing["dtype"]))
+    views = [view or ABSENT for view in given]
+    for position, tensor in enumerate(declared.tensors):
+        if given[position] or tensor.get("optional"):
+            continue
+        if tensor["role"] != "out":
+            raise OperandError(f"operands: {operation} also needs {tensor['name']}")
+        shape = _output_shape(tensor, declared, given)
+        views[position] = arrays.output(tensor["name"], position, shape, tensor["dtype"])
 
     scalars = {scalar["name"]: scalar for scalar in declared.scalars}
     if unknown := [name for name in names if name not in scalars]:
@@ -91,13 +94,16 @@ def _run(
     return Call(operation, views, arguments, kernel, options, write_scalars=write)
 
 
-def _declared_kernel(binary: Binary, operation: str, views: Sequence[View]) -> Kernel | None:
+def _declared_kernel(binary: Binary, operation: str, views: Sequence[View | None]) -> Kernel | None:
     """A kernel whose tensors have the views' dtypes, or None if the operation is not declared."""
     held = [kernel for kernel in find_kernels(binary, operation=operation) if kernel.tensors]
-    given = [view.dtype for view in views]
+    given = [view.dtype if view else "None" for view in views]
     taken = {tuple(tensor["dtype"] for tensor in kernel.tensors): kernel for kernel in held}
-    fitting = [each for dtypes, each in taken.items() if list(dtypes) == given[: len(dtypes)]]
-    fitting = fitting or [each for d, each in taken.items() if list(d[: len(given)]) == given]
+    fitting = [
+        kernel
+        for dtypes, kernel in taken.items()
+        if all(found in (dtype, "None") for found, dtype in zip(given, dtypes, strict=False))
+    ]
     if held and not fitting:
         raise UnsupportedError(
             f"dtype: the tensors are {', '.join(given)}; this library's {operation} takes "
@@ -109,11 +115,13 @@ def _declared_kernel(binary: Binary, operation: str, views: Sequence[View]) -> K
 
 
 def _output_shape(
-    tensor: Mapping[str, Any], kernel: Kernel, views: Sequence[View]
+    tensor: Mapping[str, Any], kernel: Kernel, views: Sequence[View | None]
 ) -> tuple[int, ...]:
     """The shape of an output that was left out, from the sizes that the given tensors show."""
     sizes: dict[str, int] = {}
     for view, given in zip(views, kernel.tensors, strict=False):
+        if view is None:
+            continue
         if len(view.shape) != len(given["shape"]):
             raise OperandError(
                 f"rank: {given['name']} has rank {len(view.shape)}, not {len(given['shape'])}"

@@ -12,7 +12,7 @@ from gemmery.contracts.problem_formats import ProblemFormats
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES
 
-MOST_SIZES = 8
+MOST_SIZES = 16  # as kMostSizes in dispatch.hpp
 Call = tuple[Sequence[View], ctypes.Structure | None]  # the C ABI's operands and arguments
 
 
@@ -100,6 +100,10 @@ class Signature(ABC):
     def call(self, case: Case, views: Sequence[View]) -> Call:
         """For the case's operands, lying as `views` say."""
         return views, None
+
+    def omissions(self, case: Case) -> list[Case]:
+        """The same problem with optional operands left out, in each way that is to be verified."""
+        return []
 
     def refusal(self, case: Case) -> str | None:
         """Why the operation does not exist at these sizes."""

@@ -9,7 +9,7 @@ from gemmery.contracts.cases import Case
 from gemmery.contracts.limits import Limits
 from gemmery.release.contents import render
 from gemmery.release.selection import Table, Timing
-from gemmery.runtime.abi import View
+from gemmery.runtime.abi import AXES_IN_A_STRUCT, View
 from gemmery.runtime.dtypes import DTYPES
 
 
@@ -23,10 +23,10 @@ def as_dispatch_sees(table: Table, case: Case) -> tuple[Sequence[View], int]:
 
 
 def _key(table: Table, case: Case) -> str:
-    """As `DispatchTable::key_of` reads it from a call."""
+    """The C++ initialiser of the `Key` that `DispatchTable::key_of` would read from this call."""
     views, fingerprint = as_dispatch_sees(table, case)
     sizes = [source.read(views) for source in table.operation.signature.size_sources]
-    for extent in (extent for view in views for extent in view.shape):
+    for extent in (extent for view in views for extent in view.shape[:AXES_IN_A_STRUCT]):
         fingerprint = (fingerprint * 0x100000001B3 + extent + 1) % 2**64
     logs = ", ".join(f"{math.log(size + 8):.4f}f" for size in sizes)
     return f"{{{{{', '.join(map(str, sizes))}}}, {{{logs}}}, {fingerprint}u}}"
@@ -42,8 +42,9 @@ def _checks(table: Table, limits: Limits) -> Iterator[str]:
     for (name, most), at in zip(limits.sizes.items(), signature.size_sources, strict=False):
         least = int(name in limits.positive)
         yield f'check_size(call, {{"{name}", {{{at.operand}, {at.axis}}}, {least}, {most}}})'
-    yield f"check_elements(call, {limits.elements})"
-    _, arguments = signature.call(case, [each.view(0) for each in signature.operands(case)])
+    views, arguments = signature.call(case, [each.view(0) for each in signature.operands(case)])
+    most_rank = max(AXES_IN_A_STRUCT, *(len(view.shape) for view in views))
+    yield f"check_elements(call, {limits.elements}, {most_rank})"
     for scalar in (each for each in signature.scalars if each.name in limits.scalars):
         allowed, name = limits.scalars[scalar.name], scalar.name
         is_unsigned = not scalar.is_float and scalar.bounds[1] >= 2**63
@@ -68,7 +69,7 @@ def _real(value: float) -> str:
 
 
 def dispatch_source(tables: Sequence[Table], kernels: Sequence[str]) -> str:
-    """All that a release adds to its kernels."""
+    """The C++ source that a release links with its kernels: their tables and their limits."""
     checks = {name: [*_checks(t, its)] for t in tables for name, its in sorted(t.limits.items())}
     return render(
         "dispatch.cpp",

@@ -11,7 +11,7 @@ from .dtypes import DTYPES
 from .errors import DeviceError, GemmeryError, LoadError, OperandError, UnsupportedError
 
 ABI_VERSION = 1
-MOST_DIMENSIONS = 4
+MOST_DIMENSIONS, AXES_IN_A_STRUCT = 6, 4
 _ERRORS: dict[int, type[GemmeryError]] = {1: UnsupportedError, 2: OperandError, 3: DeviceError}
 
 
@@ -22,6 +22,9 @@ class View(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+
+
+ABSENT = View(0, "uint8", (), ())  # stands for an optional operand that a call leaves out
 
 
 class Choice(NamedTuple):
@@ -37,8 +40,8 @@ class _Tensor(ctypes.Structure):
         ("data", c_void_p),
         ("dtype", c_int32),
         ("rank", c_int32),
-        ("extent", c_int64 * MOST_DIMENSIONS),
-        ("stride", c_int64 * MOST_DIMENSIONS),
+        ("extent", c_int64 * AXES_IN_A_STRUCT),
+        ("stride", c_int64 * AXES_IN_A_STRUCT),
     )
 
 
@@ -135,13 +138,15 @@ class PlannedCall:
             raise OperandError(f"rank: an operand has more than {MOST_DIMENSIONS} dimensions")
         self._binary = binary
         self._arguments = arguments  # the call holds only its address
-        tensors = (_Tensor * len(operands))(
+        # The axes that do not fit an operand's struct go in a second list, after the first.
+        tensors = (_Tensor * (2 * len(operands)))(
             *(
-                _Tensor(o.address, DTYPES[o.dtype].code, len(o.shape), o.shape, o.strides)
+                _Tensor(o.address, DTYPES[o.dtype].code, len(o.shape), o.shape[at], o.strides[at])
+                for at in (slice(AXES_IN_A_STRUCT), slice(AXES_IN_A_STRUCT, None))
                 for o in operands
             )
         )
-        self._tensors = list(tensors)
+        self._tensors = tensors[: len(operands)]
         self._call = call = _Call(
             operand_count=len(operands),
             operands=ctypes.addressof(tensors),

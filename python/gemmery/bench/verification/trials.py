@@ -91,6 +91,7 @@ def _on_a_tuned_problem(operation: Operation, case: Case) -> Iterator[Trial]:
         is_cheap = all(each.elements <= _CHEAP_ELEMENTS for _, each in inputs)
         distributions = operation.checker.distributions if is_cheap else FAR_FROM_ZERO
         yield from _distributed(operation, case, distributions, sparingly=not is_cheap)
+        yield from _with_omissions(operation, case, (AT_START, _UNALIGNED))
 
 
 def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Trial]:
@@ -126,6 +127,17 @@ def _on_edge_cases(operation: Operation, dtype: str, layout: str) -> Iterator[Tr
         yield from _hardened(operation, case)
         if index < 1 + operation.checker.is_users:
             yield from _distributed(operation, case, operation.checker.distributions)
+        yield from _with_omissions(operation, case, (AT_START, *(AT_END, _UNALIGNED) * is_typical))
+
+
+def _with_omissions(
+    operation: Operation, case: Case, placements: tuple[Placement, ...]
+) -> Iterator[Trial]:
+    """Trials in which optional operands are absent, with the scalars' defaults and without."""
+    changed = _scalar_settings([x for x in operation.signature.scalars if not x.is_guessed], False)
+    for omission in operation.signature.omissions(case):
+        yield Trial(omission, RANDOM, placements)
+        yield Trial(replace(omission, scalars=(changed or [()])[-1]), INTEGERS, (AT_START,))
 
 
 def _with_scalars(

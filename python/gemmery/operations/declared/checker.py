@@ -31,6 +31,7 @@ Tolerances = Tolerance | Mapping[str, Tolerance]  # for all the outputs, or by a
 _ROUND, _ODD, _LONG = (32, 64, 128, 256), (7, 37, 77, 203), (1096, 2056, 4099)
 _TINY = (1, 2, 3, 8, 16)
 _ANY = (*_TINY, *_ROUND, *_ODD, 136, 264)
+_LEAST = (1, 2, 3, 4)  # for an operation with so many sizes that no other pool fits
 _DRAWS = 200
 _MOST_ELEMENTS, _MOST_POINTS = 1 << 17, 1 << 24  # of one tensor, and of the sizes' product
 
@@ -56,10 +57,12 @@ class DeclaredChecker(Checker):
         return bool(self.tolerances) and not is_default
 
     def arguments(self, case: Case, inputs: Sequence[object]) -> dict[str, object]:
-        """All that a reference or a baseline may ask for."""
-        names = [tensor.name for tensor in self.signature.tensors if tensor.role != "out"]
-        named = dict(zip(names, inputs, strict=False))
-        return {"dtype": case.dtype, **case.by_name, **self.signature.scalars_of(case), **named}
+        """All that a reference or a baseline may ask for. An absent input is None."""
+        signature = self.signature
+        named: dict[str, object] = {t.name: None for t in signature.tensors if t.role != "out"}
+        names = [tensor.name for tensor in signature.present(case) if tensor.role != "out"]
+        named |= zip(names, inputs, strict=False)
+        return {"dtype": case.dtype, **case.by_name, **signature.scalars_of(case), **named}
 
     def write_reference(
         self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]
@@ -93,10 +96,11 @@ class DeclaredChecker(Checker):
         )
         returned = bound(function, self.arguments(case, inputs))()
         found = returned if isinstance(returned, tuple) else (returned,)
-        outputs = [each for each in self.signature.operands(case) if each.is_written]
-        if len(found) != len(outputs):
-            names = [each.name for each in outputs]
+        names = [tensor.name for tensor in self.signature.tensors if tensor.role != "in"]
+        if len(found) != len(names):
             raise OperationError(f"its reference returns {len(found)} values, for {names}")
+        outputs = [each for each in self.signature.operands(case) if each.is_written]
+        found = tuple(found[names.index(output.name)] for output in outputs)
         for output, result in zip(outputs, found, strict=True):
             if (shape := tuple(np.shape(result))) != output.shape:
                 raise OperationError(
@@ -153,8 +157,9 @@ class DeclaredChecker(Checker):
             for sizes in self.own_edge_cases
         ]
         # The first two get the most trials. If restrictions rule ours out, the user's stand in.
-        drawn = (
-            next(itertools.chain(draws(*pools), own[:2][i : i + 1], draws(*[_ANY] * count)), None)
-            for i, pools in enumerate(recipes)
-        )
+        drawn = []
+        for i, pools in enumerate(recipes):
+            least = [pool if pool is _LONG else _LEAST for pool in pools]
+            choices = draws(*pools), own[:2][i : i + 1], draws(*[_ANY] * count), draws(*least)
+            drawn.append(next(itertools.chain(*choices), None))
         return list(dict.fromkeys([*filter(None, drawn), *own]))

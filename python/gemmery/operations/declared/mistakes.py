@@ -1,6 +1,5 @@
 """Finds what is wrong with a declaration, so that no kernel is blamed for it later."""
 
-import itertools
 import keyword
 import math
 import re
@@ -55,8 +54,8 @@ def mistakes_in(given: Mapping[str, Any]) -> Iterator[str]:
     if all(tensor.role == "in" for tensor in tensors):
         yield "no tensor has the role 'out' or 'inout'"
     yield from _in_sizes(given)
-    if any(a.optional and not b.optional for a, b in itertools.pairwise(tensors)):
-        yield "optional tensors must come last"
+    if tensors[0].optional:
+        yield "the first tensor cannot be optional, since a call's device and dtype come from it"
     for scalar in given["scalars"]:
         yield from (f"{scalar.name}: {mistake}" for mistake in _in_scalar(scalar))
     for case in given["edge_cases"]:
@@ -95,7 +94,8 @@ def _in_sizes(given: Mapping[str, Any]) -> Iterator[str]:
     only_free = {n for x in required for n in names_in(x)} - {n for x in fixed for n in names_in(x)}
     for size in given["sizes"]:
         if size not in required and size not in only_free:
-            yield f"no tensor has an extent that is {size!r} alone, so a call could not give it"
+            which = "required tensor" if size in extents else "tensor"
+            yield f"no {which} has an extent that is {size!r} alone, so a call could not give it"
 
 
 def _in_extremes(extremes: Collection[str]) -> Iterator[str]:
@@ -129,8 +129,8 @@ def _in_tensor(tensor: Tensor, given: Mapping[str, Any]) -> Iterator[str]:
         yield from _in_expression(expression, given["sizes"])
     for dtype in [tensor.dtype] if tensor.dtype else given["dtypes"]:
         yield from _in_dtype(dtype)
-    if tensor.optional and tensor.role != "out":
-        yield "only a tensor with the role 'out' can be optional"
+    if tensor.optional and tensor.role == "inout":
+        yield "a tensor with the role 'inout' cannot be optional"
     if not isinstance(tensor.extremes, tuple | list | None):
         yield "extremes must be a tuple; one of a single item needs a comma"
     yield from _in_extremes(tensor.extremes or ())

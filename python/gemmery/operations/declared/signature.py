@@ -1,8 +1,9 @@
 """The operands, the C struct and the checks of a call that follow from a declaration."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,15 @@ from gemmery.contracts.problem_formats import ProblemFormats
 from gemmery.contracts.signature import Call, Scalar, Signature, SizeSource
 from gemmery.operations.declared.functions import bound
 from gemmery.operations.declared.tensors import Free, Indices, Tensor, Uniform
-from gemmery.runtime.abi import View, declared_arguments
+from gemmery.runtime.abi import ABSENT, View, declared_arguments
 from gemmery.runtime.dtypes import DTYPES
+
+_MOST_COMBINED = 4  # up to this many optional tensors, every combination of them is verified
+
+
+def _without(tensor: Tensor) -> str:
+    """The word in a case's `fusion` which says that the tensor is absent."""
+    return f"no_{tensor.name}"
 
 
 @dataclass
@@ -40,6 +48,7 @@ class DeclaredSignature(Signature):
         extents = {
             SizeSource(i, axis): extent
             for i, tensor in enumerate(self.tensors)
+            if not tensor.optional
             for axis, extent in enumerate(tensor.shape)
             if extent == size or (isinstance(extent, Free) and size in names_in(extent))
         }
@@ -53,6 +62,18 @@ class DeclaredSignature(Signature):
     def size_sources(self) -> tuple[SizeSource, ...]:  # type: ignore[override]
         return tuple(filter(None, map(self.source_of, self.sizes)))
 
+    def present(self, case: Case) -> list[Tensor]:
+        """The tensors that the case's call has."""
+        return [tensor for tensor in self.tensors if _without(tensor) not in case.fusion]
+
+    def omissions(self, case: Case) -> list[Case]:
+        """Every subset of a few optional tensors. Of many, each is omitted alone or kept alone."""
+        words = [_without(tensor) for tensor in self.tensors if tensor.optional]
+        count = len(words)
+        lengths = range(1, count + 1) if count <= _MOST_COMBINED else (1, count - 1, count)
+        subsets = (subset for n in lengths for subset in itertools.combinations(words, n))
+        return [replace(case, fusion=subset) for subset in subsets]
+
     def operands(self, case: Case) -> tuple[Operand, ...]:
         return tuple(
             Operand(
@@ -65,12 +86,16 @@ class DeclaredSignature(Signature):
                 may_repeat=isinstance(tensor.fill, Uniform | Indices)
                 and not getattr(tensor.fill, "distinct", False),
             )
-            for tensor in self.tensors
+            for tensor in self.present(case)
         )
 
     def call(self, case: Case, views: Sequence[View]) -> Call:
         dtypes = {scalar.name: scalar.dtype for scalar in self.scalars}
-        return views, declared_arguments(dtypes, self.scalars_of(case))
+        given = dict(zip((tensor.name for tensor in self.present(case)), views, strict=True))
+        listed = [given.get(tensor.name, ABSENT) for tensor in self.tensors]
+        while listed[-1] is ABSENT:
+            listed.pop()
+        return listed, declared_arguments(dtypes, self.scalars_of(case))
 
     def refusal(self, case: Case) -> str | None:
         for restriction in self.restrictions:
@@ -84,6 +109,7 @@ class DeclaredSignature(Signature):
     def traits(self, dtype: str) -> dict[str, object]:
         tensors = [
             {"name": t.name, "dtype": t.dtype or dtype, "shape": t.shape, "role": t.role}
+            | ({"optional": True} if t.optional and t.role != "out" else {})
             for t in self.tensors
         ]
         scalars = [
@@ -101,7 +127,7 @@ class DeclaredSignature(Signature):
         operands = "".join(
             f"     {t.name}: {t.role}, "
             f"({', '.join('any' if isinstance(x, Free) else str(x) for x in t.shape)})"
-            f"{', which may be left out' if t.optional else ''}\n"
+            f"{', which may be absent' if t.optional else ''}\n"
             for t in self.tensors
         )
         fields = "".join(
@@ -138,29 +164,32 @@ class DeclaredSignature(Signature):
         )
 
     def _reading(self) -> list[str]:
+        """The statements of `Arguments::read`."""
         names = [tensor.name for tensor in self.tensors]
         defaults = ", ".join(["0", *(_literal(scalar.default) for scalar in self.scalars)])
-        least = sum(not tensor.optional for tensor in self.tensors)
+        least = max(i for i, tensor in enumerate(self.tensors) if not tensor.optional) + 1
         counts = f'{len(names)}, "{", ".join(names)}", {len(names) - least}'
         lines = [f"GEMMERY_TRY(gemmery::check_count(call, {counts}))"]
 
         def if_given(index: int, check: str) -> str:
-            return f"{f'if (call.operand_count > {index}) ' if index >= least else ''}{check}"
+            condition = f"if (gemmery::has_operand(call, {index})) "
+            return f"{condition * self.tensors[index].optional}GEMMERY_TRY({check})"
 
-        lines += [f"{name} = {{}}" for name in names[least:]]
-        for i, name in enumerate(names):
-            lines.append(if_given(i, f'GEMMERY_TRY({name}.read(call.operands[{i}], "{name}"))'))
+        lines += [f"{tensor.name} = {{}}" for tensor in self.tensors if tensor.optional]
+        lines += [if_given(i, f'{name}.read(call, {i}, "{name}")') for i, name in enumerate(names)]
         for size, source in zip(self.sizes, self.size_sources, strict=True):
             if size in self._sizes_in_a_call:
                 lines.append(f"{size} = {names[source.operand]}.extent[{source.axis}]")
-        free: dict[str, str] = {}  # Extents with one expression must agree with the first of them.
+        free = sorted({x for tensor in self.tensors for x in tensor.shape if isinstance(x, Free)})
+        lines += [f"int64_t free{i}_ = -1" for i in range(len(free))]
         for i, t in enumerate(self.tensors):
             extents = ", ".join(
-                free.setdefault(x, f"{t.name}.extent[{axis}]") if isinstance(x, Free) else as_cpp(x)
+                f"gemmery::first_extent(free{free.index(x)}_, {t.name}.extent[{axis}])"
+                if isinstance(x, Free)
+                else as_cpp(x)
                 for axis, x in enumerate(t.shape)
             )
-            check = f'GEMMERY_TRY({t.name}.check_shape("{t.name}", {{{extents}}}))'
-            lines.append(if_given(i, check))
+            lines.append(if_given(i, f'{t.name}.check_shape("{t.name}", {{{extents}}})'))
         for text in self.restrictions:
             lines.append(f"GEMMERY_TRY(gemmery::require({as_cpp(text)}, {json.dumps(text)}))")
         return [

@@ -23,7 +23,7 @@ class Tensor:
     dtype: str | None = None  # by default, the sweep's
     fill: Callable[..., Array] | None = None  # by default, any values of its type
     extremes: tuple[str, ...] | None = None  # by default, the operation's
-    optional: bool = False  # for outputs at the end of the list, which a call may then leave out
+    optional: bool = False  # a call may leave it out; the reference then gets None for an input
 
 
 class Free(str):
