@@ -59,13 +59,24 @@ Status check_scalar(const Call& call, const char* name, uint32_t offset, const c
               name, double(value), name, allowed);
 }
 
+// Whether every output of a checked call is empty. Such a call never reaches a declared kernel.
+inline bool writes_nothing(const Call& call, uint32_t outputs) {
+  for (int i = 0; outputs && i < call.operand_count; ++i) {
+    bool is_written = outputs >> i & 1 && call.operands[i].rank;
+    for (int axis = 0; axis < call.operands[i].rank; ++axis)
+      is_written &= gemmery_extent(&call, i, axis) != 0;
+    if (is_written) return false;
+  }
+  return outputs != 0;
+}
+
 // A kernel with a check of its limits. The kernel's own error is reported first, because the call
 // may be malformed.
 template <const Kernel& kKernel, Status (*kCheck)(const Call&)>
 struct Limited {
   static Status plan(const Call& call, Plan& plan) {
     GEMMERY_TRY(kKernel.plan(call, plan));
-    return kCheck(call);
+    return writes_nothing(call, plan.outputs) ? GEMMERY_OK : kCheck(call);
   }
 
   static Status run(const Call& call) {
