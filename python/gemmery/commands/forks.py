@@ -23,7 +23,7 @@ def shipped_families() -> list[str]:
 
 
 def fork_files(workspace: Path, name: str, original: str) -> dict[str, str]:
-    """By their paths in the workspace."""
+    """Return the text of a fork's files, by their paths in the workspace."""
     roots = search_path(workspace, "kernels")
     folder = next(root / original for root in roots if (root / original / "family.py").exists())
     texts = {
@@ -66,7 +66,7 @@ def _with_own_names(text: str, name: str, folder: Path) -> str:
 
 
 def _race(workspace: Path, name: str, original: str) -> str:
-    """From the first shipped sweep of the original: its first space for each kind of device."""
+    """Write a sweep of both families, from the original's first space for each kind of device."""
     sweep, spaces = next(_sweeps_of(original))
     first: dict[str, dict[str, Any]] = {}
     for space in spaces:

@@ -158,7 +158,7 @@ class Review:
 
     @functools.cached_property
     def _dependents(self) -> list[int]:
-        """For each output, how many of its elements depend on one element of the largest input."""
+        """Count each output's elements that depend on one element of the largest input."""
         inputs, before = self._ordinary[:2] if self._is_stressed else (self._inputs, self._results)
         inputs, after = list(inputs), before
         if self._floats and inputs[i := max(self._floats, key=lambda i: inputs[i].size)].size:
