@@ -6,14 +6,14 @@ import pytest
 
 from gemmery.authoring import Parameter
 from gemmery.codegen.jinja import environment
+from gemmery.commands.forks import shipped_families
 from gemmery.families import Families
-from gemmery.locations import SHIPPED_FAMILIES
 from support import ROOT, output_of
 
 KERNELS = ROOT / "kernels"
 
 
-@pytest.mark.parametrize("folder", ["common", "ops", *SHIPPED_FAMILIES])
+@pytest.mark.parametrize("folder", ["common", "ops", *shipped_families()])
 def test_nothing_includes_another_family(folder):
     included = {
         (path.name, header)
@@ -22,11 +22,11 @@ def test_nothing_includes_another_family(folder):
         for header in re.findall(r'(?:#|{%)\s*(?:include|extends)\s*["<]([^">]+)', path.read_text())
     }
     assert included
-    others = {"..", *SHIPPED_FAMILIES} - {folder}
+    others = {"..", *shipped_families()} - {folder}
     assert [each for each in included if each[1].partition("/")[0] in others] == []
 
 
-@pytest.mark.parametrize("name", SHIPPED_FAMILIES)
+@pytest.mark.parametrize("name", shipped_families())
 def test_no_family_writes_its_own_table_of_options(name):
     sources = [*(KERNELS / name).glob("*.*"), *(KERNELS / "common/nvidia/sm90_gemm").iterdir()]
     assert not [path.name for path in sources if re.search(r"\bOption\b", path.read_text())]
