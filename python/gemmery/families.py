@@ -31,7 +31,7 @@ TAKEN_NAMES = (
 
 @dataclass(frozen=True)
 class Tiling:
-    """For Composable Kernel's queries, and for saying which tiles of a result are wrong."""
+    """A kernel's tile shapes, for Composable Kernel's queries and for locating wrong results."""
 
     tile: Shape = (0, 0, 0)
     warps: Shape = (0, 0, 0)
@@ -47,7 +47,9 @@ class Tiling:
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """A folder's `family.py` defines one as FAMILY, beside its `kernel.hpp.j2`.
+    """Kernels that one template generates, with their parameters and rules.
+
+    A folder's `family.py` defines one as FAMILY, beside its `kernel.hpp.j2`.
 
     A rule returns why a point is illegal, or None. Its arguments name what it looks at: any
     parameters, `arch`, `operation`, `dtype` and `layout`, or `**point`. Expansion calls it as soon
@@ -63,10 +65,10 @@ class Family:
     resolve: Callable[[Point], Point] = dict  # replaces words by the numbers that they stand for
     template_values: Callable[[Point], Mapping[str, object]] = lambda point: {}
     dynamic_shared_bytes: Callable[[Point], int] = lambda point: 0
-    essential_options: Callable[[Options], Options] = dict  # drops those that have no effect
+    essential_options: Callable[[Options], Options] = dict  # drops options that have no effect
     repeatable: Callable[[Mapping[str, str]], bool] = lambda options: True
     tiling: Callable[[Point], Tiling] = lambda point: Tiling()
-    variants: tuple[str, ...] = ()  # the features of its operation that it serves
+    variants: tuple[str, ...] = ()  # the features of its operation that it implements
     # The values with which a kernel takes every shape and alignment, if any kernel does.
     general: Mapping[str, Value] | None = None
     folder: Path = field(default_factory=Path)  # set on loading
@@ -82,7 +84,7 @@ class Family:
     estimate: Callable[[Point, Options, Mapping[str, int]], float] | None = None
 
     def reach(self, point: Point) -> int:
-        """Higher for a kernel that takes more sizes. It matters where none is `general`."""
+        """Ranks kernels by how many sizes they accept, for a family with no `general` one."""
         return 0
 
     @property
@@ -94,7 +96,7 @@ class Family:
         return self.folder / "kernel.hpp.j2"
 
     def flags_on(self, arch: Arch) -> tuple[str, ...]:
-        """Its include folders, flags and libraries, all as flags with absolute paths."""
+        """The family's include folders, flags and libraries, as flags with absolute paths."""
         flags: tuple[str, ...] = ()
         for key in DECLARATIONS:
             values = getattr(self, key)
@@ -166,7 +168,7 @@ def _load(file: Path) -> Family:
 
 
 def _mistakes(family: Family) -> Iterator[str]:
-    """Those that would otherwise show far from their cause. Only the first may be taken."""
+    """Yields a family's mistakes. Take only the first, since later checks assume it is fixed."""
     operation = family.operation
     if not isinstance(operation, Operation):
         yield f"operation must be GEMM or what declare_operation returns, not {operation!r}"

@@ -64,7 +64,7 @@ def _run(
     names: Sequence[str],
     *values: float,
 ) -> Call:
-    """The library itself checks the tensors, so that C and Python agree."""
+    """Describes the call. The library checks the tensors itself, so that C and Python agree."""
     given = [arrays.optional(f"operand {i}", i) for i in range(len(arrays))]
     declared = _declared_kernel(binary, operation, given)
     if declared is None:

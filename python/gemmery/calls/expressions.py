@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-# Each with its value in Python, and its spelling in C++.
+# An operator's meaning is its Python function and its C++ spelling.
 _Meaning = tuple[Callable[..., Any], str]
 _OPERATORS: dict[type, _Meaning] = {
     ast.Add: (operator.add, "({} + {})"),
@@ -82,7 +82,7 @@ def _fold(tree: _Tree, leaf: Callable[[Any], Any], join: Callable[..., Any]) -> 
 
 
 def names_in(expression: str | int) -> set[str]:
-    """Raises ValueError for text that is no expression."""
+    """The names that an expression uses. Raises ValueError if it is not a valid expression."""
     names: set[str] = _fold(
         _parsed(expression),
         lambda leaf: {leaf} if isinstance(leaf, str) else set(),
@@ -92,7 +92,7 @@ def names_in(expression: str | int) -> set[str]:
 
 
 def evaluate(expression: str | int, values: Mapping[str, int]) -> int:
-    """A division by zero gives zero, here as in C++, so that an empty tensor is no special case."""
+    """Evaluates an expression. A division by zero gives zero, as it does in the generated C++."""
 
     def apply(meaning: _Meaning, *parts: int) -> Any:
         try:

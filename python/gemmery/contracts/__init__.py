@@ -1,1 +1,1 @@
-"""The contracts that operations and devices meet. It imports nothing that builds on them."""
+"""The interfaces that operations and devices implement."""

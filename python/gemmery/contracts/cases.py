@@ -7,7 +7,7 @@ Shape = tuple[int, ...]
 
 @dataclass(frozen=True, order=True)
 class Case:
-    """Each size is also an attribute, by its name in lower case."""
+    """One problem to run. Each size is also an attribute, under its name in lower case."""
 
     dtype: str
     layout: str
@@ -15,11 +15,11 @@ class Case:
     extents: Shape  # with groups: the first size's sum, and the largest of each other
     batch: int = 1
     groups: tuple[Shape, ...] = ()
-    scalars: tuple[tuple[str, float], ...] = ()  # those that do not have their default
-    fusion: tuple[str, ...] = ()  # what the call adds to the operation, in that operation's words
+    scalars: tuple[tuple[str, float], ...] = ()  # the scalars that differ from their defaults
+    fusion: tuple[str, ...] = ()  # words for what the call adds or omits, such as "bias"
 
     def __getattr__(self, name: str) -> int:
-        # Through vars(), since unpickling asks for attributes before there are any.
+        # This uses vars(), because unpickling asks for attributes before there are any.
         for index, own in enumerate(vars(self).get("names", ())):
             if own.lower() == name:
                 return self.extents[index]
@@ -36,7 +36,7 @@ class Case:
 
     @property
     def sizes(self) -> str:
-        """As `problems=` takes them."""
+        """The sizes as text, in the form that `problems=` takes."""
         sizes = "+".join("x".join(map(str, shape)) for shape in self.groups or (self.extents,))
         return ":".join((sizes if self.batch == 1 else f"{sizes}@{self.batch}", *self.fusion))
 

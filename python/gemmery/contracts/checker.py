@@ -28,31 +28,31 @@ class HardInputs:
 class Checker(ABC):
     hard_inputs: tuple[HardInputs, ...] = ()
     distributions: tuple[Distribution, ...] = (POSITIVE, NEGATIVE)
-    # A user's operation has no proven error bound. So its tolerance is tested, and the misses are
-    # reviewed with `evaluate`.
+    # A user's operation has no proven error bound. So its tolerance is tested, and elements that
+    # miss it get a second look with `evaluate`.
     is_users = False
-    states_tolerance = True  # If not, it has a default, which the review may widen for long sums.
+    states_tolerance = True  # False for the default tolerance, which may widen for long sums
 
     @abstractmethod
     def write_reference(
         self, device: Device, case: Case, inputs: Sequence[View], expected: Sequence[View]
     ) -> None:
-        """From the operands that are read, computes those that are written. All are dense."""
+        """Computes the expected outputs from the inputs. All the views are dense."""
 
     @abstractmethod
     def tolerance(self, case: Case, output: Operand) -> Tolerance | None:
-        """For inputs of zero mean and unit variance. None asks for the reference, rounded."""
+        """The bound for standard normal inputs, or None if the result must be exact."""
 
     @abstractmethod
     def edge_cases(self, dtype: str, layout: str) -> list[Case]:
         """Small problems. The first has round sizes, and the second has odd ones."""
 
     def evaluate(self, device: Device, case: Case, inputs: Sequence[Array]) -> Sequence[Array]:
-        """A user's reference on arrays of any precision. Its results are not rounded."""
+        """Runs a user's reference on arrays of any precision, without rounding the results."""
         raise NotImplementedError
 
     def is_exact(self, case: Case, init: str) -> bool:
-        """Whether on that kind of input no tolerance applies."""
+        """Whether results on that kind of input must equal the rounded reference exactly."""
         return False
 
     def audit(  # noqa: B027 (a reference that NumPy or PyTorch computes needs none)

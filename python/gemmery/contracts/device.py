@@ -32,7 +32,7 @@ class DeviceInfo:
     ordinal: int = 0
     capability: int = 0  # NVIDIA's, as in 90 for 9.0
     gfx: str = ""  # AMD's
-    bench: str = "gemmery.bench.worker:Bench"  # the class that a worker drives it with
+    bench: str = "gemmery.bench.worker:Bench"  # the class that a worker uses for this device
 
     @property
     def arch(self) -> str:
@@ -43,7 +43,7 @@ class DeviceInfo:
 class Comparison:
     mismatches: int
     non_zero: int
-    largest_error: float  # both are among the elements whose reference is finite
+    largest_error: float  # Both maxima skip elements whose reference is not finite.
     largest_reference: float
 
     @property
@@ -59,10 +59,10 @@ class Region:
 
 
 class Device(ABC):
-    """Addresses are plain integers, and work is ordered on one stream."""
+    """A CPU or a GPU. Addresses are plain integers, and work is ordered on one stream."""
 
     stream = 0
-    replays_graphs = False  # its timer records the launches once, rather than calling them again
+    replays_graphs = False  # whether `timer` captures the launches once and replays them
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
@@ -79,7 +79,7 @@ class Device(ABC):
 
     @abstractmethod
     def guarded(self, size: int) -> AbstractContextManager[Region]:
-        """At least that much memory, with unmapped addresses on both sides where it can be."""
+        """Allocates at least `size` bytes, with unmapped pages on both sides if possible."""
 
     @abstractmethod
     def fill(self, address: int, byte: int, size: int) -> None: ...
@@ -89,7 +89,7 @@ class Device(ABC):
 
     @abstractmethod
     def copy_elements(self, to: View, source: View) -> None:
-        """Between tensors of one shape and dtype, with any strides."""
+        """Copies between tensors of one shape and dtype, with any strides."""
 
     @abstractmethod
     def upload(self, to: int, array: Array) -> None: ...
@@ -113,7 +113,7 @@ class Device(ABC):
     def randomize(
         self, address: int, count: int, dtype: str, integers: bool, seed: int, scale: float = 1
     ) -> None:
-        """Standard normal values, or whole numbers from -2 to 2; times the scale."""
+        """Writes standard normal values, or integers from -2 to 2, multiplied by `scale`."""
 
     @abstractmethod
     def compare(
@@ -123,29 +123,29 @@ class Device(ABC):
 
     @abstractmethod
     def checksum(self, address: int, size: int) -> int:
-        """Of a multiple of 8 bytes."""
+        """A checksum of device memory. The size must be a multiple of 8 bytes."""
 
     @abstractmethod
     def read_through(self, address: int, size: int) -> None:
-        """Reads that memory for no other purpose than to fill the cache with it."""
+        """Reads the memory, only to fill the cache with it."""
 
     @abstractmethod
     def launch_small_kernel(self) -> None:
-        """It stands for a model's norm or activation, which does not hand over to a GEMM early."""
+        """Launches a stand-in for a model's norm or activation, which no later kernel overlaps."""
 
     def wait_for_all_streams(self) -> None:  # noqa: B027 (the cpu has no queue)
-        """Also for those that a kernel has made for itself."""
+        """Waits for every stream, including any that a kernel created."""
 
     def stall(self) -> None:  # noqa: B027 (the cpu has no queue)
         """Keeps the stream busy while the host queues work behind it."""
 
     @abstractmethod
     def stopwatch(self, enqueue: Enqueue) -> Timer:
-        """Queues the work now. The result waits for it, and gives its seconds as a guide."""
+        """Queues the work now. The returned function waits for it and gives a rough time."""
 
     @abstractmethod
     def timer(self, enqueue: Enqueue) -> AbstractContextManager[Timer]:
-        """For work that is timed again and again, with no host time between its launches."""
+        """A timer for repeated, precise measurements, with no host time between launches."""
 
     @abstractmethod
     def clock_mhz(self) -> int | None: ...

@@ -23,10 +23,10 @@ class Distribution:
     offset: float = 0
     sign: int = 0
     has_peak: bool = False  # at the end of each line
-    needs: tuple[str, ...] = ()  # an input gets it only if its extremes have one of these
+    needs: tuple[str, ...] = ()  # An input gets it only if it has one of these extremes.
     alone: bool = True  # whether each input gets it in a trial of its own
     together: bool = True  # whether all get it in one trial
-    # Squares of such values leave the type's range, so it binds only an operation without any.
+    # Squares of such values overflow or underflow, so only a linear operation must pass.
     only_if_proportional: bool = False
 
     def suits(self, operand: Operand) -> bool:
@@ -59,10 +59,10 @@ class Distribution:
         return np.where(np.abs(values) < limits_of(numpy_type(dtype)).smallest_normal, 0, values)
 
     def _integers(self, random: np.random.Generator, shape: Shape, dtype: str, few: bool) -> Array:
-        """They span the type, but for a `few` small ones, on which no result overflows."""
+        """Integers from the type's whole range, or with `few`, small ones that cannot overflow."""
         kind = np.iinfo(numpy_type(dtype))
         low, high = kind.min, kind.max
-        if few or self.offset:  # Sums of the middling ones fit the type, but not a float as wide.
+        if few or self.offset:  # Sums of these fit the type, but not a float of its width.
             most = _SMALL_INTEGERS if few else 2 ** (kind.bits * 5 // 8)
             low, high = max(low, -most) * (self.offset <= 0), most
         low, high = (1, high) if self.sign > 0 else (low, -1) if self.sign < 0 else (low, high)

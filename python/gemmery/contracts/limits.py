@@ -37,9 +37,9 @@ def _spelled(value: float) -> str:
 
 @dataclass(frozen=True)
 class Limits:
-    sizes: Mapping[str, int]  # the most of each, as dispatch reads it from a call
-    elements: int  # the most in one tensor
-    scalars: Mapping[str, Range] = field(default_factory=dict)  # those that are limited
+    sizes: Mapping[str, int]  # the largest verified value of each size
+    elements: int  # the largest verified number of elements in one tensor
+    scalars: Mapping[str, Range] = field(default_factory=dict)  # only the scalars that have limits
     positive: tuple[str, ...] = ()  # the sizes that may not be 0
 
     @classmethod

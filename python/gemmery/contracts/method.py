@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Method:
-    """Times are in seconds."""
+    """The settings for timing on one kind of device. Times are in seconds."""
 
     # Operand sets span this many last-level caches. Twice is not enough on a GPU, whose L2 keeps
     # part of a stream that is marked evict-first.

@@ -14,7 +14,7 @@ from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES, bytes_of
 
 Array = NDArray[Any]
-# Gives an input's values for its shape. The flag asks for values on which arithmetic is exact.
+# A fill returns an input's values for a shape. Its flag asks for values that compute exactly.
 Fill = Callable[[np.random.Generator, Shape, bool], Array]
 ROLES = ("in", "out", "inout")
 EXTREMES = ("large", "small", "inf", "nan")
@@ -30,10 +30,10 @@ class Operand:
     row_major: bool = True  # if not, the last two axes lie in the other order
     role: str = "in"
     fill: Fill | None = field(default=None, compare=False)  # by default, any values of its type
-    extremes: tuple[str, ...] = EXTREMES  # those that it is tried with, unless it has a fill
-    may_repeat: bool = False  # its fill's domain allows one value in all of it
-    dense: bool = False  # no kernel takes it with gaps between its lines
-    alignment: int = 1  # the elements of which its gaps and its offset are multiples
+    extremes: tuple[str, ...] = EXTREMES  # the extreme values to try, unless it has a fill
+    may_repeat: bool = False  # whether one value repeated throughout is valid input
+    dense: bool = False  # whether it must have no padding between its rows
+    alignment: int = 1  # its padding and its offset are multiples of this many elements
     twin: int | None = None  # the input whose random numbers its fill draws, if not its own
 
     @property
@@ -58,15 +58,15 @@ class Operand:
 
     @property
     def reference(self) -> "Operand":
-        """How an output's expected values are stored."""
+        """The operand that holds this output's expected values."""
         return Operand(self.name, reference_dtype(self.dtype), self.shape, self.row_major)
 
     def in_memory_order(self, per_axis: Shape) -> Shape:
-        """With the contiguous axis last. Applied twice, it gives the first order again."""
+        """Reorders values so that the contiguous axis's is last. It is its own inverse."""
         return per_axis if self.row_major else (*per_axis[:-2], per_axis[-1], per_axis[-2])
 
     def view(self, address: int, gap: int = 0) -> View:
-        """With `gap` unused elements after each line, each matrix and each stack of matrices."""
+        """A view with `gap` elements of padding added to every stride but the innermost."""
         inner_first = self.in_memory_order(self.shape)[:0:-1]
         strides = itertools.accumulate(inner_first, lambda s, n: s * n + gap, initial=1)
         return View(address, self.dtype, self.shape, self.in_memory_order(tuple(strides)[::-1]))
@@ -78,6 +78,6 @@ def reference_dtype(dtype: str) -> str:
 
 
 def span_of(view: View) -> int:
-    """The elements from its first to its last."""
+    """The number of elements from a view's first to its last, with any padding between."""
     steps = zip(view.shape, view.strides, strict=True)
     return 1 + sum((extent - 1) * stride for extent, stride in steps) if all(view.shape) else 0

@@ -1,4 +1,4 @@
-"""The contract that an operation meets. The pipeline knows nothing else about one."""
+"""The interface of an operation, which is all that the pipeline knows about one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -23,14 +23,14 @@ class Baseline:
 
     name: Callable[[], str]  # the library and its version, or "" where it is not installed
     launcher: Callable[[Device, Case, Sequence[Sequence[View]]], Launch]
-    dtypes: tuple[str, ...] | None = None  # those that it has, if not all
+    dtypes: tuple[str, ...] | None = None  # the dtypes that it supports, if not all
 
 
 class Operation(ABC):
     name: str  # in the C ABI
     dtypes: tuple[str, ...]
     layouts: tuple[str, ...] = ("r",)
-    synonyms: tuple[tuple[str, str], ...] = ()  # other spellings of those, each with its meaning
+    synonyms: tuple[tuple[str, str], ...] = ()  # other spellings of dtypes and layouts
     # The checker hash covers both of these, so an edit to either verifies the kernels again.
     source_digest = ""  # a hash of the user's code that defines the operation, or a shipped name
     source_files: tuple[str, ...] = ()  # Gemmery's code that does, as patterns under the package
@@ -45,11 +45,11 @@ class Operation(ABC):
 
     @property
     def baselines(self) -> Mapping[str, Baseline]:
-        """By kind of device."""
+        """The baseline for each kind of device."""
         return MappingProxyType({})
 
     def flops(self, case: Case) -> int:
-        """With none, it is rated in bytes."""
+        """The floating-point operations of a problem. With 0, kernels are rated in bytes."""
         return 0
 
     def bytes_moved(self, case: Case) -> int:
@@ -60,7 +60,7 @@ class Operation(ABC):
         return f"{self.name}_{dtype}_{layout}_{spelled}"
 
     def advice_on(self, word: str) -> str | None:
-        """For a dtype or a layout that it lacks, what to do instead."""
+        """Advice for a user who asks for a dtype or a layout that the operation lacks."""
         return None
 
     def needs_general_kernel(self, dtype: str) -> bool:
@@ -69,7 +69,7 @@ class Operation(ABC):
 
     # The rest serves an operation that has variants, each of which is an operation too.
 
-    # This one's value of each variant parameter that rules, templates and restrictions may read.
+    # This variant's value of each variant parameter. Rules, templates and restrictions read them.
     variant_values: Mapping[str, Value] = MappingProxyType({})
 
     def variant_parameters(self, ops: Mapping[str, Op]) -> tuple[Parameter, ...]:
@@ -78,11 +78,11 @@ class Operation(ABC):
     def variant(
         self, values: Mapping[str, Value], arch: Arch, ops: Mapping[str, Op]
     ) -> "Operation":
-        """Raises InputError for a combination that does not exist."""
+        """The variant with these values. Raises InputError if there is none."""
         return self
 
     def features(self, dtype: str) -> frozenset[str]:
-        """What a family must list among its `variants` to serve this."""
+        """The words that a family must list in its `variants` to implement this variant."""
         return frozenset()
 
     def refusal(self, dtype: str, layout: str) -> str | None:

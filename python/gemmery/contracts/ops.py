@@ -14,8 +14,9 @@ _LARGEST_NORMAL = 6  # no input of a sweep is larger
 
 @dataclass(frozen=True)
 class Op:
-    """`reference` takes and gives fp64 arrays: the product or the first input, then the others.
+    """An elementwise op, with a NumPy reference and a C++ functor.
 
+    `reference` takes fp64 arrays: the product or the first input, and then the other inputs.
     The functor is `gemmery::ops::<name>`. In a sweep, the Ds in `row_ds` are one row, as a bias is.
     A reference that ends in `*, scale=1` is verified with other values of `op_scale`.
     """
@@ -23,7 +24,7 @@ class Op:
     name: str
     reference: Callable[..., Array] = field(compare=False)
     row_ds: tuple[int, ...] = ()
-    header: str = ""  # both set on loading
+    header: str = ""  # Loading sets this and the digest.
     source_digest: str = ""
 
     @property
@@ -41,19 +42,19 @@ class Op:
         return True
 
     def keeps_integers(self, inputs: int) -> bool:
-        """Whether its results on small integers are known to the bit."""
+        """Whether the op maps small integers to integers, so that it can be checked exactly."""
         result = self.reference(
             *np.random.default_rng(0).integers(-9, 10, (inputs, _SAMPLES)) * 1.0
         )
         return bool((result == np.round(result)).all())
 
     def typical_size(self, inputs: int) -> float:
-        """Of its results, on standard normal inputs."""
+        """The root mean square of the op's results on standard normal inputs."""
         result = self.reference(*np.random.default_rng(0).standard_normal((inputs, _SAMPLES)))
         return float(np.sqrt(np.mean(result**2)))
 
     def gain(self, inputs: int, largest: float) -> float:
-        """How much it can magnify an error in a first input of up to that size."""
+        """How much the op can magnify an error in a first input no larger than `largest`."""
         random = np.random.default_rng(0)
         x = np.geomspace(0.01, largest, _SAMPLES) * random.choice((-1, 1), _SAMPLES)
         others = random.choice((-_LARGEST_NORMAL, 0.0, _LARGEST_NORMAL), (inputs - 1, _SAMPLES))

@@ -24,27 +24,27 @@ _DTYPE_SPELLINGS = {
 
 @functools.lru_cache
 def dtype_called(text: str) -> str | None:
-    """Our name for a dtype as people and tools write it, such as torch.bfloat16 or f16_r."""
+    """Gemmery's name for a dtype that is written as, say, torch.bfloat16 or f16_r."""
     bare = text.strip().lower().rpartition(".")[2].removesuffix("_r")
     return next((ours for ours, form in _DTYPE_SPELLINGS.items() if re.fullmatch(form, bare)), None)
 
 
 @dataclass(frozen=True)
 class Translation:
-    """A record in our terms. A key that it does not mention keeps its name and its value."""
+    """How to read another tool's record. A key that is not mentioned here stays as it is."""
 
-    renamed: Mapping[str, str] = field(default_factory=dict)  # our key, by theirs
-    given: Mapping[str, str] = field(default_factory=dict)  # values that it worked out, by our key
-    settled: frozenset[str] = frozenset()  # their keys that it used, or that change no problem
-    needs: Mapping[str, str] = field(default_factory=dict)  # for `ProblemFormats.unmet`
-    obstacle: str = ""  # why no kernel can serve it
-    remark: str = ""  # on how it was read, where that could surprise
+    renamed: Mapping[str, str] = field(default_factory=dict)  # from the tool's key to Gemmery's
+    given: Mapping[str, str] = field(default_factory=dict)  # derived values, by Gemmery's key
+    settled: frozenset[str] = frozenset()  # the tool's keys that were used or have no effect
+    needs: Mapping[str, str] = field(default_factory=dict)  # what a variant must support
+    obstacle: str = ""  # why no kernel can run the record's problem
+    remark: str = ""  # a note to the user, where the reading could surprise
 
 
 class ProblemFormats:
-    """An operation whose problems come only in Gemmery's own files needs no subclass."""
+    """Reads an operation's problems from other tools' files. By default it knows none."""
 
-    keys: tuple[str, ...] = ()  # that Gemmery's own files may have, besides every operation's
+    keys: tuple[str, ...] = ()  # the extra columns of this operation's problem files
     resemblances: Mapping[str, str] = MappingProxyType({})  # the key that an unknown one suggests
 
     def log_records(
@@ -62,17 +62,17 @@ class ProblemFormats:
         return key
 
     def translate(self, record: Record) -> Translation:
-        """It raises ValueError for a record that could be misread."""
+        """Says how to read a record. Raises ValueError if the record is ambiguous."""
         return Translation()
 
     def needs_of(self, words: Sequence[str]) -> Mapping[str, str]:
-        """For the words that follow inline sizes, each after a colon. It raises ValueError."""
+        """The needs that words such as `:bias` after inline sizes state. Raises ValueError."""
         raise ValueError(f"nothing follows this operation's sizes, and ':{words[0]:.40}' does")
 
     def fusion(self, needs: Mapping[str, str]) -> tuple[str, ...]:
-        """Those words again, for the needs that this variant's kernels take from each call."""
+        """The words for the needs that a call states at run time, such as a bias."""
         return ()
 
     def unmet(self, needs: Mapping[str, str], dtype: str) -> list[str]:
-        """In words, what this variant lacks of a record's needs."""
+        """Describes each of a record's needs that this variant does not meet."""
         return []

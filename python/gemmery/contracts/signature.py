@@ -18,13 +18,13 @@ Call = tuple[Sequence[View], ctypes.Structure | None]  # the C ABI's operands an
 
 @dataclass(frozen=True)
 class Scalar:
-    """Kernels are timed with the default, and verified with the `others` too."""
+    """A number that a call passes. Kernels are timed with `default`, and verified with `others`."""
 
     name: str
     default: float
     dtype: str = "fp32"
     others: tuple[float, ...] | None = None
-    limits: tuple[int, int] | None = None  # of an integer whose own type is not its dtype
+    limits: tuple[int, int] | None = None  # the range of an integer whose C type is not `dtype`
 
     @property
     def is_float(self) -> bool:
@@ -38,13 +38,15 @@ class Scalar:
 
     @property
     def is_guessed(self) -> bool:
-        """Whether the operation may not exist for the values that are `tried`."""
+        """Whether `tried` holds guesses, for which the operation may be undefined."""
         return self.others is None and not self.is_float and not isinstance(self.default, bool)
 
     @property
     def tried(self) -> tuple[float, ...]:
-        """By default a flag is flipped and a count is halved. A float is tried as a half, which is
-        in the range of most scales, rates and epsilons.
+        """The values to verify besides the default.
+
+        Unless `others` lists them, a flag is flipped and a count is halved. A float is tried as
+        0.5, which is in the range of most scales, rates and epsilons.
         """
         if self.others is not None:
             return self.others
@@ -68,7 +70,7 @@ class SizeSource:
 
 class Signature(ABC):
     sizes: tuple[str, ...]  # a problem's columns
-    size_defaults: Mapping[str, int] = MappingProxyType({})  # for those that it may leave out
+    size_defaults: Mapping[str, int] = MappingProxyType({})  # for sizes that a problem may omit
     scalars: tuple[Scalar, ...] = ()
     # The run-time options that a problem may fix, each with its value in a family that lacks it.
     pins: Mapping[str, int] = MappingProxyType({})
@@ -77,7 +79,7 @@ class Signature(ABC):
     setting_offset = 0
     ordered: tuple[int, ...] = ()  # the operands whose order a layout's letters give
     implementation = "Implementation"  # the C++ type with a kernel's `plan` and `run`
-    exports_template = ""  # of further functions that a library of one kernel exports
+    exports_template = ""  # a template with more exports for a library of one kernel
     # What an existing kernel that implements this operation may be passed besides the sizes: each
     # tensor, and each number with its dtype. If it is empty, a `kernel:` block cannot name it.
     entry_arguments: Mapping[str, str] = MappingProxyType({})
@@ -98,7 +100,7 @@ class Signature(ABC):
         return {scalar.name: scalar.default for scalar in self.scalars} | dict(case.scalars)
 
     def call(self, case: Case, views: Sequence[View]) -> Call:
-        """For the case's operands, lying as `views` say."""
+        """The C ABI's operands and arguments, given a view of each of the case's operands."""
         return views, None
 
     def omissions(self, case: Case) -> list[Case]:
@@ -106,7 +108,7 @@ class Signature(ABC):
         return []
 
     def refusal(self, case: Case) -> str | None:
-        """Why the operation does not exist at these sizes."""
+        """Why the operation is undefined at these sizes, or None if it is defined."""
         return "it takes neither groups nor a batch" if case.groups or case.batch > 1 else None
 
     def headers(self) -> list[str]:

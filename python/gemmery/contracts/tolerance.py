@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# Half a last place, and half the smallest step where that is above fp32's.
+# Each type's unit roundoff, and half its smallest subnormal where that is larger than fp32's.
 _ROUNDING = {
     "fp16": (2**-11, 2**-25),
     "bf16": (2**-8, 0),
@@ -17,13 +17,13 @@ _ROUNDING = {
 
 @dataclass(frozen=True)
 class Tolerance:
-    """|out - ref| may reach relative * |ref| + absolute."""
+    """An element is right if |out - ref| <= relative * |ref| + absolute."""
 
     relative: float
     absolute: float
 
     @classmethod
     def one_rounding(cls, dtype: str, relative: float = 0, absolute: float = 0) -> "Tolerance":
-        """Rounding to that type, on top of the computation's own error."""
-        half_a_place, underflow = _ROUNDING.get(dtype, (0, 0))  # an integer is not rounded
-        return cls(half_a_place + relative, absolute + underflow)
+        """The error of one rounding to `dtype`, added to the computation's own error."""
+        roundoff, underflow = _ROUNDING.get(dtype, (0, 0))  # an integer is not rounded
+        return cls(roundoff + relative, absolute + underflow)

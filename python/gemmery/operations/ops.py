@@ -12,7 +12,7 @@ from gemmery.plugins import load_module
 
 @functools.cache
 def ops_in(roots: Sequence[Path]) -> dict[str, Op]:
-    """By their names in lower case. An earlier root's op takes the place of a later one's."""
+    """The ops under these folders, by lower-case name. An earlier folder's op wins."""
     found = {}
     for file in (file for root in reversed(roots) for file in sorted(root.glob("ops/*.py"))):
         module, source_digest = load_module(file)

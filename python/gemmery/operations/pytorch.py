@@ -16,7 +16,7 @@ from gemmery.runtime.dtypes import DTYPES, bytes_of
 
 
 def pytorch_name() -> str:
-    """From the package's metadata, since importing it takes seconds."""
+    """PyTorch's name and version, or "". It reads metadata, since the import takes seconds."""
     try:
         return f"PyTorch {importlib.metadata.version('torch')}"
     except importlib.metadata.PackageNotFoundError:
@@ -30,7 +30,7 @@ def pytorch_reaches(device: Device) -> bool:
 
 
 def pytorch_tensor(device: Device, view: View) -> Any:
-    """It shares the view's memory."""
+    """A PyTorch tensor that shares the view's memory."""
     import torch
 
     dtype = getattr(torch, DTYPES[view.dtype].framework_name)
@@ -56,7 +56,7 @@ def pytorch_stream(device: Device) -> AbstractContextManager[object]:
 
 
 def pytorch_launch(device: Device, prepare: Callable[[], Launch]) -> Launch:
-    """The launch that `prepare` gives, on the device's stream."""
+    """Wraps the launch that `prepare` returns, so that it runs on the device's stream."""
     if not pytorch_reaches(device):
         raise UnsupportedError(f"device: {pytorch_name()} was not built for this GPU")
     run = prepare()

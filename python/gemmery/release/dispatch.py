@@ -14,7 +14,7 @@ from gemmery.runtime.dtypes import DTYPES
 
 
 def as_dispatch_sees(table: Table, case: Case) -> tuple[Sequence[View], int]:
-    """A call's operands, dense and at the address 0, and its setting, such as an activation."""
+    """A case's operands, dense and at address 0, and its setting, such as an activation."""
     signature = table.operation.signature
     views, arguments = signature.call(case, [each.view(0) for each in signature.operands(case)])
     offset = signature.setting_offset

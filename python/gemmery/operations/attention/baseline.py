@@ -9,7 +9,7 @@ BACKENDS = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION")
 def through_backend(
     backend: str, q: Any, k: Any, v: Any, kv_len: int, scale: float, causal: bool
 ) -> Any:
-    """PyTorch has no lengths and no pages, so it reads the bytes as a full, contiguous cache."""
+    """Runs one backend. PyTorch has no lengths or pages, so it reads a full, contiguous cache."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 

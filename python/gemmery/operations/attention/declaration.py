@@ -21,8 +21,9 @@ from gemmery.operations.declared.variants import declare_variants
 from gemmery.operations.pytorch import pytorch_name
 
 _SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "page_size")
-# Without the head_dim. The first is round and the second odd. Then come lengths of 1, lengths on
-# both sides of a tile, rows with no key, groups that do not divide a tile, and keys to split.
+# Every size but head_dim. The first case is round and the second odd. Then come lengths of 1,
+# lengths on both sides of a tile, rows with no key, groups that do not divide a tile, and keys to
+# split.
 _EDGE_CASES = (
     (1, 4, 2, 128, 256, 64),
     (2, 3, 1, 37, 203, 16),
@@ -75,13 +76,13 @@ def _tensors(cache: str) -> list[Tensor]:
 
 
 def _name(head_dim: int, causal: bool, cache: str) -> str:
-    """With a cache, the mask is an argument of the call and no part of the name."""
+    """A variant's name. With a cache, the mask is an argument of the call and not in the name."""
     suffixes = {"none": "_causal" if causal else "", "contiguous": "_cached", "paged": "_paged"}
     return f"attention_h{head_dim}{suffixes[cache]}"
 
 
 def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
-    """The mask changes which kernel is fastest only without a cache, so with one it is a scalar."""
+    """Declares one variant. With a cache the mask is a scalar, as it does not change the winner."""
     is_cached = cache != "none"
     sizes = _SIZES if cache == "paged" else _SIZES[:-1]
     with_mask = functools.partial(functools.partial, causal=causal)  # A scalar overrides this.

@@ -19,7 +19,7 @@ def _positions(k: Array, page_table: Array | None) -> Array:
 
 
 def large_scores(q: Array, k: Array) -> Inputs:
-    """Their exponentials overflow for some queries and vanish for others, unless shifted."""
+    """Scores whose exponentials overflow or vanish, unless the maximum is subtracted first."""
     q, k = 4 * q, k.copy()
     q[..., 0], k[..., 0] = np.copysign(48, q[..., 0]), 32
     return {"q": q, "k": k}

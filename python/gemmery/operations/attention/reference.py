@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmery.contracts.tolerance import Tolerance
 
-# Of the scores that are held at once, so that memory does not grow with the square of the length.
+# Scores are computed in blocks, so that memory does not grow with the square of the length.
 _MOST_SCORES_ON_A_GPU, _MOST_SCORES = 1 << 26, 1 << 20
 
 
@@ -40,7 +40,7 @@ def reference(
 
 
 def _attend(xp: Any, q: Any, keys: Any, values: Any, first_sees: int) -> tuple[Any, Any]:
-    """Each of these queries sees one key more than the one before, as far as there are any."""
+    """Attention for a block of queries, each of which sees one more key than the one before."""
     (count, heads, head_dim), (length, kv_heads, _) = q.shape, keys.shape
     grouped = q.swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     scores = (grouped @ keys.swapaxes(0, 1).swapaxes(1, 2)).reshape(heads, count, length)

@@ -13,7 +13,7 @@ from gemmery.operations.declared.operation import Declared
 from gemmery.operations.gemm.baselines import BASELINES
 from gemmery.runtime.abi import View
 
-LIBRARIES = ("blas", "cublas", "hipblas")  # each means the one that the device has
+LIBRARIES = ("blas", "cublas", "hipblas")  # each of these selects the device's own BLAS
 _DTYPES = ("fp16", "bf16", "fp32")
 
 

@@ -1,4 +1,4 @@
-"""Judges a declared operation by its user's functions."""
+"""Checks a declared operation's results with the functions that its author gave."""
 
 import itertools
 import math
@@ -33,7 +33,7 @@ _TINY = (1, 2, 3, 8, 16)
 _ANY = (*_TINY, *_ROUND, *_ODD, 136, 264)
 _LEAST = (1, 2, 3, 4)  # for an operation with so many sizes that no other pool fits
 _DRAWS = 200
-_MOST_ELEMENTS, _MOST_POINTS = 1 << 17, 1 << 24  # of one tensor, and of the sizes' product
+_MOST_ELEMENTS, _MOST_POINTS = 1 << 17, 1 << 24  # for one tensor, and for the sizes' product
 
 
 def _widened(device: Device, view: View) -> Array:
@@ -156,7 +156,7 @@ class DeclaredChecker(Checker):
             signature.case(dtype, layout, *(sizes[name] for name in signature.sizes))
             for sizes in self.own_edge_cases
         ]
-        # The first two get the most trials. If restrictions rule ours out, the user's stand in.
+        # The first two get the most trials. The user's stand in where restrictions rule ours out.
         drawn = []
         for i, pools in enumerate(recipes):
             least = [pool if pool is _LONG else _LEAST for pool in pools]

@@ -1,4 +1,4 @@
-"""A tolerance for an operation of which nothing is known but its reference."""
+"""The default tolerance, for an operation of which only the reference is known."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ _EXACT_BELOW = 2**22  # sums of whole numbers that end below this are exact in f
 class MeasuredReference:
     """Calls a reference, and keeps the tolerances that suit the results that it gave last.
 
-    It serves NumPy and PyTorch alike.
+    The reference may use NumPy or PyTorch.
     """
 
     reference: Callable[..., Any]
@@ -53,7 +53,7 @@ class MeasuredReference:
         return results
 
     def _results(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
-        """A single number counts as a tensor of one element."""
+        """Calls the reference. A result that is a single number becomes a tensor of one element."""
         if (returned := bound(self.reference, arguments)()) is None:
             raise OperationError("its reference returns nothing; it must return the outputs")
         results = returned if isinstance(returned, tuple) else (returned,)
@@ -61,7 +61,7 @@ class MeasuredReference:
         return tuple(x if x.ndim else x.reshape(1) for x in arrays)
 
     def _nudged(self, arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
-        """How far the results then move shows the size of the terms that cancel in them."""
+        """Perturbs the inputs. The change in the results shows how large cancelling terms are."""
         random, nudged = np.random.default_rng(seed), dict(arguments)
         for tensor in (each for each in self.tensors if each.role != "out"):
             values = arguments[tensor.name]

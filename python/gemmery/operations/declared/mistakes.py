@@ -36,7 +36,10 @@ _PROBLEM_COLUMNS = ("name", "group", "groups", "batch_count", "layout")
 
 
 def mistakes_in(given: Mapping[str, Any]) -> Iterator[str]:
-    """For the arguments of `declare_operation`. Only the first may be taken."""
+    """Yields the mistakes in `declare_operation`'s arguments.
+
+    Take only the first, since each check assumes that the earlier ones passed.
+    """
     for key, kind in _LISTS.items():
         if not isinstance(given[key], tuple | list):
             yield f"{key} must be a tuple; one of a single item needs a comma"
@@ -85,7 +88,7 @@ def _in_names(given: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _in_sizes(given: Mapping[str, Any]) -> Iterator[str]:
-    """A size that no call gives may still shape the problems, through free extents."""
+    """Checks that a call gives each size, unless the size appears only in `Free` extents."""
     for restriction in given["restrictions"]:
         yield from _in_expression(restriction, given["sizes"])
     extents = [x for tensor in given["tensors"] for x in tensor.shape]

@@ -44,7 +44,7 @@ class Declared(Operation):
     _flops: Callable[..., int] | None
     _baseline: Callable[..., Any] | tuple[PyTorch, ...] | None
     source_files: tuple[str, ...] = ()
-    vendors: Mapping[str, Baseline] | None = None  # the baselines, where it has no function
+    vendors: Mapping[str, Baseline] | None = None  # libraries to race, if `_baseline` is None
 
     @property
     def signature(self) -> DeclaredSignature:
@@ -97,7 +97,7 @@ class Declared(Operation):
 
 
 def _fastest(device: Device, launches: Sequence[Launch], set_count: int) -> Launch:
-    """PyTorch raises RuntimeError where a backend does not take the problem."""
+    """The fastest launch, leaving out any backend for which PyTorch raises RuntimeError."""
     seconds, refusals = {}, []
     for launch in launches:
         try:
@@ -133,7 +133,7 @@ def declare_operation(
     flops: Callable[..., int] | None = None,
     baseline: Callable[..., Any] | PyTorch | tuple[PyTorch, ...] | None = None,
 ) -> Operation:
-    """docs/operations.md explains each argument. Raises InputError for what cannot be stated."""
+    """Makes an operation from its sizes, tensors and reference. Raises InputError for a mistake."""
     if mistake := next(mistakes_in(dict(locals())), None):
         raise InputError(f"the operation {name!r}: {mistake}")
     signature = DeclaredSignature(

@@ -12,7 +12,9 @@ from gemmery.contracts.operands import Array
 
 @dataclass(frozen=True)
 class Tensor:
-    """Each extent is a size's name, a number, or an expression such as `ceil_div(width, 8)`.
+    """One operand of a declared operation.
+
+    Each extent is a size's name, a number, or an expression such as `ceil_div(width, 8)`.
 
     A fill is a function whose arguments name what it needs: `random`, `shape`, `dtype` or sizes.
     """

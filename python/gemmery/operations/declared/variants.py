@@ -54,7 +54,7 @@ class _Columns(ProblemFormats):
 
 @dataclass(eq=False)
 class DeclaredVariants(Operation):
-    """It stands for all its variants while a sweep is read, and is never built itself."""
+    """An operation that stands for its variants while a sweep is read. It is never built."""
 
     name: str
     parameters: tuple[Parameter, ...]
@@ -63,7 +63,7 @@ class DeclaredVariants(Operation):
 
     @functools.cached_property
     def _variants(self) -> dict[tuple[Value, ...], Declared]:
-        """They are declared on first use, so that other sweeps do not wait for them."""
+        """The variants by their values, declared on first use so that other sweeps do not wait."""
         names = [parameter.name for parameter in self.parameters]
         declared: dict[str, tuple[Declared, list[Values]]] = {}
         for combination in itertools.product(*(each.choices for each in self.parameters)):
@@ -79,7 +79,7 @@ class DeclaredVariants(Operation):
         return variants
 
     def _columns(self, signature: DeclaredSignature, served: tuple[Values, ...] = ()) -> _Columns:
-        """A parameter that is a size too stays a size, which the variant's restrictions check."""
+        """The problem-file columns that choose a variant: the parameters that are not sizes."""
         return _Columns(tuple(p for p in self.parameters if p.name not in signature.sizes), served)
 
     @functools.cached_property
@@ -129,7 +129,10 @@ def declare_variants(
     declare: Callable[..., Operation],
     size_defaults: Mapping[str, int] | None = None,
 ) -> Operation:
-    """`declare` takes a value of each parameter, and returns what `declare_operation` does."""
+    """Makes one operation of several declared ones.
+
+    `declare` takes a value of each parameter, and returns what `declare_operation` does.
+    """
     if not parameters or not all(isinstance(p, Parameter) and p.choices for p in parameters):
         raise InputError(f"the operation {name!r}: it needs Parameters, each with its choices")
     return DeclaredVariants(name, tuple(parameters), declare, dict(size_defaults or {}))

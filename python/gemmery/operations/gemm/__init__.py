@@ -1,4 +1,4 @@
-"""C = A B and its variants: all that knows M, N, K, split-K or a layout."""
+"""GEMM, C = A B, and its variants."""
 
 from gemmery.operations.gemm.operation import GEMM, Gemm
 from gemmery.operations.gemm.variant import FP8

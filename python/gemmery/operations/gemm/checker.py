@@ -84,7 +84,7 @@ class GemmChecker(Checker):
         return [(op, n) for op, n in zip((v.a_op, v.b_op, v.op), counts, strict=True) if op]
 
     def is_exact(self, case: Case, init: str) -> bool:
-        """An op is known to be exact only on whole numbers, and other scalars make halves."""
+        """Whether the result is exact. With an op, that needs integers and default scalars."""
         if self._variant.layer == "gated" or not {"bias", "relu", "residual"} >= set(case.fusion):
             return False
         if init == "identity":
@@ -118,7 +118,7 @@ class GemmChecker(Checker):
         if activation := self._activation(case):
             error *= activation.gain(1, 8 * size * math.sqrt(k))
         if v.layer == "gated":
-            # Each sum's error is multiplied by the other sum, which has the same bound.
+            # Each product's error is multiplied by the other product, which has the same bound.
             error *= 2 * 4 * size * math.sqrt(k)
         evaluation = 2**-21 if v.op or v.scales or v.layer else 0
         return Tolerance.one_rounding(output.dtype, evaluation, error)

@@ -20,7 +20,7 @@ class Fusion:
 
     @classmethod
     def of(cls, words: Sequence[str]) -> Self:
-        """From the words after the sizes, as in 16x768x768:bias:gelu. It raises ValueError."""
+        """Reads the words after the sizes, as in 16x768x768:bias:gelu. Raises ValueError."""
         if strays := [word for word in words if word not in _WORDS]:
             raise ValueError(unknown("fusion", strays[0], _WORDS))
         activations = [word for word in words if word in ACTIVATIONS]
@@ -35,7 +35,7 @@ class Fusion:
 
 
 def fusions_of(layer: str) -> list[Fusion]:
-    """All that a layer has. The first two fuse the most, for the most thorough trials."""
+    """Every fusion of a layer. The first two get the most trials, so they fuse the most."""
     if layer == "gated":
         return [Fusion(activation=name) for name in ("silu", "gelu", "gelu_tanh", "relu")]
     switches = (True, False)

@@ -29,7 +29,7 @@ _WITH_GROUPS = ("multi_d", "preshuffle", "fp8")
 class Gemm(Variant, Operation):
     dtypes = ("fp16", "bf16", *FP8)
     layouts = ("rcr", "rrr", "crr", "ccr")
-    # A fourth letter is Composable Kernel's, for the Ds.
+    # Composable Kernel's layouts may have a fourth letter, for the Ds.
     synonyms = (*((v, k) for k, v in FP8.items()), *((f"{each}r", each) for each in layouts))
     source_files = ("operations/gemm/*.py", "calls/gemm_abi.py", "calls/preshuffle.py")
 
@@ -58,7 +58,7 @@ class Gemm(Variant, Operation):
         return sum(2 * weights * math.prod(shape) for shape in case.shapes)
 
     def bytes_moved(self, case: Case) -> int:
-        """An empty group's B is never read."""
+        """The operands' bytes, without the B of an empty group, which is never read."""
         unread = sum(n * k for m, n, k in case.shapes if m == 0)
         return super().bytes_moved(case) - bytes_of(self.input_type(case.dtype), unread)
 
@@ -176,7 +176,7 @@ class Gemm(Variant, Operation):
         return "".join(f"_{word}" for word in words)
 
     def kernel_name(self, dtype: str, layout: str, spelled: str) -> str:
-        """As in Composable Kernel, a fourth letter gives the Ds' order."""
+        """A name in Composable Kernel's form, where a layout's fourth letter is the Ds' order."""
         return f"gemm_{dtype}_{layout}{'r' if self.op else ''}_{spelled}{self._suffix()}"
 
 

@@ -36,7 +36,7 @@ def _layer(view: View, index: int) -> View:
 def products(
     signature: GemmSignature, case: Case, inputs: Sequence[View], results: Sequence[View]
 ) -> Iterator[Product]:
-    """`inputs` has a view for each operand that is read, and `results` for each that is written."""
+    """Yields each product that is not empty, given views of all the inputs and the results."""
     names = [operand.name for operand in signature.operands(case) if operand.is_read]
     packed, first_row = signature.is_packed(case), 0
     for index, (m, _, _) in enumerate(case.shapes):

@@ -73,7 +73,7 @@ class Reference:
         return op.apply(inputs, self.scalars.get("op_scale", 1))
 
     def _combined(self, op: Op | None, views: Sequence[View]) -> Array:
-        """An op on A or B rounds to their type, since the tensor cores take nothing wider."""
+        """Applies the op on A or B, and rounds to their type, which the tensor cores need."""
         arrays = [self.device.read(view) for view in views]
         if op is None:
             return arrays[0]
@@ -93,7 +93,7 @@ class Reference:
         a, b = self._factors(product)
         return self._scaled(0, *a, _EVERY, _EVERY) @ self._scaled(1, *b, _EVERY, _EVERY)
 
-    def _sharers(self, side: int) -> tuple[int, int]:
+    def _scale_block(self, side: int) -> tuple[int, int]:
         """How many rows and columns of A (side 0) or of B share a scale."""
         line = (1, _WHOLE), (_WHOLE, 1)
         block = (1, SCALE_BLOCK), (SCALE_BLOCK, SCALE_BLOCK)
@@ -101,10 +101,10 @@ class Reference:
         return by_scaling.get(self.variant.scaling[side], (_WHOLE, _WHOLE))
 
     def _scaled(self, side: int, x: Array, scales: Array | None, rows: Any, columns: Any) -> Array:
-        """Those rows and columns of A or B, in fp64."""
+        """Some rows and columns of A or B, in fp64 and with their scales applied."""
         part: Array = x[rows][:, columns].astype(np.float64)
         if scales is not None:
-            down, across = self._sharers(side)
+            down, across = self._scale_block(side)
             part *= scales[np.arange(x.shape[0])[rows] // down][
                 :, np.arange(x.shape[1])[columns] // across
             ]
@@ -112,10 +112,10 @@ class Reference:
 
     def _multiply_on_device(self, product: Product, to: View, alpha: float, beta: float) -> None:
         [a], [b], old = product.as_, product.bs, product.old if beta else None
-        sharers = (1, 1), (1, 1), self._sharers(0), self._sharers(1), (1, 1)
+        blocks = (1, 1), (1, 1), self._scale_block(0), self._scale_block(1), (1, 1)
         operands = b"".join(
             _STRIDED.pack(view.address, *view.strides, *each) if view else bytes(_STRIDED.size)
-            for view, each in zip((a, b, *product.scales, old), sharers, strict=True)
+            for view, each in zip((a, b, *product.scales, old), blocks, strict=True)
         )
         dtypes = (DTYPES[view.dtype].code for view in (a, old or a))
         sizes = map(c_int64, (*to.shape, a.shape[1]))

@@ -22,7 +22,7 @@ from gemmery.operations.gemm.shape_files import GemmFormats
 from gemmery.operations.gemm.variant import Variant
 from gemmery.runtime.abi import View
 
-# Streamed input, in a sweep. A chunk is given in tiles, so that a tile of any height fits.
+# A sweep's settings for streamed input. A chunk counts tiles, so that any tile height fits.
 CHUNK_TILES, CHUNKS = 8, 8
 _ALPHA, _BETA = Scalar("alpha", 1, others=(-0.5, 0, 2)), Scalar("beta", 0, others=(1, 2, -0.5))
 _OP_SCALE = Scalar("op_scale", 1, others=(0.5,))
@@ -64,7 +64,7 @@ class GemmSignature(Signature):
             }
 
     def is_packed(self, case: Case) -> bool:
-        """Groups that differ only in their rows share one A and one C; others are listed."""
+        """Whether the groups share one A and one C, which they do if only their rows differ."""
         alike = len({shape[1:] for shape in case.shapes}) == 1
         return self.variant.batching == "grouped" and alike and case.layout[0] == "r"
 
@@ -153,7 +153,7 @@ class GemmSignature(Signature):
         return f"struct Variant : gemmery::PlainGemm<gemmery::{element}, {orders}> {{\n{body}}};\n"
 
     def members(self, dtype: str) -> list[str]:
-        """Those that override what differs from a plain GEMM."""
+        """The members of the C++ `Variant` struct that differ from a plain GEMM's."""
         v, lines = self.variant, []
         if v.output_type(dtype) != dtype:
             lines.append(f"using Output = gemmery::{v.output_type(dtype).capitalize()}")

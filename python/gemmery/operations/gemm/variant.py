@@ -10,7 +10,7 @@ PRESHUFFLES = ("32x8", "32x16", "32x32", "32x64", "16x16", "16x32", "16x64", "16
 
 
 def activation_of(op: Op) -> str:
-    """Its name as an activation: gelu_tanh for BiasGeluTanh, and none for Bias."""
+    """An op's name as an activation: gelu_tanh for BiasGeluTanh, and none for Bias."""
     return op.name.removeprefix("Bias").lower().replace("gelutanh", "gelu_tanh") or "none"
 
 
@@ -30,9 +30,9 @@ class Variant:
     output: str = ""
     scales: str = ""
     fast_accumulation: bool = False
-    fp8_suffix: str = ""  # of the arch's encoding
+    fp8_suffix: str = ""  # "fnuz" on an arch with that encoding
     layer: str = ""  # linear or gated
-    activations: tuple[Op, ...] = ()  # those among which a layer's call chooses
+    activations: tuple[Op, ...] = ()  # the activations that a layer's call may choose
 
     @property
     def ops(self) -> list[Op]:
@@ -47,7 +47,7 @@ class Variant:
 
     @property
     def scaling(self) -> tuple[str, str]:
-        """Of A and of B: tensor, line, block, or none."""
+        """How A and B are each scaled: by "tensor", "line" or "block", or "" for not at all."""
         return SCALINGS[self.scales]
 
     def promotes(self, dtype: str) -> bool:

@@ -34,7 +34,7 @@ def _with_dense_weights(
     array_of: Callable[[View], Any],
     copy: Callable[[Any], Any],
 ) -> list[list[Any]]:
-    """Wider weights overflow the cache with fewer copies, so several sets share each."""
+    """Each set's operands, with 16-bit weights. Those are larger, so several sets share one."""
     count = signature.variant.b_tensors
     weight = dequantised(signature.sample(case, (0, False)))
     copies = -(-len({views[1] for views in sets}) * FORMATS[signature.format].bits // 16)

@@ -32,7 +32,7 @@ _LARGEST_SUM = 6  # Sums are near 1, with a standard deviation below 1.5.
 
 @functools.lru_cache(maxsize=KEPT_SAMPLES // 2)
 def dequantised(sample: Sample) -> Array:
-    """As (N, K), in fp32. That holds a code times a 16-bit scale exactly."""
+    """The (N, K) weights in fp32, which holds a code times a 16-bit scale exactly."""
     weights: Array = np.empty((sample.n, sample.k), np.float32)
     step = max(_SLAB_ELEMENTS // sample.k, 1)
     sample.tensors  # noqa: B018 (it is drawn once, before the threads need it)
@@ -60,7 +60,7 @@ class QuantizedChecker(Checker):
     def audit(
         self, device: Device, case: Case, inputs: Sequence[View], scratch: Sequence[View]
     ) -> None:
-        if device.kind != "cpu":  # There the reference is NumPy's own, so the copies are spared.
+        if device.kind != "cpu":  # On the cpu the reference is NumPy's, and needs no audit.
             with ExitStack() as held:
                 dense = self._dense_inputs(device, case, inputs, held)
                 self._plain.audit(device, case, dense, scratch)
@@ -68,7 +68,7 @@ class QuantizedChecker(Checker):
     def _dense_inputs(
         self, device: Device, case: Case, inputs: Sequence[View], held: ExitStack
     ) -> list[View]:
-        """The plain layer's, with fp32 copies of x and the weights that last while `held`."""
+        """The plain layer's inputs: fp32 copies of x and the weights, which `held` frees."""
 
         def placed(matrix: Array) -> View:
             address = device.allocate(max(matrix.nbytes, 1))
@@ -86,7 +86,7 @@ class QuantizedChecker(Checker):
         return [x, *weights, *inputs[1 + count : -count]]
 
     def is_exact(self, case: Case, init: str) -> bool:
-        """The scalars that are tried are powers of two, or zero."""
+        """Whether the result is exact. Scalars do not matter: each is a power of two or zero."""
         is_linear = self._variant.layer == "linear"
         return init == "integers" and is_linear and {"bias", "relu", "residual"} >= set(case.fusion)
 

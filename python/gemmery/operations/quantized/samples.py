@@ -27,7 +27,7 @@ def group_of(format: str) -> int:
 
 @dataclass(frozen=True)
 class Sample:
-    """With `exact`, the weights are small multiples of one power of two, so sums are exact."""
+    """One random layer. With `exact`, its weights are chosen so that sums are exact."""
 
     format: str
     dtype: str
@@ -41,7 +41,7 @@ class Sample:
         return _drawn(self)
 
     def weights(self, rows: slice) -> Array:
-        """In fp64, as (rows, K)."""
+        """The dequantised weights of these rows, in fp64, with the shape (rows, K)."""
         tensors, index = self.tensors, np.arange(self.n)[rows]
         scales = tensors["weight_scale"][rows].astype(np.float64)
         if "weight" in tensors:

@@ -31,8 +31,10 @@ def _packed(sample: Sample) -> Array:
 
 
 class QuantizedSignature(GemmSignature):
-    """After the output comes each weight's origin: the seed of its checkpoint, and whether that is
-    exact. No kernel is given those. The reference draws the same checkpoints from them.
+    """A layer's signature with packed weights.
+
+    After the output comes each weight's origin: the seed of its checkpoint, and whether that is
+    exact. Kernels do not get the origins. The reference draws the same checkpoints from them.
     """
 
     def __init__(self, variant: Variant, format: str) -> None:

@@ -19,7 +19,7 @@ def _numpy_name() -> str:
 
 
 def _numpy_gemm(device: Device, case: Case, sets: Sequence[Sequence[View]]) -> Launch:
-    """BLAS has no 16-bit GEMM, so it gets fp32 copies, made outside the time."""
+    """NumPy's GEMM. It has no 16-bit one, so it gets fp32 copies, made before the timing."""
     inputs = {view: device.read(view).astype(np.float32) for each in sets for view in each[:2]}
     outputs = {each[-1]: np.ones((case.m, case.n), np.float32) for each in sets}
     copies = [(inputs[each[0]], inputs[each[1]], outputs[each[-1]]) for each in sets]

@@ -23,7 +23,7 @@ def _path(library: str) -> Path | None:
 
 
 def name() -> str:
-    """The version comes from the file's name, since asking for it would take a device."""
+    """The library's name and version, from its file name, since asking it needs a device."""
     for library in ("hipBLASLt", "hipBLAS"):
         if path := _path(library):
             return f"{library} {path.name.partition('.so.')[2]}".strip()

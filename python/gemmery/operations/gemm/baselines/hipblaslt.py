@@ -56,7 +56,7 @@ class HipblasLt:
         return self._create("MatrixLayoutCreate", dtype, *sizes)
 
     def _product(self, dtype: int, a: Matrix, b: Matrix) -> Callable[[int, int, int], None] | None:
-        """A function of the three operands' addresses, or None where it has no algorithm."""
+        """A function of the three operands' addresses, or None if hipBLASLt has no algorithm."""
         matmul = self._create("MatmulDescCreate", COMPUTE_32F, _REAL_32F)
         for attribute, matrix in zip(_TRANSPOSE_ATTRIBUTES, (a, b), strict=True):
             operation = byref(c_int(OP_N + matrix.transposed)), c_size_t(4)

@@ -36,7 +36,7 @@ def arrays_in(sets: Sequence[Sequence[View]], array_of: Callable[[View], Any]) -
 def _with_numpy(
     variant: Variant, device: Device, case: Case, sets: Sequence[Sequence[View]]
 ) -> Launch:
-    """As for a plain GEMM, it gets fp32 copies, made outside the time."""
+    """The layer in NumPy, on fp32 copies that are made before the timing starts."""
     copies = arrays_in(sets, lambda view: device.read(view).astype(np.float32))
     return numpy_layer(variant, case, copies)
 
@@ -69,7 +69,7 @@ def numpy_layer(variant: Variant, case: Case, copies: Sequence[Sequence[Any]]) -
 
 
 def pytorch_layer(variant: Variant, case: Case, tensors: Sequence[Sequence[Any]]) -> Launch:
-    """It works in place, so that nothing is allocated while a graph is captured."""
+    """The layer in PyTorch. It works in place, so that a graph's capture allocates nothing."""
     import torch
 
     fusion = Fusion.of(case.fusion)

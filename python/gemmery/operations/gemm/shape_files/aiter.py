@@ -6,7 +6,7 @@ from gemmery.operations.gemm.shape_files import cells
 _MARKS = frozenset(
     ("cu_num", "kernelid", "solidx", "libtype", "q_dtype_w", "outdtype", "scaleab", "bpreshuffle")
 )
-# These describe the kernel that its tuner chose, and the device.
+# These columns describe the device and the kernel that AITER's tuner chose.
 _INERT = frozenset((
     "gfx", "cu_num", "kernelid", "kernelname", "solidx", "libtype", "us", "soltimes", "tflops",
     "bw", "errratio", "err_ratio",
@@ -16,7 +16,7 @@ _LARGEST_EXPONENT = 16
 
 
 def wrote(record: Record) -> bool:
-    """Its untuned table of batched GEMMs has only B, M, N and K."""
+    """Whether AITER wrote the record. Its untuned batched tables have only B, M, N and K."""
     return not _MARKS.isdisjoint(record) or cells.number(record.get("b")) is not None
 
 
@@ -50,7 +50,7 @@ def translate(record: Record) -> Translation:
 
 
 def _parts(record: Record) -> tuple[str, str]:
-    """Its Composable Kernel backends take splitK as an exponent, and its others as a count."""
+    """Reads splitK, which is an exponent for Composable Kernel's backends and otherwise a count."""
     split = cells.number(record["splitk"])
     # The tables that have no libtype are Composable Kernel's, but for those with an outdtype.
     library = record.get("libtype", "asm" if "outdtype" in record else "ck").lower()

@@ -14,7 +14,7 @@ _SWITCHES = {
 
 
 def switch(text: str | None) -> bool | None:
-    """None for what is neither on nor off."""
+    """Reads a cell as on or off, or gives None if it is neither."""
     return _SWITCHES.get((text or "").lower())
 
 

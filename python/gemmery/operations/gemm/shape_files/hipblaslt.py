@@ -43,7 +43,7 @@ _SCALES = {"0": "none", "1": "tensor", "s": "tensor", "2": "rowcol", "v": "rowco
 
 
 def records(lines: Sequence[str]) -> list[tuple[int, Record]]:
-    """A log repeats itself a great deal, so each distinct line is parsed once."""
+    """A log's records. Logs repeat themselves, so each distinct line is parsed once."""
     first_numbers = {line: number for number, line in reversed(list(_joined(lines)))}
     parsed = ((n, _call(n, line, n == len(lines))) for line, n in first_numbers.items())
     calls = [(number, record) for number, record in parsed if record]
@@ -56,7 +56,7 @@ def printed_rows(lines: Sequence[str]) -> list[tuple[int, Record]]:
 
 
 def _joined(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
-    """As in a shell, a line that ends in a backslash goes on."""
+    """Joins each line that ends in a backslash to the next, as a shell does."""
     pending: list[str] = []
     for number, line in enumerate(lines, start=1):
         pending.append(line.rstrip().removesuffix("\\"))

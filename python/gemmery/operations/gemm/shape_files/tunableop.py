@@ -51,7 +51,7 @@ def translate(record: Record) -> Translation:
     a_type, b_type, output, *_ = (_TYPE.findall(record["types"]) or [record["types"]]) * 3
     has_bias = op == _BIAS or record.get("bias_type", "None").lower() != "none"
     needs = {"bias": "yes" if has_bias else "no", "output": dtype_called(output) or output}
-    if op != _BIAS:  # That one's signature does not say whether an activation follows.
+    if op != _BIAS:  # A bias GEMM's signature does not say whether an activation follows.
         needs["activation"] = "none"
     if op != _BATCHED or cells.number(record.get("batch_count")) == 1:
         needs["batching"] = "none"
