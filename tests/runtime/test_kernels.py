@@ -66,3 +66,20 @@ def test_a_changed_scalar_needs_no_new_plan(stored, framework, monkeypatch):
             library.run("axpy", y, x, a=a, shift=shift)
     library.run("axpy", y, x, a=1.0, shift=0)
     assert y.tolist() == [2] * 8
+
+
+@pytest.mark.slow
+@pytest.mark.needs("torch")
+def test_compiled_calls_that_share_a_plan_keep_their_own_scalars(stored):
+    import torch
+
+    library, q = gemmery.load(stored / "release"), torch.randn(1, 5, 1, 64).bfloat16()
+
+    def both(q):
+        return [library.run("attention_h64_causal", q, q, q, scale=x)[0] for x in (0.01, 0.5)]
+
+    expected = [library.attention(q, q, q, causal=True, scale=x) for x in (0.01, 0.5)]
+    compiled = torch.compile(both, fullgraph=True, backend="aot_eager")
+    assert not torch.equal(*expected)
+    for call in (compiled, both, compiled):
+        assert all(map(torch.equal, call(q), expected))

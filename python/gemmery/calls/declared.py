@@ -47,9 +47,9 @@ class DeclaredCalls(Caller):
         is left off the end is allocated if it is an output, and absent if it is an optional input.
         """
         given = len(rest) + 1
-        count, written = self._roles.get(operation, (given, (given - 1,)))
-        arrays = (first, *rest, *[None] * (count - given))
-        settings = (operation, kernel, options, tuple(scalars), *scalars.values())
+        count, written = self._roles.get(operation) or (given, (given - 1,))
+        arrays = (first,) + rest + (None,) * (count - given)
+        settings = (operation, kernel, options, tuple(scalars)) + tuple(scalars.values())  # noqa: RUF005
         outputs = self._call("run", arrays, written, settings)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

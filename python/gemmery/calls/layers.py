@@ -132,7 +132,7 @@ def _layer_kernels(
 
 
 def _x_and_weight(arrays: Arrays, kernels: Sequence[Kernel]) -> list[View]:
-    """A and B, in the kernels' layout that needs the least copying. A weight's copy costs most."""
+    """A and B in whichever of the kernels' layouts needs the least copying, of B above all."""
     a, b = folded(arrays.view("x", 0)), transposed(arrays.view("weight", 1))
     layout = min(
         {each.layout for each in kernels},

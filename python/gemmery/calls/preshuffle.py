@@ -12,7 +12,7 @@ _LANES = 64
 
 
 class Preshuffled(NamedTuple):
-    """What `Library.preshuffle` returns, to be passed in place of `b`."""
+    """A reordered B from `Library.preshuffle`, to be passed in place of `b`."""
 
     array: Any
     warp_tile: tuple[int, ...]

@@ -16,7 +16,7 @@ from .operands import addends, as_matrix, is_symbolic, rows_of
 
 
 class PackedWeight(NamedTuple):
-    """What `Library.pack_weight` returns, to be passed in place of an (N, K) weight."""
+    """A quantised weight from `Library.pack_weight`, to be passed in place of an (N, K) one."""
 
     array: Any  # of bytes
     format: str

@@ -1,4 +1,4 @@
-"""What a fusion takes for granted about a block, checked before each call. Dynamo traces this."""
+"""What a fusion assumes about a block, checked before each call. Dynamo traces this."""
 
 from functools import partial
 from types import ModuleType
@@ -17,20 +17,20 @@ class Child(str):
 
 
 def _is_proxy(module: Any, cls: type) -> bool:
-    """torch.export stands in for modules with subclasses that have the same names."""
+    """Whether the module is torch.export's stand-in for `cls`: a subclass of the same name."""
     is_alike = isinstance(module, cls) and type(module).__name__ == cls.__name__
     return is_alike and torch.compiler.is_exporting()
 
 
 def _is_same_partial(found: Any, known: Any) -> bool:
-    """Dynamo cannot tell whether two partial functions are one object."""
+    """Compares two partial functions by value, since Dynamo cannot compare them by identity."""
     if not (isinstance(found, partial) and isinstance(known, partial)):
         return False
     return found.func is known.func and not found.args and found.keywords == known.keywords
 
 
 class Assumptions:
-    """Modules are known by name and type, so this keeps none alive and also suits a replica."""
+    """A block's assumptions. Modules are held by name and type, so none is kept alive."""
 
     def __init__(self, block: Any) -> None:
         self.cls, self.original = type(block), original_class(block)
@@ -41,7 +41,7 @@ class Assumptions:
         self.order: tuple[str, ...] = ()  # of a Sequential's children
 
     def keep(self, owner: Any, name: str) -> Any:
-        """Gives an attribute of a class, a function or a Python module, and assumes it stays."""
+        """Returns an attribute of a class, function or Python module, and assumes it stays."""
         value = getattr(owner, name)
         if not any(owner is other and name == known for other, known, _ in self.shared):
             self.shared.append((owner, name, value))
@@ -63,6 +63,7 @@ class Assumptions:
         return Child(name)
 
     def hold(self, block: Any) -> bool:
+        """Whether every assumption is still true of the block."""
         if type(block) is not self.cls and not _is_proxy(block, self.cls):
             return False
         own, modules = block.__dict__, block._modules

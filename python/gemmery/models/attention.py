@@ -1,7 +1,7 @@
-"""Hugging Face's attention modules. Dynamo traces this.
+"""Runs Hugging Face's attention modules on the release. Dynamo traces this.
 
-They look their function up by name, so the one for `sdpa` is wrapped. The wrapper passes on the
-calls of every module that has no runner, and the model builds its masks as it always did.
+The modules look their function up by name, so the one for `sdpa` is wrapped. The wrapper passes on
+the calls of every module that has no runner, and the model builds its masks as it always did.
 """
 
 import functools
@@ -22,7 +22,10 @@ from .bytecode import forward_code, name_of
 from .products import Router, computed_in, is_intercepted, is_served, part_on
 from .summary import LayerUse
 
-_IDLE_TENSORS = ("position_ids", "cache_position")  # Models pass these on, and sdpa ignores them.
+_IGNORED_TENSORS = (
+    "position_ids",
+    "cache_position",
+)  # Models pass these on, and sdpa ignores them.
 _HEAD_DIM_NAMES = ("head_dim", "attention_head_size", "head_size")
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 _scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
@@ -35,7 +38,7 @@ def is_attention(module: Any) -> bool:
 
 
 def head_dim_of(module: Any) -> int:
-    """It is 0 where the module does not say, or has several."""
+    """The module's head size, or 0 if it has none or several."""
     return next((getattr(module, name) for name in _HEAD_DIM_NAMES if hasattr(module, name)), 0)
 
 
@@ -47,7 +50,7 @@ def has_attention(library: Any) -> bool:
 def _routed(
     path: str, checksum: str, everywhere: bool, device: Any, dtype: Any, head_dim: int, kind: str
 ) -> tuple[str, str]:
-    """The operation for a call of the kind decode, causal or full; or else why there is none."""
+    """The operation for a decode, causal or full call, or else "" and the reason."""
     try:
         part = part_on(library_from(path, checksum), device)
     except DeviceError:
@@ -79,7 +82,7 @@ def _routed_once(*arguments: Any) -> tuple[str, str]:
 def _changes_the_scores(named: dict[str, Any]) -> bool:
     if named.get("softcap") is not None or named.get("dropout") or named.get("output_attentions"):
         return True
-    return any([isinstance(x, torch.Tensor) for k, x in named.items() if k not in _IDLE_TENSORS])  # noqa: C419
+    return any([isinstance(x, torch.Tensor) for k, x in named.items() if k not in _IGNORED_TENSORS])  # noqa: C419
 
 
 class AttentionRunner(PickledByName):
@@ -88,7 +91,7 @@ class AttentionRunner(PickledByName):
         _wrap_sdpa()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A process that loads the model must wrap the function too."""
+        """Restores a pickled runner, and wraps sdpa in the process that loads it."""
         vars(self).update(state)
         _wrap_sdpa()
 
@@ -98,7 +101,7 @@ class AttentionRunner(PickledByName):
         return routed(path, checksum, self.router.everywhere, device, dtype, head_dim, kind)
 
     def use(self, name: str, module: Any, like: Any) -> LayerUse:
-        """For the device and the dtype of the module's weights, or if it has none, of `like`."""
+        """The module's entry in the summary, for its weights' device and dtype, or `like`'s."""
         if not (head_dim := head_dim_of(module)):
             return LayerUse(name, "attention", (), "it does not say how wide its heads are")
         weight = next((p for p in module.parameters() if p.is_floating_point()), like)
@@ -118,7 +121,7 @@ class AttentionRunner(PickledByName):
         return LayerUse(name, product, rows, "; or ".join(map(str, reasons)))
 
     def run(self, q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
-        """Takes (batch, heads, tokens, head_dim). Gives None where PyTorch is to run the call."""
+        """Attends over (batch, heads, tokens, head_dim), or returns None if PyTorch must."""
         if not (is_served(q) and is_served(k) and is_served(v)) or is_intercepted():
             return None
         if F.scaled_dot_product_attention is not _scaled_dot_product_attention:
@@ -144,7 +147,7 @@ class AttentionRunner(PickledByName):
 
 
 def _wrap_sdpa() -> bool:
-    """Wraps transformers' own function, and no other. Gives whether the wrapper is in use."""
+    """Wraps transformers' own sdpa, and no other. Returns whether the wrapper is in use."""
     from transformers import AttentionInterface
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 

@@ -1,4 +1,4 @@
-"""Runs a block as its chain of steps while that is safe, and else by its own forward."""
+"""Runs a block as its chain of steps while that is safe, and otherwise by its own forward."""
 
 from typing import Any
 
@@ -11,6 +11,8 @@ from .steps import Chain
 
 
 class BlockRunner(PickledByName):
+    """Takes the place of a block's forward."""
+
     chain: Chain | None = None  # A copy has none until it is renewed.
 
     def __init__(self, router: Router, chain: Chain | None) -> None:

@@ -35,7 +35,7 @@ class Value:
 
 @dataclass
 class Program:
-    """All that a forward does. The arguments leave out `self`."""
+    """A forward's arguments without `self`, its calls in order, and its result."""
 
     arguments: list[Value]
     calls: list[Value] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Method:
 
 
 class Namespace:
-    """A function's globals as attributes. It shares their dictionary, and so stays current."""
+    """A function's globals as attributes, sharing their dictionary so as to stay current."""
 
     def __init__(self, function: FunctionType) -> None:
         self.__dict__ = function.__globals__

@@ -23,7 +23,7 @@ _ACTIVATIONS = {
     "torch.nn.functional.silu": "silu",
     "torch._C._nn.gelu": "gelu",
 }
-# These spell an activation out in arithmetic.
+# These forwards spell an activation out in arithmetic.
 _FORMULAS = {
     "transformers.activations.NewGELUActivation.forward": "gelu_tanh",
     "transformers.activations.FastGELUActivation.forward": "gelu_tanh",
@@ -121,7 +121,7 @@ class _Reader:
         return Step(function=functools.partial(value.function, **value.keywords))
 
     def _bypass(self, value: Value) -> Any:
-        """Notes that a fused call stands for this call of a child. Gives the child's forward."""
+        """Notes that a fused call stands for this call of a child. Returns its forward."""
         child, entry = self._child(value), (str(value.function), type(self._child(value)))
         if entry not in self.assumptions.children:
             self.assumptions.children.append(entry)

@@ -28,7 +28,7 @@ def original_class(module: Any) -> Any:
 
 
 class _EqualToOriginal(ABCMeta):
-    """Tools such as `quantize_dynamic` look a module's exact type up in a table."""
+    """Makes a subclass equal its original, for tools that look a module's type up in a table."""
 
     def __eq__(cls, other: object) -> bool:
         return cls is other or _original_of(cls) is other

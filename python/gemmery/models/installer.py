@@ -1,4 +1,4 @@
-"""Gives each module of a model that the release can serve a runner."""
+"""Attaches a runner to each of a model's modules that the release can serve."""
 
 import weakref
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def _detach(module: Any) -> None:
 
 
 def _tested_by_type(model: Any) -> set[Any]:
-    """The modules inside one whose forward could tell their classes from subclasses."""
+    """The modules inside any module whose forward could tell a class from its subclass."""
     found: set[Any] = set()
     for module in model.modules():
         code = forward_code(module)
@@ -41,6 +41,7 @@ def _tested_by_type(model: Any) -> set[Any]:
 
 
 def _reason_for(route: Route) -> str:
+    """Why PyTorch runs the values of M that the route leaves out."""
     if not route.operation:
         return "the release has no such kernel"
     if route.rows == EVERY_COUNT:
@@ -59,7 +60,7 @@ def _reason_for(route: Route) -> str:
 
 
 def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
-    """With the weight's present device and dtype, or for fp32 with the best that autocast has."""
+    """A layer's entry in the summary. An fp32 weight gets the best dtype under autocast."""
     sizes = ":".join((f"Mx{product.n}x{product.k}", *product.fusion))
     text = f"{product.layer} {product.layout} {sizes}"
     own = DTYPE_NAMES.get(weight.dtype, str(weight.dtype).removeprefix("torch."))
@@ -77,7 +78,7 @@ def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
 
 def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
     fused: dict[Any, LayerUse] = {}  # by linear
-    attends = has_attention(router.library)
+    serves_attention = has_attention(router.library)
     like, tested = activation_like(model), _tested_by_type(model)
     for module in model.modules():  # A block's chain notes the classes of its linear layers.
         is_plain = is_linear(module) and not obstacle_in(module) and module not in tested
@@ -89,7 +90,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
         return _use(router, name, product, like if type(linear) is PackedLinear else linear.weight)
 
     for name, module in model.named_modules():
-        if attends and is_attention(module):
+        if serves_attention and is_attention(module):
             runner = AttentionRunner(router)
             if head_dim_of(module):  # Otherwise the summary could not say who runs it.
                 module._gemmery = runner
@@ -103,7 +104,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
             steps = chain.fused if chain else []
             if any(router.could_run(step.described(module)) for step in steps):
                 module.__class__ = accelerated_class(original_class(module))
-                module._gemmery = BlockRunner(router, chain_of(module))  # It notes the new class.
+                module._gemmery = BlockRunner(router, chain_of(module))  # with the new class
             for step in steps:
                 product = step.described(module)
                 for child in step.linears:
@@ -125,7 +126,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
 def install(
     model: Any, library: Any, everywhere: bool, quantize: str | None, config: Any
 ) -> Summary:
-    """It replaces any earlier release in the model."""
+    """Puts the library into the model, in place of any earlier one."""
     packing = None
     if quantize is not None or any(map(needs_packing, model.modules())):
         from .packer import pack_layers  # A wheel with no quantised kernels lacks it.

@@ -1,4 +1,4 @@
-"""The modules that are one product: nn.Linear, Hugging Face's Conv1D, and packed ones."""
+"""The modules that are one matrix product: nn.Linear, Hugging Face's Conv1D, and packed ones."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ _is_grad_enabled, _Linear, _linear = torch.is_grad_enabled, torch.nn.Linear, tor
 
 
 def _is_conv1d(cls: type) -> bool:
-    """By its name, since transformers need not be installed."""
+    """Whether the class is Conv1D, judged by name since transformers may not be installed."""
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
@@ -36,7 +36,7 @@ def is_linear(module: Any) -> bool:
 
 
 def obstacle_in(linear: Any) -> str:
-    """Why its product cannot be taken over, if it cannot."""
+    """Why the release cannot take over the layer's product, or "" if it can."""
     cls, own = original_class(linear), vars(linear)
     weight = own.get("_parameters", {}).get("weight")
     if "_hf_hook" in own:
@@ -55,7 +55,7 @@ def obstacle_in(linear: Any) -> str:
 
 
 def has_usual_shapes(linear: Any) -> bool:
-    """PyTorch also takes a vector for a weight, and a bias that broadcasts."""
+    """Whether the weight is a matrix and the bias one row. PyTorch also takes other shapes."""
     if type(linear) is PackedLinear:
         return True
     weight, bias = linear.weight, linear.bias
@@ -69,14 +69,14 @@ def is_plain_linear(module: Any) -> bool:
 
 
 def weight_of(linear: Any) -> Any:
-    """As (N, K). Conv1D keeps its transpose."""
+    """The layer's weight as (N, K). Conv1D stores the transpose."""
     if type(linear) is PackedLinear:
         return linear.packed
     return linear.weight if isinstance(linear, torch.nn.Linear) else linear.weight.T
 
 
 def parameters_of(linear: Any) -> tuple[Any, ...]:
-    """Its weight as it is stored, and its bias if it has one."""
+    """The layer's weight as it is stored, and its bias if it has one."""
     try:  # A module takes a microsecond to find each as an attribute.
         parameters = linear._parameters
         weight, bias = parameters["weight"], parameters["bias"]
@@ -87,7 +87,7 @@ def parameters_of(linear: Any) -> tuple[Any, ...]:
 
 
 def layout_with(weight: Any) -> str:
-    """For a packed weight, its format."""
+    """The GEMM layout of a layer with this weight, or a packed weight's format."""
     if type(weight) is PackedWeight:
         return weight.format
     return "rcr" if weight.stride(-1) == 1 else "rrr"
@@ -102,8 +102,8 @@ def product_of(linear: Any) -> Product:
 def trained_by_pytorch(router: Router, linear: Any, tensors: tuple[Any, ...]) -> Any:
     """PyTorch's result, in grad mode, if the call needs a gradient and is too small to gain.
 
-    `tensors` are the input and the parameters. The host bounds such steps, so this precedes all
-    routing, and spares the module's own forward from finding the parameters again.
+    `tensors` are the input and the parameters. Such calls are bound by the host, so this comes
+    before any routing, and reuses the parameters that were already looked up.
     """
     x, weight = tensors[0], tensors[1]
     if router.everywhere or type(x) not in PLAIN_TYPES or _is_dynamo_compiling():
@@ -118,12 +118,14 @@ def trained_by_pytorch(router: Router, linear: Any, tensors: tuple[Any, ...]) ->
 
 
 class LinearRunner(PickledByName):
-    forward: Any = None  # The library function that this stands for. A copy has none until renewed.
+    """Takes the place of a linear layer's forward."""
+
+    forward: Any = None  # The forward that it replaces. A copy has none until it is renewed.
 
     def __init__(self, router: Router, linear: Any) -> None:
         forward = original_class(linear).forward
         self.router, self.forward = router, forward if name_of(forward) in _FORWARDS else None
-        # The key of this layer's launches. Conv1D reads a weight of the same look transposed.
+        # The key of this layer's launches. Conv1D reads a weight of the same shape transposed.
         self.site = (router, isinstance(linear, _Linear))
 
     def __getstate__(self) -> dict[str, Any]:

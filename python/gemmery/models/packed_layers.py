@@ -64,7 +64,7 @@ def kernel_dtypes(library: Any, format: str) -> list[Any]:
 
 
 class ReadOnlyWeight(torch.Tensor):  # type: ignore[misc]
-    """A quantised weight seen as a dense one. It has no memory, and each read unpacks it."""
+    """A quantised weight seen as a dense one, which has no memory and is unpacked on each read."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -103,7 +103,7 @@ class ReadOnlyWeight(torch.Tensor):  # type: ignore[misc]
 
 
 def convert_layer(module: Any, cls: type, bias: Any, **attributes: Any) -> None:
-    """Makes the module a quantised layer in place. It keeps only its hooks and its mode."""
+    """Makes the module a quantised layer in place, keeping only its hooks and its mode."""
     fresh, old = vars(torch.nn.Module()), vars(module)
     kept = {name: old[name] for name in fresh if "hook" in name or name == "training"}
     module.__dict__, module.__class__ = fresh | kept | attributes, cls
@@ -115,7 +115,7 @@ def convert_layer(module: Any, cls: type, bias: Any, **attributes: Any) -> None:
 
 
 class QuantizedLinear(PickledByName, torch.nn.Linear):  # type: ignore[misc]
-    """A layer whose buffers hold a quantised weight. It is an nn.Linear so that PEFT adapts it."""
+    """A layer whose buffers hold a quantised weight. PEFT adapts only an nn.Linear."""
 
     compute_dtype: Any = torch.bfloat16  # The activations' dtype, under the name that PEFT reads.
     is_transposed = False  # Whether it replaces a Conv1D, whose weight is (K, N).
@@ -152,7 +152,7 @@ class QuantizedLinear(PickledByName, torch.nn.Linear):  # type: ignore[misc]
         extend_save_pretrained(QuantizedLinear)
 
     def _apply(self, convert: Any, recurse: bool = True) -> Any:
-        """A cast changes the activations' dtype and the bias, but never the codes or the scales."""
+        """Moves or casts the layer. A cast never changes the codes or the scales."""
 
         def converted(tensor: Any) -> Any:
             result = convert(tensor)
@@ -213,7 +213,7 @@ class PackedLinear(QuantizedLinear):
         getattr(destination, "_metadata", {}).get(prefix[:-1], {})["format"] = self.format
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        """Formats such as int8 and fp8 have the same shape, so the shape's check is not enough."""
+        """Checks the stored format too, since formats such as int8 and fp8 share a shape."""
         if (stored := metadata.get("format", self.format)) != self.format:
             raise OperandError(
                 f"format: {prefix}packed_weight is {stored}, and the layer is {self.format}"

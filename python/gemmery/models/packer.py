@@ -25,7 +25,7 @@ from .packed_layers import (
     stored_tensors,
 )
 
-# The reader for each `quant_method`. Those of 8-bit and 4-bit floats share their tensors' names.
+# The reader for each `quant_method`. The methods for fp8 and fp4 all name their tensors alike.
 _READERS = {"gptq": "gptq", "awq": "awq"} | dict.fromkeys(
     ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8"), "compressed-tensors"
 )
@@ -91,7 +91,7 @@ def _config_of(model: Any, name: str, given: Any) -> dict[str, Any]:
 
 
 def _checkpoint_of(module: Any, config: dict[str, Any]) -> tuple[dict[str, Any], str, Any]:
-    """The arguments of `source_of`. What a library's own layer says of itself comes first."""
+    """The layer's arguments for `source_of`. Its own attributes override the config."""
     _refuse_rearranged(module)
     tensors, method = stored_tensors(module), reader_for(config)
     if "qweight" not in tensors:
@@ -137,7 +137,7 @@ def _why_not_rounded(linear: Any, format: str, holders: Counter[Any]) -> str:
 
 
 def _is_roundable(module: Any) -> bool:
-    """Whether it is a plain linear layer, but for a `device_map`'s hook."""
+    """Whether the module is a plain linear layer, apart from any `device_map` hook."""
     if not is_linear(module):
         return False
     if "_hf_hook" not in vars(module):
@@ -154,7 +154,7 @@ class _Original(NamedTuple):
 
 
 class Packing:
-    """The packed weights wait on the host, so the device never holds a weight twice."""
+    """Packed weights that wait on the host for `apply`, so the device never holds one twice."""
 
     def __init__(self, model: Any) -> None:
         # compressed-tensors decompresses a model in its first call, and then removes this hook.
@@ -163,7 +163,7 @@ class Packing:
             for module in model.modules()
             if hasattr(module, "ct_decompress_hook")
         )
-        self.waiting: dict[Any, tuple[PackedWeight, Any]] = {}  # each with its input's likeness
+        self.waiting: dict[Any, tuple[PackedWeight, Any]] = {}  # with an `activation_like`
         self.not_rounded: dict[str, str] = {}  # the reason, by the layer's name
         self._originals: weakref.WeakKeyDictionary[Any, _Original] = weakref.WeakKeyDictionary()
 
@@ -227,7 +227,7 @@ def _pack_layer(module: Any, library: Any, source: Source) -> PackedWeight:
 
 
 def pack_layers(model: Any, library: Any, quantize: str | None, given_config: Any) -> Packing:
-    """Packs the weights and leaves the model as it is, so a refusal of one layer changes none."""
+    """Packs the weights and leaves the model as it is, so a refused layer changes no other."""
     if quantize is not None and quantize not in FORMATS:
         raise OperandError(f"quantize: {quantize!r:.40} is not one of {', '.join(FORMATS)}")
     holders = Counter(p for module in model.modules() for p in module.parameters(recurse=False))

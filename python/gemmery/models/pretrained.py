@@ -22,7 +22,7 @@ VERSION = 1
 
 
 def format_tensor(format: str) -> Any:
-    """What a saved packed layer has for its `weight`: the name of its format, as bytes.
+    """The `weight` that a packed layer is saved with: the name of its format, as bytes.
 
     Without Gemmery, transformers refuses a weight of this shape. If the layer had no `weight` at
     all, transformers would draw a random one.

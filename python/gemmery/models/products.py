@@ -28,7 +28,7 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 class Product(NamedTuple):
-    """All of a layer's problem but its dtype and its M."""
+    """A layer's GEMM problem, without the dtype and M."""
 
     layer: str  # linear or gated
     layout: str  # or the format of a packed weight
@@ -40,7 +40,7 @@ class Product(NamedTuple):
 
     @property
     def fusion(self) -> tuple[str, ...]:
-        """The words that follow a problem's sizes."""
+        """What is fused into the product, as the words that follow a problem's sizes."""
         words = ("bias" * self.bias, self.activation, "residual" * self.residual)
         return tuple(word for word in words if word not in ("", "none"))
 
@@ -52,7 +52,7 @@ class Product(NamedTuple):
 class Route(NamedTuple):
     """How one arch's release serves a product in one dtype."""
 
-    operation: str  # empty if it has no kernel
+    operation: str  # empty if the release has no kernel
     spans: list[Span]
     rows: Ranges
 
@@ -74,7 +74,7 @@ def route_in(part: Release, product: Product, dtype: str, everywhere: bool) -> R
 
 
 def part_on(library: Any, device: Any) -> Release:
-    """The one arch's release that serves the device. It raises DeviceError if there is none."""
+    """The part of the release that serves the device. Raises DeviceError if there is none."""
     part: Release = library._release.part_on(device)
     check_device(part.binary, device)
     return part
@@ -98,13 +98,14 @@ def _routed_once(*arguments: Any) -> tuple[str, Ranges]:
 
 
 def computed_in(tensor: Any) -> Any:
-    """The dtype in which PyTorch would multiply it."""
+    """The dtype in which PyTorch would multiply the tensor."""
     if _is_dynamo_compiling() or _is_any_autocast_enabled():
         return autocast_dtype(tensor) or tensor.dtype
     return tensor.dtype
 
 
 def is_served(tensor: Any) -> bool:
+    """Whether this is a dense tensor of a type that the release may multiply."""
     return type(tensor) in SERVED_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
@@ -125,13 +126,13 @@ def is_intercepted() -> bool:
 
 
 class Router(PickledByName):
-    """A release, as the layers of one model use it."""
+    """Decides, for the layers of one model, whether the release or PyTorch runs a call."""
 
     def __init__(self, library: Any, everywhere: bool) -> None:
         self.library, self.everywhere = library, everywhere
 
     def could_run(self, product: Product) -> bool:
-        """In some dtype, on some device: a model may be moved after it is accelerated."""
+        """Whether any dtype and device would do, since a model may be cast or moved later."""
         return any(
             route_in(part, product, dtype, self.everywhere).rows
             for part in self.library._release.parts.values()
@@ -139,7 +140,7 @@ class Router(PickledByName):
         )
 
     def operation_for(self, product: tuple[Any, ...], x: Any, weight: Any, *others: Any) -> str:
-        """The operation that runs this call, or nothing if PyTorch does, or would refuse it."""
+        """The release's operation for this call, or "" if PyTorch is to run or refuse it."""
         if not is_served(x) or is_intercepted():
             return ""
         if type(weight) is not PackedWeight and not is_served(weight):

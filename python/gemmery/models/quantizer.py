@@ -32,11 +32,11 @@ from .pretrained import METHOD, VERSION, format_in
 
 Tensors = dict[str, Any]
 # Constants that a model now computes for itself, and scales that 16-bit activations do not need.
-_IDLE_NAMES = {"inv_freq", "position_ids", "masked_bias", *ACTIVATION_SCALES}
+_IGNORED_NAMES = {"inv_freq", "position_ids", "masked_bias", *ACTIVATION_SCALES}
 
 
 class GemmeryConfig(QuantizationConfigMixin):  # type: ignore[misc]
-    """`checkpoint` is the config of the layers that are not packed yet."""
+    """A model's quantization_config. `checkpoint` describes the layers that are not packed yet."""
 
     def __init__(self, version: int = VERSION, checkpoint: Any = None, **others: Any) -> None:
         if version != VERSION:
@@ -110,9 +110,8 @@ def _is_quantized(owner: str, tensors: Tensors) -> bool:
 
 def _packed_format(owner: str, tensors: Tensors, n: int, k: int) -> str:
     found = tensors["packed_weight"]
-    if (
-        "weight" not in tensors
-    ):  # Earlier versions saved no name. Each 4-bit format has its own size.
+    # Earlier versions saved no name for the format, but each 4-bit format has its own size.
+    if "weight" not in tensors:
         fitting = [name for name, kind in FORMATS.items() if kind.packed_shape(n, k) == found.shape]
         if len(fitting) != 1:
             raise LoadError(
@@ -135,9 +134,9 @@ def _packed_format(owner: str, tensors: Tensors, n: int, k: int) -> str:
 
 
 def _refuse_unused(model: Any, key: str, tensor: Any) -> None:
-    """Lets pass only what cannot change the result."""
+    """Raises for a tensor that the model has no place for, unless it cannot change the result."""
     modules, path = dict(model.named_modules()), key.split(".")
-    if path[-1] in _IDLE_NAMES or (
+    if path[-1] in _IGNORED_NAMES or (
         path[-1] in ("bias", "causal_mask") and getattr(tensor, "ndim", 0) == 4
     ):
         return
@@ -171,7 +170,7 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
         for owner, module in list(model.named_modules()):
             tensors = self._stored[owner]
             if is_linear(module) and _is_quantized(owner, tensors):
-                self._make_room(model, owner, module)
+                self._add_buffers(model, owner, module)
             elif tensors.keys() == {"scales"} and not module.state_dict():
                 scales = torch.empty(tensors["scales"].shape, device="meta")
                 model.set_submodule(owner, DividedActivation(module, scales))
@@ -203,7 +202,7 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
             shapes = f"{tuple(found.shape)}, and the config needs {tuple(needed.shape)}"
             raise LoadError(f"checkpoint: {key} is {shapes}")
 
-    def _make_room(self, model: Any, owner: str, layer: Any) -> None:
+    def _add_buffers(self, model: Any, owner: str, layer: Any) -> None:
         tensors, (n, k) = self._stored[owner], weight_of(layer).shape
         attributes = {
             "out_features": n,
@@ -221,9 +220,8 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
         for name in tensors.keys() - {"bias"}:
             layer.register_buffer(name, torch.empty_like(tensors[name], device="meta"))
         if "weight" not in tensors:
-            layer.weight = (
-                weight  # It is on meta, for a block that initialises its layers' weights.
-            )
+            # A block that initialises its layers' weights needs one, and this one is on meta.
+            layer.weight = weight
         layer._is_hf_initialized = True
         tied = model.all_tied_weights_keys
         for target in [key for key, source in tied.items() if f"{owner}.weight" in (key, source)]:
@@ -261,7 +259,7 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
             )
 
     def postprocess_model(self, model: Any, **others: Any) -> Any:
-        """Leaves a plain model, whose layers say all that there is to know about them."""
+        """Removes the quantizer from the model, since the layers describe themselves."""
         if "_adjust_missing_and_unexpected_keys" in vars(model):
             raise LoadError("checkpoint: this version of transformers does not report its loading")
         del model.hf_quantizer, model.quantization_method, model.is_quantized
@@ -272,6 +270,6 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def register() -> None:
-    """Each release's wheel has a copy of this module, so the one that is in use takes the name."""
+    """Registers this copy of the quantizer, in place of the copy in any other wheel."""
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = GemmeryConfig
     auto.AUTO_QUANTIZER_MAPPING[METHOD] = GemmeryQuantizer

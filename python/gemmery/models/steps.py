@@ -1,4 +1,4 @@
-"""The steps of a block, such as an MLP. Each takes the value that the last one gave.
+"""The steps of a block, such as an MLP. Each step takes the previous one's result.
 
 A fused step stands for several of the block's children. It calls them one by one wherever fusing
 would not pay. Dynamo traces this.
@@ -45,10 +45,10 @@ class FusedStep:
     is_gated: bool = False  # With one linear, its two halves are the gate and the up.
     residual: int | None = None  # its position among the block's arguments
     is_residual_first: bool = False  # A sum has the memory layout of its first term.
-    kind: str = ""  # Steps of one kind make the same launch for tensors that look the same.
+    kind: str = ""  # Steps of one kind make the same launch for tensors of the same geometry.
 
     def product(self, block: Any) -> tuple[Any, ...]:
-        """The fields of a Product, which is slower to make."""
+        """The fields of the step's Product, as a plain tuple, which is quicker to make."""
         first = block._modules[self.linears[0]]
         weight = weight_of(first)
         n, k = weight.shape
@@ -81,7 +81,7 @@ class FusedStep:
             if shape != weight_of(up).shape or (len(children) == 1 and shape[0] % unit):
                 return False
         if self.residual is None:
-            # The backward pass needs the sums, which a fused activation does not keep.
+            # The backward pass needs the pre-activation, which a fused call does not keep.
             return not torch.is_grad_enabled() or not (
                 x.requires_grad or any([p.requires_grad for c in children for p in c.parameters()])  # noqa: C419
             )
@@ -99,7 +99,7 @@ class FusedStep:
         drops = dropout is not None and dropout.training and dropout.p > 0
         if _is_grad_enabled() and (y := trained_by_pytorch(router, first, tensors)) is not None:
             if residual is None or drops or self.is_residual_first:
-                return self._finish_apart(block, router, x, y, arguments)
+                return self._finish_unfused(block, router, x, y, arguments)
             return y + arguments[residual]
         if residual is not None:
             tensors += (arguments[residual],)
@@ -108,10 +108,10 @@ class FusedStep:
         packing = first.packed[1:] if type(first) is PackedLinear else None
         site = (router, self.kind, packing)
         y = None if drops else repeat(site, tensors, self._route, block, router, x, arguments)
-        return self._finish_apart(block, router, x, first(x), arguments) if y is None else y
+        return self._finish_unfused(block, router, x, first(x), arguments) if y is None else y
 
     def _route(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
-        """Gives None where the children are to run."""
+        """Makes the fused call, or returns None if the children must run instead."""
         if not self.suits(block, x, arguments):
             return None
         first, last = block._modules[self.linears[0]], block._modules[self.linears[-1]]
@@ -130,10 +130,10 @@ class FusedStep:
             return router.library.linear(x, weight, first.bias, activation, residual)
         return None
 
-    def _finish_apart(
+    def _finish_unfused(
         self, block: Any, router: Router, x: Any, y: Any, arguments: tuple[Any, ...]
     ) -> Any:
-        """`y` is what the first linear made of `x`."""
+        """Runs the rest of the step unfused. `y` is the first linear's result for `x`."""
         if not self.is_gated:
             y = self.after.run(block, router, y, arguments)
             if self.residual is None:
@@ -148,7 +148,7 @@ class FusedStep:
 
 @dataclass(frozen=True)
 class Chain:
-    """All that a block's forward does to its first argument."""
+    """A block's whole forward, as steps applied to its first argument."""
 
     steps: tuple[Step | FusedStep, ...]
     arguments: int

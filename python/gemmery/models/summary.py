@@ -1,4 +1,4 @@
-"""What `accelerate` returns."""
+"""The summary that `accelerate` returns."""
 
 import sys
 from collections import defaultdict
@@ -12,7 +12,7 @@ EVERY_COUNT: Ranges = ((1, sys.maxsize),)
 
 @dataclass(frozen=True)
 class LayerUse:
-    """Who runs one layer, with all that is fused into it."""
+    """Where the release runs one layer, with all that is fused into that layer."""
 
     name: str  # as in `named_modules`
     product: str  # such as "bf16 linear Mx3072x768:bias:gelu"
@@ -29,7 +29,7 @@ def _spelled(rows: Ranges) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as a list of who runs what. `undo()` gives the model its own layers back."""
+    """The layers that the release and PyTorch each run. `undo()` restores the model's own."""
 
     layers: tuple[LayerUse, ...]
     undo: Callable[[], None] = field(compare=False)

@@ -1,7 +1,7 @@
-"""Where a release is known to be worth calling, from the problems that it was tuned on.
+"""The numbers of tokens for which a release beat its baseline, from its tuned problems.
 
 A layer's weight fixes two sizes of its product, and the third counts tokens. A tuned problem
-speaks for the counts that are nearer to it than to any other, up to a factor of `REACH`.
+stands for the counts nearer to its own than to another's, up to a factor of `REACH`.
 """
 
 import math
@@ -13,6 +13,8 @@ Ranges = tuple[tuple[int, int], ...]  # each has its first and its last count
 
 
 class Span(NamedTuple):
+    """The token counts from `first` to `last` that one tuned count stands for."""
+
     first: int
     last: int
     tuned: int
@@ -31,7 +33,7 @@ def spans(
     sizes: Sequence[int | None],
     fusion: Sequence[str] = (),
 ) -> list[Span]:
-    """From a manifest's choices. `sizes` are M, N and K, with None for the one that varies."""
+    """The spans of a manifest's choices. `sizes` are M, N and K, with None for the tokens."""
     fixed = {name: size for name, size in zip("MNK", sizes, strict=True) if size is not None}
     [varying] = set("MNK") - fixed.keys()
     speedups = {
@@ -51,7 +53,7 @@ def spans(
 
 
 def winning_ranges(found: Iterable[Span]) -> Ranges:
-    """Neighbours are joined, since torch.compile compiles again at each end of a range."""
+    """The spans that the release won. Neighbours are joined, since each end costs a recompile."""
     ranges: list[tuple[int, int]] = []
     for span in found:
         if span.is_won:

@@ -1,11 +1,11 @@
-"""The one PyTorch operator that stands for every call, and the choice of when to use it.
+"""The one custom operator that stands for every call, and the choice of when to use it.
 
 A call on plain tensors, with no mode active, is launched directly. Any other goes through the
 operator, so tracers, modes and tensor subclasses see it. The operator takes the tensors and a
-*recipe*: JSON text that names the library, the call and its settings, and holds in any process.
+*recipe*: JSON text that names the library, the call and its settings, for any process.
 
-A trip through the dispatcher and back into Python costs twice what the launch does. So plain
-tensors avoid it also where they need gradients, and where compiled code calls the operator.
+A trip through the dispatcher and back into Python costs twice as much as a launch. So plain tensors
+also skip the dispatcher when they need gradients, and when compiled code calls the operator.
 """
 
 import functools
@@ -23,7 +23,7 @@ from ..pickles import OPERATOR_NAMESPACE, library_from
 from ..runtime.errors import OperandError
 from ..runtime.plans import Arrays, describe
 from .gradients import GRADIENTS, kept_for_backward
-from .repeats import is_watched, repeat
+from .repeats import has_active_mode, repeat
 from .rules import autocast, count_flops
 from .tensors import (
     PLAIN_TYPES,
@@ -43,7 +43,7 @@ _BACKENDS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 
 
 def constant_when_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As torch.compiler.assume_constant_result, which takes seconds to import the compiler."""
+    """Does what torch.compiler.assume_constant_result does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -54,7 +54,7 @@ def is_transformed() -> bool:
 
 
 def _only_sets_default_device() -> bool:
-    """torch.set_default_device is a mode, though one that has no say in our calls."""
+    """Whether the only function mode is torch.set_default_device's, which no call depends on."""
     return bool(
         _is_function_mode_enabled()
         and torch._C._len_torch_function_stack() == 1
@@ -69,7 +69,7 @@ def call(
     written: Sequence[int],
     settings: tuple[Any, ...],
 ) -> list[Any]:
-    """Makes a call, and gives the tensors that it wrote. Dynamo traces this."""
+    """Makes a call, and returns the tensors that it wrote. Dynamo traces this."""
     compiling = _is_dynamo_compiling()
     if compiling or _is_any_autocast_enabled():
         tensors, addend = autocast(name, tensors, written)
@@ -77,17 +77,17 @@ def call(
             return [call(library, name, tensors, written, settings)[0] + addend]
     if compiling:
         return _through_operator(library, name, tensors, written, _specialised(settings))
-    watched = is_watched()
-    if not watched and (outputs := launch_if_plain(library, name, tensors, written, settings)):
+    in_mode = has_active_mode()
+    if not in_mode and (outputs := launch_if_plain(library, name, tensors, written, settings)):
         return outputs
     if _PLAIN_OR_NONE.issuperset(map(type, tensors)):
-        if watched and _only_sets_default_device():
+        if in_mode and _only_sets_default_device():
             with torch._C.DisableTorchFunction():
                 return call(library, name, tensors, written, settings)
-        if not watched and name in GRADIENTS and _wants_gradient(tensors, written):
+        if not in_mode and name in GRADIENTS and _wants_gradient(tensors, written):
             compute = functools.partial(call, library, name, tensors, written, settings)
             return [_Differentiable.apply(compute, (library, name, settings), *tensors)]
-    _refuse_misfits(library, name, tensors, written, settings)
+    _check_for_dispatcher(library, name, tensors, written, settings)
     return _through_operator(library, name, tensors, written, settings)
 
 
@@ -100,7 +100,7 @@ def _wants_gradient(tensors: Sequence[Any], written: Sequence[int]) -> bool:
 
 
 def _specialised(settings: Any) -> Any:
-    """Dynamo makes a symbol of a number that changes, and a recipe needs its value."""
+    """The settings with each of Dynamo's symbolic numbers fixed, since a recipe needs values."""
     if isinstance(settings, tuple):
         return tuple([_specialised(setting) for setting in settings])
     if isinstance(settings, (int, float)):
@@ -114,29 +114,31 @@ def _is_constant(setting: object) -> bool:
     return setting is None or isinstance(setting, str | int | float | Real)
 
 
-def _refuse_misfits(
+def _check_for_dispatcher(
     library: Any, name: str, tensors: Sequence[Any], written: Sequence[int], settings: Any
 ) -> None:
-    """Names what the dispatcher would refuse in words of its own."""
-    sound = _is_constant(settings)
+    """Raises a clear error for any argument that the dispatcher would refuse obscurely."""
+    valid = _is_constant(settings)
     for position, tensor in enumerate(tensors):
         if tensor is None:
             continue
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
-            sound = False
+            valid = False
         elif tensor.is_nested:
             raise OperandError(f"strides: an operand of {name} is nested, and not a dense tensor")
         elif type(tensor).__name__ == "DTensor":
             raise OperandError(f"type: an operand of {name} is a DTensor; pass its to_local()")
         elif position in written and tensor.is_neg():
             raise OperandError(f"type: an output of {name} has the negative bit set")
-    if not sound:
+    if not valid:
         arrays = Arrays(view_without_address, tensors)
         describe(library._release.binary_for(tensors[0]), name, arrays, settings)
         raise OperandError(f"type: {name} takes dense tensors, and numbers and text as settings")
 
 
 class Recipe(NamedTuple):
+    """The operator's text argument, parsed."""
+
     library: Any
     name: str
     given: tuple[bool, ...]  # for each of the call's positions, whether it has a tensor
@@ -144,7 +146,7 @@ class Recipe(NamedTuple):
     settings: tuple[Any, ...]
 
     def placed(self, tensors: Sequence[Any]) -> list[Any]:
-        """Puts None back in the places that the operator's list leaves out."""
+        """The call's arrays: the operator's tensors, with None wherever the call had none."""
         remaining = iter(tensors)
         return [next(remaining) if given else None for given in self.given]
 
@@ -204,7 +206,7 @@ def _refuse_gradient_into_output() -> NoReturn:
 
 
 def _launch(tensors: Sequence[Any], text: str) -> Any:
-    """It changes none of the tensors, so it writes to a copy of each output that was given."""
+    """The functional operator's kernel, which writes to a copy of each output that was given."""
     recipe = read_recipe(text)
     placed = recipe.placed(tensors)
     for position in recipe.written:
@@ -228,7 +230,7 @@ def _launch_into(read: Sequence[Any], outputs: Sequence[Any], text: str) -> None
     launch_if_plain(library, name, placed, written, settings, True)
 
 
-def _described(recipe: Recipe, placed: Sequence[Any]) -> Arrays:
+def _checked_arrays(recipe: Recipe, placed: Sequence[Any]) -> Arrays:
     binary, arrays = (
         recipe.library._release.binary_for(placed[0]),
         Arrays(view_without_address, placed),
@@ -243,18 +245,18 @@ def _fake(tensors: Sequence[Any], text: str) -> list[Any]:
     placed = recipe.placed(tensors)
     new = {
         position: placed[0].new_empty(view.shape, dtype=framework_type(view.dtype))
-        for position, (view, _) in _described(recipe, placed).new.items()
+        for position, (view, _) in _checked_arrays(recipe, placed).new.items()
     }
     return [new[at] if at in new else torch.empty_like(placed[at]) for at in recipe.written]
 
 
 def _fake_into(read: Sequence[Any], outputs: Sequence[Any], text: str) -> None:
     recipe = read_recipe(text)
-    _described(recipe, _placed_with_outputs(recipe, read, outputs))
+    _checked_arrays(recipe, _placed_with_outputs(recipe, read, outputs))
 
 
 def _needs_gradient(tensors: Sequence[Any], text: str) -> bool:
-    """Refuses the kinds of differentiation that would otherwise be silently wrong."""
+    """Whether autograd must record the call. Forward mode is refused, since it has no rule."""
     if forward_ad._current_level >= 0 and any(
         forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
     ):
@@ -273,7 +275,7 @@ def _below_autograd(keys: Any, tensors: Sequence[Any], text: str) -> Any:
 class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, compute: Callable[[], Any], what: Any, *tensors: Any) -> Any:
-        """`what` is the library, the call's name and its settings."""
+        """Runs `compute`. `what` holds the library, the call's name and its settings."""
         context.what = what
         needed = context.needs_input_grad[2:]
         context.save_for_backward(*kept_for_backward(*what[1:], tensors, needed))
@@ -308,8 +310,8 @@ def _into_with_autograd(keys: Any, read: list[Any], outputs: list[Any], text: st
         writing_operator.redispatch(keys & torch._C._after_autograd_keyset, read, outputs, text)
 
 
-def _mapped(info: Any, axes: Any, tensors: Sequence[Any], text: str) -> tuple[Any, Any]:
-    """Under vmap, each member of the batch is a call of its own."""
+def _vmap_rule(info: Any, axes: Any, tensors: Sequence[Any], text: str) -> tuple[Any, Any]:
+    """Runs each member of vmap's batch as a call of its own."""
     members = [
         [t] * info.batch_size if axis is None else t.movedim(axis, 0).contiguous() if axis else t
         for t, axis in zip(tensors, axes[0], strict=True)
@@ -331,16 +333,16 @@ def _flops_into(read: Sequence[Any], outputs: Sequence[Any], text: str, out_val:
 
 
 def _launch_if_plain(tensors: Sequence[Any], text: str) -> Any:
-    """Gives the one output, or None if the call needs the dispatcher."""
+    """Launches the call and returns its one output, or None if it needs the dispatcher."""
     library, name, given, written, settings = recipe = read_recipe(text)
-    if len(written) > 1 or given[written[0]] or is_watched():
+    if len(written) > 1 or given[written[0]] or has_active_mode():
         return None
     outputs = launch_if_plain(library, name, recipe.placed(tensors), written, settings)
     return outputs and outputs[0]
 
 
 def _launch_or_dispatch(tensors: Sequence[Any], recipe: str) -> Any:
-    """Stands between a Python caller of the operator, such as compiled code, and the dispatcher."""
+    """The operator as Python calls it, such as from compiled code. Plain tensors skip dispatch."""
     output = repeat(recipe, tensors, _launch_if_plain, tensors, recipe) if tensors else None
     return _dispatch(tensors, recipe) if output is None else [output]
 
@@ -362,7 +364,7 @@ _RETURNING = "(Tensor[] tensors, str recipe) -> Tensor[]"
 _WRITING = "(Tensor[] read, Tensor(a!)[] written, str recipe) -> ()"
 operator = _define("call", _RETURNING, _launch, _fake, _with_autograd)
 writing_operator = _define("call_into", _WRITING, _launch_into, _fake_into, _into_with_autograd)
-torch.library.register_vmap(operator, _mapped, lib=_operators)
+torch.library.register_vmap(operator, _vmap_rule, lib=_operators)
 register_flop_formula(operator.overloadpacket, get_raw=True)(_flops)
 register_flop_formula(writing_operator.overloadpacket, get_raw=True)(_flops_into)
 _dispatch, operator._op = operator._op, _launch_or_dispatch

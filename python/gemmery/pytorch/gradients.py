@@ -1,4 +1,4 @@
-"""The gradients of the calls that have any. The release runs the products on which it won."""
+"""The calls' gradients. The release runs those backward products on which it beat its baseline."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from .coverage import Ranges, spans, winning_ranges
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _M, _K = 0, 2  # their positions among a product's sizes
 ACTIVATE: dict[str, Callable[[Any], Any]] = {
-    "none": lambda sums: sums,
+    "none": lambda x: x,
     "relu": F.relu,
     "silu": F.silu,
     "gelu": F.gelu,
@@ -25,7 +25,7 @@ ACTIVATE: dict[str, Callable[[Any], Any]] = {
 
 
 def is_among(size: Any, ranges: Ranges) -> bool:
-    """For a size that may be symbolic. One that depends on a tensor's contents is in no range."""
+    """Whether a size, which may be symbolic, is in a range. A data-dependent size is in none."""
     shapes = torch.fx.experimental.symbolic_shapes
     for first, last in ranges:
         if torch.compiler.is_exporting():
@@ -39,7 +39,7 @@ def is_among(size: Any, ranges: Ranges) -> bool:
 
 
 def order_of(matrix: Any) -> str:
-    """The letter of a layout: r for row-major, or c. It puts no guard on symbolic strides."""
+    """r if the matrix is row-major, or c, without putting a guard on symbolic strides."""
     down, across = (type(stride) is int and stride == 1 for stride in matrix.stride()[-2:])
     return "c" if down and not across else "r"
 
@@ -64,7 +64,7 @@ def _gemm_ranges(library: Any, device: Any, dtype: Any, layout: str, *sizes: int
 
 
 def _product(library: Any, a: Any, b: Any, tokens: int) -> Any:
-    """By the release where it beat its baseline. `tokens` is which of M, N and K counts them."""
+    """a @ b, by the release where it won. `tokens` says which of M, N and K counts tokens."""
     sizes = [a.shape[0], b.shape[1], a.shape[1]]
     count, sizes[tokens] = sizes[tokens], None
     if a.dtype == b.dtype and not any(isinstance(size, torch.SymInt) for size in sizes):
@@ -83,14 +83,14 @@ def _input_gradient(library: Any, gradient: Any, weight: Any, x: Any) -> Any:
 
 
 def _weight_gradient(library: Any, gradient: Any, x: Any, weight: Any) -> Any:
-    """It lies as the (N, K) weight does, since autograd would copy one that did not."""
+    """The (N, K) weight's gradient, in the weight's layout, which spares autograd a copy."""
     if order_of(weight) == "c":
         return _product(library, _rows(x).T, gradient, _K).T
     return _product(library, gradient.T, _rows(x), _K)
 
 
 def _as_operand(gradient: Any) -> Any:
-    """The gradient of a sum is one number, expanded."""
+    """The gradient as a dense matrix. A sum's gradient arrives as one number, expanded."""
     return _dense(_rows(gradient))
 
 
@@ -118,28 +118,28 @@ def _batched_gradients(
     ]
 
 
-def _before_activation(activation: str, gradient: Any, sums: Any) -> Any:
+def _activation_gradient(activation: str, gradient: Any, preactivation: Any) -> Any:
     """The gradient of the activation's input."""
     if activation == "relu":
-        return torch.ops.aten.threshold_backward(gradient, sums, 0)
+        return torch.ops.aten.threshold_backward(gradient, preactivation, 0)
     if activation == "silu":  # PyTorch's own silu_backward has no second derivative.
-        sigmoid = torch.sigmoid(sums.float())
-        return (gradient * sigmoid * (1 + sums * (1 - sigmoid))).to(gradient.dtype)
+        sigmoid = torch.sigmoid(preactivation.float())
+        return (gradient * sigmoid * (1 + preactivation * (1 - sigmoid))).to(gradient.dtype)
     if activation == "none":
         return gradient
     approximation = "tanh" if activation == "gelu_tanh" else "none"
-    return torch.ops.aten.gelu_backward(gradient, sums, approximate=approximation)
+    return torch.ops.aten.gelu_backward(gradient, preactivation, approximate=approximation)
 
 
 def _linear_gradients(
     library: Any, gradient: Any, tensors: Sequence[Any], needed: Sequence[Any], settings: Any
 ) -> list[Any]:
-    """A fused call keeps no sums, so those before an activation are computed again."""
+    """The gradients of `linear`. A fused call keeps no pre-activation, so that is recomputed."""
     (x, weight, bias, residual, _), activation = tensors, activation_named(settings[0])
     of_residual = gradient.sum_to_size(residual.shape) if needed[3] else None
     if activation != "none" and any(needed[:3]):
         row = None if bias is None else bias.reshape(-1)
-        gradient = _before_activation(activation, gradient, F.linear(x, weight, row))
+        gradient = _activation_gradient(activation, gradient, F.linear(x, weight, row))
     of_bias = gradient.sum_to_size(bias.shape) if needed[2] else None
     gradient = _as_operand(gradient)
     return [
@@ -156,19 +156,19 @@ def _gated_gradients(
     (x, first, second, _), activation = tensors, activation_named(settings[0])
     weights = first.chunk(2) if second is None else (first, second)
     gate, up = (F.linear(x, weight) for weight in weights)
-    of_sums = (
-        _as_operand(_before_activation(activation, gradient * up, gate)),
+    of_products = (
+        _as_operand(_activation_gradient(activation, gradient * up, gate)),
         _as_operand(gradient * ACTIVATE[activation](gate)),
     )
-    pairs = list(zip(of_sums, weights, strict=True))
+    pairs = list(zip(of_products, weights, strict=True))
     of_x = None
     if needed[0]:
         through_gate, through_up = (_input_gradient(library, *pair, x) for pair in pairs)
         of_x = through_gate + through_up
     wanted = (needed[1], needed[1 if second is None else 2])
     of_weights = [
-        _weight_gradient(library, of_sum, x, weight) if is_wanted else None
-        for (of_sum, weight), is_wanted in zip(pairs, wanted, strict=True)
+        _weight_gradient(library, of_product, x, weight) if is_wanted else None
+        for (of_product, weight), is_wanted in zip(pairs, wanted, strict=True)
     ]
     if second is None and needed[1]:
         return [of_x, torch.cat(of_weights), None]
@@ -176,7 +176,7 @@ def _gated_gradients(
 
 
 def _with_packed_weights(of_dense: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    """A packed weight has no gradient. For the others, a product with the identity unpacks it."""
+    """Adapts a rule to packed weights, which get no gradient and are unpacked for the others."""
 
     def gradients(
         library: Any, gradient: Any, tensors: Sequence[Any], needed: Sequence[Any], settings: Any
@@ -211,8 +211,8 @@ def kept_for_backward(
     ]
 
 
-# Each takes the library, the result's gradient, the call's tensors, which of those need a
-# gradient, and the settings. It gives a gradient or None for each input. The output comes last.
+# A rule takes the library, the result's gradient, the call's tensors, which of those need a
+# gradient, and the settings. It returns a gradient or None for each tensor but the last, `out`.
 GRADIENTS: dict[str, Callable[..., list[Any]]] = {
     "gemm": _gemm_gradients,
     "batched_gemm": _batched_gradients,

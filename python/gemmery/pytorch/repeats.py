@@ -1,7 +1,7 @@
 """Repeats a call at the least cost to the host, for a model's layers and for compiled code.
 
-To route a layer's call and to find its plan takes longer than to launch it. Both depend only on
-how the tensors look, so the outcome is kept, and one check in C++ tells whether it still holds.
+Routing a layer's call and finding its plan take longer than launching it. Both depend only on the
+tensors' metadata, so the outcome is cached, and one guard in C++ tells whether it still holds.
 """
 
 import copy
@@ -15,8 +15,8 @@ from ..runtime.plans import ALIGNMENT_BITS, Plan, plans
 from .rules import autocast_dtype
 from .tensors import PLAIN_TYPES, launch_plan
 
-# Layers of one shape may take turns with other strides, as Llama's query and output layers do.
-_MOST_LOOKS = 8
+# Layers of one shape may differ in their strides, as Llama's query and output layers do.
+_MOST_GUARDS_PER_KEY = 8
 _UNKNOWN: Any = object()
 # Dynamo's check of the tensors' types, dispatch keys, dtypes, devices, shapes and strides, and of
 # whether they require grad.
@@ -32,8 +32,8 @@ _is_jit_tracing = torch._C._is_tracing
 _is_functorch_active = torch._C._are_functorch_transforms_active
 
 
-def is_watched() -> Any:
-    """Whether anything in this thread expects to see each operator."""
+def has_active_mode() -> Any:
+    """Whether a mode, a tracer or a transform in this thread expects to see each operator."""
     return (
         _count_dispatch_modes()
         or _is_function_mode_enabled()
@@ -45,12 +45,12 @@ def is_watched() -> Any:
 
 
 def repeat(site: object, tensors: Sequence[Any], call: Callable[..., Any], *arguments: Any) -> Any:
-    """Gives `call(*arguments)`, which is a new tensor or None. Dynamo traces this.
+    """Returns `call(*arguments)`, which is a new tensor or None. Dynamo traces this.
 
-    What `call` does must follow from `site`, the look of `tensors`, grad mode and autocast. If it
-    gave None, or was one launch on those tensors in their order, it is not called the next time.
+    What `call` does may depend only on `site`, the metadata of `tensors`, grad mode and autocast.
+    If it returns None, or makes one launch on `tensors` in order, later calls skip it.
     """
-    if _is_dynamo_compiling() or type(first := tensors[0]) not in PLAIN_TYPES or is_watched():
+    if _is_dynamo_compiling() or type(first := tensors[0]) not in PLAIN_TYPES or has_active_mode():
         return call(*arguments)
     count, plan = len(tensors), _UNKNOWN
     try:
@@ -81,14 +81,14 @@ def _call_and_remember(
     result, plan = call(*arguments), None
     if not all(type(t) in PLAIN_TYPES and t.layout is torch.strided for t in tensors):
         return result
-    if result is None or (plan := _plan_that_gave(result, tensors)):
+    if result is None or (plan := _plan_behind(result, tensors)):
         guards = _Guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        plans.add(key, [(guards.check, plan), *plans.by_key.get(key, ())][:_MOST_LOOKS])
+        plans.add(key, [(guards.check, plan), *plans.by_key.get(key, ())][:_MOST_GUARDS_PER_KEY])
     return result
 
 
-def _plan_that_gave(result: Any, tensors: Sequence[Any]) -> Plan | None:
-    """The last launch's, if it read just `tensors`. It takes its output, and then them."""
+def _plan_behind(result: Any, tensors: Sequence[Any]) -> Plan | None:
+    """The last launch's plan, renumbered for (result, *tensors), if it used exactly those."""
     if plans.last_launch is None or result.requires_grad:
         return None
     plan, addresses = plans.last_launch

@@ -1,4 +1,4 @@
-"""What autocast and the FLOP counter mean for each call."""
+"""Each call's rules for autocast and for PyTorch's FLOP counter."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ def _dtype_of(tensor: Any) -> Any:
 
 
 def autocast_dtype(tensor: Any) -> Any:
-    """The type in which a product of this tensor is computed."""
+    """The dtype that autocast would multiply this tensor in, or None if it does not apply."""
     device = tensor.device.type
     if (
         device in ("cpu", "cuda")
@@ -40,8 +40,8 @@ def _cast(tensor: Any, dtype: Any) -> Any:
     if _dtype_of(tensor) not in _CASTABLE or tensor.dtype == dtype:
         return tensor
     if tensor.is_cuda and tensor.requires_grad and not torch.compiler.is_compiling():
-        # Autocast keeps its casts of weights until its region ends. Only its own operators can
-        # reach them, and this is one that computes nothing.
+        # Autocast caches its casts of weights until its region ends. Only PyTorch's operators use
+        # that cache, and this einsum is one that computes nothing.
         tensor = torch.einsum("...->...", tensor)
     return tensor.to(dtype)
 
@@ -49,7 +49,7 @@ def _cast(tensor: Any, dtype: Any) -> Any:
 def autocast(
     name: str, tensors: Sequence[Any], written: Sequence[int]
 ) -> tuple[Sequence[Any], Any]:
-    """Gives the tensors to call with, and a residual that must be added afterwards, or None."""
+    """Returns the cast tensors, and a residual that must be added afterwards, or None."""
     dtype = autocast_dtype(tensors[0])
     applies = name in _PRODUCTS or (
         name in _FUSED_PRODUCTS and torch.float32 in (tensors[0].dtype, _dtype_of(tensors[1]))
@@ -70,9 +70,10 @@ def autocast(
 def count_flops(
     name: str, tensors: Sequence[Any], written: Sequence[int], outputs: Sequence[Any]
 ) -> Any:
-    """As PyTorch does, it counts only products. Each group's A follows the last one's output."""
+    """The call's FLOPs. As in PyTorch, only matrix products count."""
     if not name.endswith(("gemm", "linear")):
         return 0
+    # In a grouped call, each group's A follows the previous group's output.
     firsts = [0, *(position + 1 for position in written[:-1])] if name == "grouped_gemm" else [0]
     flops = sum(
         2 * output.numel() * tensors[first].shape[-1]

@@ -1,4 +1,4 @@
-"""Launches on PyTorch's plain tensors, in place and on the current stream.
+"""The adapter for PyTorch's plain tensors, which are used in place and on the current stream.
 
 Eager calls on small matrices are bound by the host, so `launch_if_plain` and `launch_plan` are
 written for speed. Whatever needs PyTorch's dispatcher is in `custom_op`.
@@ -20,8 +20,9 @@ PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _WIDEST_ELEMENT = 8
 _LARGEST_TENSOR = 1 << 40  # bytes
 _is_grad_enabled = torch.is_grad_enabled
+_increment_version = torch.autograd.graph.increment_version
 _get_num_threads = torch.get_num_threads
-# These are the allocators that Inductor's code calls. They take a third of torch.empty's time.
+# Inductor's own allocators take a third of torch.empty's time.
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 _empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
@@ -77,7 +78,8 @@ def launch_if_plain(
     With `dispatched`, the dispatcher has already dealt with whatever is special about the tensors.
     """
     tracking, split = _is_grad_enabled(), first_scalars.get(name)
-    key_parts: list[Any] = [library, name, settings[:split] if split else settings]
+    scalars = settings[split:] if split else ()
+    key_parts: list[Any] = [library, name, settings[:split] if scalars else settings]
     addresses = []
     try:
         for tensor in tensors:
@@ -111,8 +113,8 @@ def launch_if_plain(
         return None
     if plan is None:
         plan = plans.add(key, _plan(library, name, tensors, written, settings))
-    if split:
-        plan.scalars = settings[split:]
+    if scalars:
+        plan.scalars = scalars
     plans.last_launch = plan, addresses
     copies = plan.copied and _copy_inputs(plan, tensors, addresses)
     made = launch_plan(plan, tensors[0].get_device(), addresses)
@@ -132,12 +134,14 @@ def _copy_inputs(plan: Plan, tensors: Sequence[Any], addresses: list[int]) -> li
 def _outputs(
     plan: Plan, tensors: Sequence[Any], made: Sequence[Any], written: Sequence[int]
 ) -> list[Any]:
-    outputs = {position: tensors[position] for position in written}
-    for given in outputs.values():
+    """The tensors at the positions `written`, whether the caller gave them or they were `made`."""
+    outputs = {}
+    for position in written:
+        outputs[position] = given = tensors[position]
         if given is not None:  # Autograd may have saved its old values.
-            torch.autograd.graph.increment_version(given)
-    for (position, *_), output in zip(plan.new, made, strict=True):
-        outputs[position] = output
+            _increment_version(given)
+    for index, output in enumerate(made):
+        outputs[plan.new[index][0]] = output
     return list(outputs.values())
 
 
@@ -166,7 +170,8 @@ def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
         addresses[position] = output.data_ptr()
         if zeroed:
             output.zero_()
-    plan.point_at(addresses)
+    for slot, position, offset in plan.slots:  # This is `point_at`, without the cost of a call.
+        slot.value = addresses[position] + offset
     call = plan.call
     if gpu < 0 and call.threads != _get_num_threads():
         call.plan(_get_num_threads())

@@ -1,1 +1,1 @@
-"""Weight-only quantisation: from a checkpoint's tensors to a packed weight, and calls on one."""
+"""Weight-only quantisation: from a checkpoint's tensors, or a dense weight, to a packed one."""

@@ -47,7 +47,7 @@ def _only(tensors: Tensors, *known: str) -> None:
 
 
 def _fields(words: Array, bits: int) -> Array:
-    """A byte for each field of each line's words, from the lowest bits on."""
+    """Unpacks each row's words into a byte for each field, from the lowest bits on."""
     whole = np.ascontiguousarray(words).view(np.uint8)
     return whole if bits == 8 else np.stack([whole & 15, whole >> 4], -1).reshape(len(words), -1)
 
@@ -61,7 +61,7 @@ def _bits(stated: int | None, found: float) -> int:
 
 
 def _group(stated: int | None, k: int, groups: int, order: Array | None) -> int:
-    """The K that shares a scale."""
+    """The group size: how many elements of K share a scale."""
     group = k if stated == -1 else stated or k // groups
     if k % group or (not stated and k % groups):
         raise UnsupportedError(f"group_size: K = {k} is no multiple of {stated or 'the group'}")
@@ -77,7 +77,7 @@ def _group(stated: int | None, k: int, groups: int, order: Array | None) -> int:
 def _integers(
     codes: Rows, k: int, scales: Array, zeros: Array, bits: int, group: int, settings: Settings
 ) -> Source:
-    """The codes and the zero points are unsigned, and the scales are (N, groups)."""
+    """An integer weight, from unsigned codes and zero points, and scales of (N, groups)."""
     n, middle = len(scales), 1 << bits - 1
     if settings.is_symmetric and (zeros != middle).any():
         raise OperandError(
@@ -112,7 +112,7 @@ def _order(tensors: Tensors, name: str, settings: Settings) -> Array | None:
 
 
 def _gptq_zeros(words: Array, bits: int, settings: Settings) -> Array:
-    """The first format stores each less one, and its writers differ in what becomes of a 0."""
+    """GPTQ's zero points. Version 1 stores each less one, and its writers differ over a 0."""
     if settings.layout == "gptq_v2":
         return _fields(words, bits)
     largest = (1 << bits) - 1
@@ -213,7 +213,7 @@ def _packed_integers(tensors: Tensors, settings: Settings) -> Source:
 
 
 def _unpacked_int4(tensors: Tensors, settings: Settings) -> Source:
-    """compressed-tensors' int-quantized format gives each signed 4-bit code a byte."""
+    """Reads compressed-tensors' int-quantized format, which gives each 4-bit code a byte."""
     _only(tensors, "weight", "weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
     weight = _matrix(tensors, "weight", "int8")
     k, scales = weight.shape[1], _scales_by_row(tensors, len(weight))
@@ -239,7 +239,7 @@ def _bytes(tensors: Tensors, settings: Settings) -> Source:
 
 
 def _fp4(tensors: Tensors, settings: Settings) -> Source:
-    """ModelOpt's names for NVFP4 are read too."""
+    """Reads NVFP4 or MXFP4, under compressed-tensors' names or ModelOpt's."""
     name = "weight_packed" if "weight_packed" in tensors else "weight"
     _only(tensors, name, "weight_scale", "weight_global_scale", "weight_scale_2", "weight_shape")
     pairs = _matrix(tensors, name, "uint8")
@@ -329,7 +329,7 @@ READERS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors
 
 
 def read_checkpoint(tensors: Tensors, format: str, config: Mapping[str, Any]) -> Source:
-    """Where the config has several schemes, the first that fits the tensors applies."""
+    """Reads a layer's tensors by the first of the config's schemes that fits them."""
     refusals = []
     for settings in settings_in(config):
         try:

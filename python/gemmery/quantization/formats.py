@@ -17,7 +17,8 @@ class Format(NamedTuple):
 
     @property
     def record_bytes(self) -> int:
-        """An fp16 scale has a byte beside it for the zero point."""
+        """The size of one tile's codes and scales for RECORD_DEPTH of K."""
+        # An fp16 scale has a byte beside it for the zero point.
         of_a_group = {"": 0, "fp16": 3}.get(self.scale, 1)
         return TILE_ROWS * (RECORD_DEPTH * self.bits // 8 + RECORD_DEPTH // self.group * of_a_group)
 

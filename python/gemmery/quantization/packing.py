@@ -27,7 +27,7 @@ class Quantized(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A weight that is read a few rows at a time, so that those stay in the cache."""
+    """A weight that is read a few rows at a time, so that the rows stay in the cache."""
 
     format: str
     shape: tuple[int, int]
@@ -41,7 +41,9 @@ def pack(source: Source) -> Array:
 
     def fill(first: int) -> None:
         rows = source.rows(slice(first * TILE_ROWS, min((first + tiles) * TILE_ROWS, n)))
-        packed[first : first + tiles] = _lines(source.format, _normalised(source.format, rows))
+        packed[first : first + tiles] = _packed_tiles(
+            source.format, _normalised(source.format, rows)
+        )
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(fill, range(0, len(packed), tiles)))
@@ -49,7 +51,7 @@ def pack(source: Source) -> Array:
 
 
 def _is_finite(array: Array, dtype: str) -> bool:
-    """The types of one byte come as their bits."""
+    """Whether every element is finite. An array of a one-byte float type holds raw bits."""
     if dtype in ("e4m3", "e8m0"):
         return not (array | (dtype == "e4m3") << 7 == 255).any()
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
@@ -77,18 +79,19 @@ def _normalised(format: str, weight: Quantized) -> Quantized:
 
 
 def _in_tiles(array: Array, columns: int) -> Array:
-    """Padded with zeros, as (tile, warp, half of a warp's rows, row of that half, column)."""
+    """The array padded with zeros, as (tile, warp, half of the warp's rows, row, column)."""
     padding = ((0, -len(array) % TILE_ROWS), (0, columns - array.shape[1]))
     return np.pad(array, padding).reshape(-(-len(array) // TILE_ROWS), 4, 2, 8, columns)
 
 
 def _by_lanes(array: Array, columns: int) -> Array:
-    """As (tile, column, bytes), with each lane's two rows side by side."""
+    """The array as (tile, column, bytes), with each lane's two rows side by side."""
     ordered = _in_tiles(array, columns).transpose(0, 4, 1, 3, 2)
     return np.ascontiguousarray(ordered).reshape(*ordered.shape[:2], TILE_ROWS).view(np.uint8)
 
 
-def _lines(format: str, weight: Quantized) -> Array:
+def _packed_tiles(format: str, weight: Quantized) -> Array:
+    """One row of bytes for each tile: its factors, and then its records."""
     kind = FORMATS[format]
     records = -(-weight.codes.shape[1] // RECORD_DEPTH)
     codes = _in_tiles(weight.codes, records * RECORD_DEPTH)

@@ -12,8 +12,8 @@ from .packing import Array, Quantized, Source
 _LARGEST = {"int8": 127, "e4m3": 448, "e2m1": 6}
 
 
-def _over(values: Array, scales: Array) -> Array:
-    """A scale of zero belongs to values that are all zero, or as good as."""
+def _divided(values: Array, scales: Array) -> Array:
+    """values / scales, where a scale of zero, whose values are all but zero, counts as 1."""
     quotient: Array = values / np.where(scales == 0, 1, scales)
     return quotient
 
@@ -25,11 +25,11 @@ def _codes(values: Array, code: str) -> Array:
 
 
 def _integers(groups: Array) -> Quantized:
-    """The scales are bf16 numbers, which kernels of either dtype take exactly."""
+    """Rounds to int4. The scales are bf16 numbers, which kernels of either dtype take exactly."""
     low, high = groups.min(2, keepdims=True, initial=0), groups.max(2, keepdims=True, initial=0)
     scales = ((high - low) / 15).astype(numpy_type("bf16")).astype(np.float32)
-    zeros = np.rint(_over(-low, scales)).clip(0, 15)
-    codes = (np.rint(_over(groups, scales)) + zeros).clip(0, 15).astype(np.uint8)
+    zeros = np.rint(_divided(-low, scales)).clip(0, 15)
+    codes = (np.rint(_divided(groups, scales)) + zeros).clip(0, 15).astype(np.uint8)
     ones = np.ones(len(groups))
     return Quantized(codes.reshape(len(ones), -1), ones, scales[..., 0], zeros[..., 0].astype("u1"))
 
@@ -43,15 +43,15 @@ def _rounded(weight: Array, format: str, rows: slice) -> Quantized:
         return _integers(groups)
     wanted = np.abs(groups).max(2, keepdims=True) / _LARGEST[kind.code]
     if not kind.scale:
-        return Quantized(_codes(_over(groups, wanted), kind.code), wanted[:, 0, 0])
+        return Quantized(_codes(_divided(groups, wanted), kind.code), wanted[:, 0, 0])
     if kind.scale == "e8m0":  # The next power of two, so that nothing is clipped.
         exponents = np.ceil(np.log2(np.maximum(wanted, 2.0**-126))).astype(np.int32)
         codes = _codes(np.ldexp(groups, -exponents), kind.code)
         return Quantized(codes, np.ones(len(codes)), (exponents[..., 0] + 127).astype(np.uint8))
     factors = wanted.max(1, keepdims=True) / _LARGEST["e4m3"]
-    scales = _codes(_over(wanted, factors), "e4m3")
+    scales = _codes(_divided(wanted, factors), "e4m3")
     used = scales.view(numpy_type("e4m3")).astype(np.float32)[..., None] * factors
-    return Quantized(_codes(_over(groups, used), kind.code), factors[:, 0, 0], scales)
+    return Quantized(_codes(_divided(groups, used), kind.code), factors[:, 0, 0], scales)
 
 
 def round_to_nearest(weight: Array, format: str) -> Source:

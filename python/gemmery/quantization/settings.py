@@ -1,4 +1,4 @@
-"""What a checkpoint's `quantization_config` says about one weight, in the words of any format."""
+"""What a checkpoint's `quantization_config` says about one weight, whichever format wrote it."""
 
 import re
 from collections.abc import Mapping
@@ -12,19 +12,19 @@ _UNSUPPORTED = ("transform_config", "rotation", "is_marlin_format")
 
 
 class Settings(NamedTuple):
-    """None stands for what the config leaves out, which the tensors' shapes then decide."""
+    """One weight's settings. None marks what the config leaves to the tensors' shapes."""
 
     bits: int | None
     group: int | None  # -1 for a scale for each channel
     is_symmetric: bool | None
     is_float: bool | None
-    layout: str  # the format's own name for its variety, such as gptq_v2
+    layout: str  # the format's own name for its sub-format, such as gptq_v2
     is_from_gptqmodel: bool
     needs_order: bool  # whether a g_idx must say which group each input is in
 
 
 def _as_mapping(config: Any) -> Mapping[str, Any]:
-    """The libraries' own classes hold these too."""
+    """A config as a mapping, even if it is an instance of a quantiser's own class."""
     return config if isinstance(config, Mapping) else vars(config)
 
 
@@ -33,7 +33,7 @@ def _word(value: Any) -> str:
 
 
 def _schemes(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """compressed-tensors may have one for each group of layers, and GPTQModel has `dynamic`."""
+    """One scheme for each of compressed-tensors' groups, or each of GPTQModel's overrides."""
     if isinstance(overrides := config.get("dynamic"), Mapping):
         return [config, *({**config, **override} for override in overrides.values())]
     groups = map(_as_mapping, (config.get("config_groups") or {"": config}).values())

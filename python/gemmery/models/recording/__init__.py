@@ -12,11 +12,11 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
 
     If the block raises, or runs no product that a kernel could take, the file is left as it was.
     """
-    from .observer import watching
+    from .observer import observe
     from .sweep_file import check_destination, write_sweep
 
     destination = Path(path).absolute()
     check_destination(destination)
-    with watching() as tally:
+    with observe() as tally:
         yield
     write_sweep(destination, tally)

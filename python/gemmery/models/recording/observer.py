@@ -1,4 +1,4 @@
-"""Sees a model's products. Hooks see its layers as `accelerate` does, and a mode sees the rest."""
+"""Counts a model's matrix products. Hooks see its layers, and a dispatch mode sees the rest."""
 
 import threading
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from ..steps import Chain, FusedStep
 from .tally import Seen, Tally
 
 aten = torch.ops.aten
-# In inference mode these arrive whole, and elsewhere as the products that they are made of.
+# In inference mode these operators arrive whole, and otherwise decomposed into products.
 _COMPOSITES = (aten.linear, aten.matmul, aten.einsum, aten.tensordot)
 
 
@@ -38,7 +38,7 @@ class _Calls(threading.local):
         self.stack: list[tuple[Any, tuple[Any, ...]]] = []
 
 
-class _Watcher(TorchDispatchMode):  # type: ignore[misc]
+class _Observer(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
     def __init__(self, tally: Tally) -> None:
@@ -126,13 +126,14 @@ class _Watcher(TorchDispatchMode):  # type: ignore[misc]
 
 
 @contextmanager
-def watching() -> Iterator[Tally]:
+def observe() -> Iterator[Tally]:
+    """Counts the products that run inside the `with` block."""
     tally = Tally()
-    watcher = _Watcher(tally)
+    observer = _Observer(tally)
     with ExitStack() as stack:
         # Compiled code would hide its layers.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(register_module_forward_pre_hook(watcher.entering))
-        stack.enter_context(register_module_forward_hook(watcher.leaving, always_call=True))
-        stack.enter_context(watcher)
+        stack.enter_context(register_module_forward_pre_hook(observer.entering))
+        stack.enter_context(register_module_forward_hook(observer.leaving, always_call=True))
+        stack.enter_context(observer)
         yield tally

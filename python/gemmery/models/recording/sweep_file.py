@@ -1,4 +1,4 @@
-"""The sweep that a recording becomes."""
+"""Writes a recording as a sweep file."""
 
 import sys
 from pathlib import Path

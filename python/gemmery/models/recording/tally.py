@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Seen(NamedTuple):
-    """The fields are a problem's keys."""
+    """One kind of product that was seen. The fields are a problem's keys in a sweep."""
 
     M: int
     N: int
