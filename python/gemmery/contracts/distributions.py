@@ -70,7 +70,7 @@ class Distribution:
         if not few:
             at_an_end = random.random(shape) < (1 if self.scale > 1 else _SHARE_AT_THE_ENDS)
             values[at_an_end] = random.choice(np.array([low, high], kind.dtype), at_an_end.sum())
-        return values * bool(self.scale)
+        return np.asarray(values * bool(self.scale))
 
 
 ORDINARY = Distribution("ordinary values")

@@ -24,7 +24,7 @@ class Quantized(Gemm):
     dtypes = ("fp16", "bf16")
     layouts = ("rcr",)  # type: ignore[assignment]
     synonyms = ()
-    source_files = (*Gemm.source_files, "operations/quantized/*.py", "quantization/*.py")
+    source_files = (*Gemm.source_files, "operations/quantized/*.py", "quantization/*.py")  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()
