@@ -32,7 +32,7 @@ class Section:
     offset: int
     size: int
     link: int  # the section that holds its strings
-    count: int
+    info: int
 
     def of(self, content: bytes) -> bytes:
         return content[self.offset : self.offset + self.size]
@@ -44,6 +44,10 @@ class Section:
 
 def read_sections(content: bytes) -> list[Section]:
     _, table, entry_bytes, count, names = _HEADER.unpack_from(content)
+    if 0 < table <= len(content) - _SECTION.size:
+        # The first section's header holds the numbers that are too large for the file's header.
+        *_, size, link, _ = _SECTION.unpack_from(content, table)
+        count, names = count or size, link if names == 0xFFFF else names
     if table + entry_bytes * count > len(content):
         raise ValueError("is truncated")
     rows = [_SECTION.unpack_from(content, table + index * entry_bytes) for index in range(count)]
@@ -94,7 +98,7 @@ def _links(
 def _needed_versions(content: bytes, section: Section) -> Iterator[tuple[int, int]]:
     """Walks a linked list of files, each with a linked list of versions."""
     file_at = section.offset
-    for _ in range(min(section.count, section.size // _NEEDED_FILE.size)):
+    for _ in range(min(section.info, section.size // _NEEDED_FILE.size)):
         versions, file, to_first, to_next_file = _NEEDED_FILE.unpack_from(content, file_at)
         version_at = file_at + to_first
         for _ in range(versions):
