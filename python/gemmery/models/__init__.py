@@ -53,7 +53,12 @@ def load_checkpoint(
     """Loads a quantised or packed checkpoint's folder, for `accelerate` to make ready.
 
     It needs transformers, and none of the quantisers' own libraries. `model_class` is a class with
-    `from_pretrained`, for a model that the config does not lead to.
+    `from_pretrained`, for a model that the config does not lead to. Otherwise the model is a causal
+    language model, unless the config names another kind. A part that the class lacks, such as a
+    vision tower, is skipped.
+
+    `dtype` defaults to fp16 if the config says so, and otherwise to bf16. If config.json has no
+    `quantization_config`, that comes from quantize_config.json or quant_config.json.
     """
     from .checkpoints import model_in
 

@@ -1,4 +1,9 @@
-"""Reads one layer's tensors, as GPTQ, AWQ and compressed-tensors store them."""
+"""Reads one layer's tensors, as GPTQ, AWQ and compressed-tensors store them.
+
+The readers agree with the packers of compressed-tensors 0.21, which the tests use, and of GPTQModel
+7.7, AutoGPTQ 0.7, AutoAWQ 0.2 and AutoRound 0.16, whose own format is refused. What the config
+leaves out is read from the tensors' shapes.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
