@@ -8,7 +8,7 @@ from gemmery.release.identity import Identity
 from gemmery.toolchains.diagnostics import errors_in
 from gemmery.toolchains.flag_steps import FlagsByStep
 from gemmery.toolchains.scratch import Compiled
-from gemmery.toolchains.symbols import needed_symbols, offered_symbols
+from gemmery.toolchains.symbols import exported_symbols, undefined_symbols
 from gemmery.toolchains.toolchain import LIBRARY, CompileRequest, Toolchain
 
 _EXPORTS = "{ global: gemmery_*; local: *; };\n"
@@ -45,13 +45,13 @@ def link_release(
 def _check_shared_libraries(kernels: Mapping[str, KernelObject]) -> None:
     """Refuse a link in which a kernel would get a symbol from another kernel's shared library."""
     paths = dict.fromkeys(p for kernel in kernels.values() for p in kernel.flags.shared_libraries)
-    offered = {path: offered_symbols(path.read_bytes()) for path in paths}
+    exported = {path: exported_symbols(path.read_bytes()) for path in paths}
     for name, kernel in kernels.items():
-        for symbol in sorted(needed_symbols(kernel.content)) if offered else ():
-            own = next((p for p in kernel.flags.shared_libraries if symbol in offered[p]), None)
-            first = next((path for path in paths if symbol in offered[path]), None)
+        for symbol in sorted(undefined_symbols(kernel.content)) if exported else ():
+            own = next((p for p in kernel.flags.shared_libraries if symbol in exported[p]), None)
+            first = next((path for path in paths if symbol in exported[path]), None)
             if first and (own is None or own.resolve() != first.resolve()):
                 raise BuildError(
-                    f"{name} was measured with the {symbol.decode()} of {own or 'the system'}, and "
+                    f"{name} was measured with the {symbol} of {own or 'the system'}, and "
                     f"in a release it would get that of {first}; link static libraries instead"
                 )

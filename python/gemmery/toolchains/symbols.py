@@ -1,15 +1,16 @@
-"""Keeps a kernel's symbols to itself, so that any two kernels link into one library.
+"""Reads and edits ELF symbol tables, so that any two kernels can be linked into one library.
 
-Device code needs nothing more: each object registers a module of its own, by host addresses.
+Device code needs no such care, since each object registers its own module by host addresses.
 """
 
 import functools
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gemmery.locations import DATA
+from gemmery.runtime.elf import read_sections
 
 _LAST_ERROR = "_ZN7gemmery10last_errorE"  # kernels write it, and a release's exports read it
 _COMPOSABLE_KERNEL_FUNCTIONS = (
@@ -28,68 +29,32 @@ def _shared_symbols() -> tuple[str, ...]:
 
 
 def public_symbols(kernel: str) -> tuple[str, ...]:
-    """Its descriptor, and the C functions. Those are made weak, so a release's take their place."""
+    """List the symbols that stay global, as weak ones: the kernel's descriptor and the C ABI."""
     return f"_ZN{len(kernel)}{kernel}6kernelE", *_shared_symbols()
 
 
 @dataclass(frozen=True)
-class Section:
-    name: bytes
-    kind: int
-    flags: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    elf: bytes = field(repr=False)
-
-    @property
-    def content(self) -> bytes:
-        return self.elf[self.offset : self.offset + self.size]
-
-
-@dataclass(frozen=True)
 class Symbol:
-    name: bytes
+    name: str
     binding: int
     kind: int
     section: int  # 0 if it is not defined
     value: int
-    binding_offset: int
-
-
-def _string(elf: bytes, offset: int) -> bytes:
-    return elf[offset : elf.index(0, offset)]
-
-
-def sections_in(elf: bytes) -> list[Section]:
-    """From a 64-bit little-endian ELF file. A linker script, as some .so files are, has none."""
-    if not elf.startswith(b"\x7fELF\x02\x01"):
-        return []
-    start, count, names = struct.unpack_from("<Q12xHH", elf, 40)
-
-    def header(index: int) -> tuple[int, int, int, int, int, int, int]:
-        return struct.unpack_from("<IIQ8xQQII", elf, start + 64 * index)
-
-    if not start:
-        return []
-    # The first header holds the numbers that are too large for their own fields.
-    strings = header(header(0)[5] if names == 0xFFFF else names)[3]
-    headers = map(header, range(count or header(0)[4]))
-    return [Section(_string(elf, strings + each[0]), *each[1:], elf) for each in headers]
+    binding_offset: int  # in the file
 
 
 def symbols_in(elf: bytes, table_type: int = _SYMBOL_TABLE) -> Iterator[Symbol]:
-    sections = sections_in(elf)
+    """Yield a file's symbols. A linker script, which some .so files are, has none."""
+    sections = read_sections(elf) if elf.startswith(b"\x7fELF\x02\x01") else []
     for table in (each for each in sections if each.kind == table_type):
         for entry in range(table.offset, table.offset + table.size, 24):
             name, info, home, value = struct.unpack_from("<IBxHQ", elf, entry)
-            text = _string(elf, sections[table.link].offset + name)
+            text = sections[table.link].text(elf, name)
             yield Symbol(text, info >> 4, info & 15, home, value, entry + 4)
 
 
 def without_unique_symbols(elf: bytes) -> bytes:
-    """g++ makes the statics of inline functions "unique", and objcopy cannot make those local."""
+    """Make GNU_UNIQUE symbols (inline functions' statics) weak, so objcopy can localise them."""
     edited = bytearray(elf)
     for symbol in symbols_in(elf):
         if symbol.binding == _UNIQUE:
@@ -97,10 +62,10 @@ def without_unique_symbols(elf: bytes) -> bytes:
     return bytes(edited)
 
 
-def needed_symbols(object_file: bytes) -> set[bytes]:
+def undefined_symbols(object_file: bytes) -> set[str]:
     return {s.name for s in symbols_in(object_file) if not s.section}
 
 
-def offered_symbols(library: bytes) -> set[bytes]:
+def exported_symbols(library: bytes) -> set[str]:
     symbols = symbols_in(library, _DYNAMIC_SYMBOL_TABLE)
     return {s.name for s in symbols if s.section and s.binding != _LOCAL}
