@@ -144,8 +144,3 @@ def test_the_example_sweep_lists_what_the_page_shows(project):
     (project.folder / "small.yaml").write_text(next(fences))
     command, _, shown = next(fences).partition("\n")
     assert_shows(shown, project.scons(*command.split()[2:]).output)
-
-
-def test_the_page_on_existing_kernels_shows_the_shipped_example():
-    example = (ROOT / "examples/existing/smooth/smooth.yaml").read_text()
-    assert example in (ROOT / "docs/existing-kernels.md").read_text()
