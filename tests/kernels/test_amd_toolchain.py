@@ -79,7 +79,7 @@ def built(tmp_path_factory):
 def test_fp8_has_its_instruction_and_the_archs_encoding(built):
     [path] = built.libraries("*fp8*")
     assert "v_mfma_f32_32x32x16_fp8_fp8" in machine_code(path, "gfx942")
-    assert b'"input": "e4m3fnuz"' in path.read_bytes()
+    assert b'"dtype": "e4m3fnuz"' in path.read_bytes()
 
 
 def test_a_shallow_warp_tile_keeps_its_loads_in_registers(built):
