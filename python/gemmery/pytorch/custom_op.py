@@ -276,9 +276,9 @@ class _Differentiable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, compute: Callable[[], Any], what: Any, *tensors: Any) -> Any:
         """Runs `compute`. `what` holds the library, the call's name and its settings."""
-        context.what = what
+        _, name, settings = context.what = what
         needed = context.needs_input_grad[2:]
-        context.save_for_backward(*kept_for_backward(*what[1:], tensors, needed))
+        context.save_for_backward(*kept_for_backward(name, settings, tensors, needed))
         return compute()[0]
 
     @staticmethod

@@ -73,7 +73,8 @@ def _last_level_cache_bytes() -> int:
 
 
 def _array_at(address: int, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype)
 
 
 def _strided(view: View) -> NDArray[Any]:
