@@ -3,6 +3,7 @@
    and runs nothing. A stream's handle is the SM count of its green context. */
 #include <cuda.h>
 #include <driver_types.h>
+#include <elf.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -61,9 +62,36 @@ static int get_resource(void* green, CUdevResource* resource) {
   return resource->sm.smCount = (size_t)green, 0;
 }
 
+int cudaThreadExchangeStreamCaptureMode(void) { return 0; }
+
+/* The handles of a library and of its kernel are the cubin's address. */
+static int load_library(const void** library, const void* cubin) { return *library = cubin, 0; }
+static int get_kernel(const void** kernel, const void* library) { return *kernel = library, 0; }
+static int set_cache(void) { return 0; }
+static int set_attribute(int attribute, int value) { return printf("allows %d\n", value), 0; }
+
+/* Prints the parameters that the cubin itself declares, each as its size and its value. */
+static int launch_kernel(const CUlaunchConfig* config, const char* cubin, void** arguments) {
+  printf("%ux%u blocks of %u:", config->gridDimX, config->gridDimY, config->blockDimX);
+  const char* const end = cubin + ((const Elf64_Ehdr*)cubin)->e_shoff;
+  unsigned sizes[64] = {0};
+  for (const unsigned* word = (const unsigned*)cubin; (const char*)(word + 4) <= end; ++word)
+    if (word[0] == 0x000c1704 && word[1] == 0) sizes[word[2] & 63] = word[3] >> 18;
+  for (int i = 0; sizes[i]; ++i) {
+    unsigned long value = 0;
+    printf(" %u:%lx", sizes[i], *(unsigned long*)memcpy(&value, arguments[i], sizes[i]));
+  }
+  return puts(config->numAttrs ? " in clusters" : ""), 0;
+}
+
 int cudaGetDriverEntryPointByVersion(const char* name, void** function) {
   *function = !strcmp(name, "cuTensorMapEncodeTiled")     ? (void*)encode_tensor_map
               : !strcmp(name, "cuCtxGetCurrent")          ? (void*)get_context
+              : !strcmp(name, "cuLibraryLoadData")        ? (void*)load_library
+              : !strcmp(name, "cuLibraryGetKernel")       ? (void*)get_kernel
+              : !strcmp(name, "cuKernelSetCacheConfig")   ? (void*)set_cache
+              : !strcmp(name, "cuKernelSetAttribute")     ? (void*)set_attribute
+              : !strcmp(name, "cuLaunchKernelEx")         ? (void*)launch_kernel
               : !strcmp(name, "cuCtxGetId")               ? (void*)get_context_id
               : !strcmp(name, "cuStreamGetGreenCtx")      ? (void*)get_green_context
               : !strcmp(name, "cuGreenCtxGetDevResource") ? (void*)get_resource

@@ -49,9 +49,34 @@ inline Status check_dense(bool is_dense, const char* name) {
   return fail(GEMMERY_UNSUPPORTED, "strides: %s has gaps, and this kernel takes no strides", name);
 }
 
+// The stride that an axis would have with no gap after the axis within it. An axis of one element
+// has no stride of its own, so it is given this one.
+template <class Element, int kRank, bool kIsWritten>
+int64_t packed_stride(const Strided<Element, kRank, kIsWritten>& tensor, int axis) {
+  int64_t stride = 1;
+  for (int inner = kRank - 1; inner > axis; --inner)
+    if (tensor.extent[inner] > 1) stride = tensor.extent[inner] * tensor.stride[inner];
+  return stride;
+}
+
 template <class Tensor>
-Status check_tensor(const Tensor& tensor, const char* name, int alignment) {
-  GEMMERY_TRY(check_dense(tensor.is_dense(), name));
+int64_t stride_of(const Tensor& tensor, int axis) {
+  return tensor.extent[axis] > 1 ? tensor.stride[axis] : packed_stride(tensor, axis);
+}
+
+// `strided_axes` has a bit for each axis whose stride the entry takes. Only those may have gaps.
+template <class Element, int kRank, bool kIsWritten>
+Status check_tensor(const Strided<Element, kRank, kIsWritten>& tensor, const char* name,
+                    int alignment, unsigned strided_axes) {
+  GEMMERY_TRY(check_dense(strided_axes || tensor.is_dense(), name));
+  for (int axis = 0; axis < kRank && !tensor.empty(); ++axis) {
+    if (stride_of(tensor, axis) == packed_stride(tensor, axis)) continue;
+    if (!(strided_axes >> axis & 1))
+      return fail(GEMMERY_UNSUPPORTED,
+                  "strides: %s has gaps along axis %d, whose stride this kernel does not take",
+                  name, axis);
+    GEMMERY_TRY(check_alignment(tensor.data + tensor.stride[axis], "each line", alignment));
+  }
   return check_alignment(tensor.data, name, alignment);
 }
 

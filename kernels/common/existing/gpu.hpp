@@ -20,8 +20,7 @@ constexpr int64_t kLargestBlock[] = {1024, 1024, 64};
 constexpr int64_t kLargestGrid[] = {0x7fffffff, 65535, 65535};
 constexpr int kMostThreads = 1024;
 
-template <class... Parameters>
-Status check_resources(void (*kernel)(Parameters...), const Geometry& geometry) {
+inline Status check_geometry(const Geometry& geometry) {
   const auto& [grid, block, shared_bytes] = geometry;
   for (int axis = 0; axis < 3; ++axis) {
     if (block[axis] < 1 || block[axis] > kLargestBlock[axis])
@@ -35,6 +34,14 @@ Status check_resources(void (*kernel)(Parameters...), const Geometry& geometry) 
   if (threads > kMostThreads)
     return fail(GEMMERY_UNSUPPORTED, "threads: a block has %ld, and the most is %d", threads,
                 kMostThreads);
+  return GEMMERY_OK;
+}
+
+template <class... Parameters>
+Status check_resources(void (*kernel)(Parameters...), const Geometry& geometry) {
+  GEMMERY_TRY(check_geometry(geometry));
+  const auto& [grid, block, shared_bytes] = geometry;
+  const int64_t threads = block[0] * block[1] * block[2];
   GEMMERY_RUNTIME(FuncAttributes) needs;
   GEMMERY_TRY_GPU(FuncGetAttributes(&needs, reinterpret_cast<const void*>(kernel)));
   if (threads > needs.maxThreadsPerBlock)

@@ -22,11 +22,13 @@ from gemmery.toolchains.diagnostics import missing_headers
 from gemmery.toolchains.flag_steps import FlagsByStep, split_by_step
 from gemmery.toolchains.flags import with_absolute_paths
 from gemmery.toolchains.inputs import thin_members
+from gemmery.toolchains.local_compiler import LocalCompiler
 from gemmery.toolchains.machine_code import shares_memory
 from gemmery.toolchains.scratch import SENT, Compiled
 from gemmery.toolchains.symbols import public_symbols
 from gemmery.toolchains.toolchain import KERNELS, CompileRequest, Toolchain, has_c_part
 from gemmery.toolchains.trailer import with_trailer
+from gemmery.toolchains.triton.compiler import TritonFailure, needs_triton, with_binaries
 
 _MOST_TRIES = 3
 _IN_TURN = "GEMMERY_IN_TURN"  # serialises the calls to an existing kernel
@@ -62,6 +64,7 @@ class Compilation:
     ) -> None:
         self._settings, self._roots, self._backend = settings, kernel_roots, backend
         self._progress = progress
+        self._local = LocalCompiler(progress, backend.stop)  # Triton runs here, even with Dask
         self.cache = Cache(cache_folder)
         self.reads_cache = self.writes_cache = True
         try:
@@ -152,7 +155,14 @@ class Compilation:
             )
 
     def compile(self, unit: Unit) -> Outcome:
-        typed = unit
+        typed, triton = unit, None
+        if needs_triton(unit.text):
+            try:
+                with self._local.slot():
+                    triton = with_binaries(unit.text, self._settings.debug, self._backend.stop)
+            except TritonFailure as failure:
+                return Outcome(None, str(failure))
+            typed = replace(unit, text=triton.header)
         if probe := with_probe(unit.text):
             log = self._compile_settled(replace(unit, text=probe)).log
             typed = replace(unit, text=with_types(unit.text, log))
@@ -167,14 +177,14 @@ class Compilation:
         ):
             compiled = self._compile_settled(replace(typed, flags=(*unit.flags, f"-D{_IN_TURN}")))
         flags = self.placed(unit.flags)
-        log = compiled.log
+        log = compiled.log + (triton.log if triton else "")
         for name, path in flags.mounts.items():
             log = log.replace(name, str(path))
         if compiled.dependencies is None:
             return Outcome(None, log)
         # A measurement also depends on the shared libraries, so their hashes are added.
         hashes = (compiled.dependencies.files.get(name) for name in compiled.linked)
-        resources = self.toolchain.read_resources(log)
+        resources = triton.resources if triton else self.toolchain.read_resources(log)
         library = compiled.library and with_trailer(compiled.library, resources, hashes)
         entry = CacheEntry(compiled.dependencies.text, compiled.object_file, library)
         self.share(unit, entry)

@@ -35,6 +35,7 @@ from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.cache import CacheEntry
 from gemmery.toolchains.dependencies import Dependencies
 from gemmery.toolchains.diagnostics import errors_in
+from gemmery.toolchains.triton.compiler import TritonFailure, needs_triton, with_binaries
 
 _LINK_RECORD, _SWEEPS_RECORD = f"link{RECORD}", "packaged.json"
 
@@ -188,7 +189,11 @@ def export_path(steps: Steps, kernel: Kernel) -> Path:
 def export_text(steps: Steps, unit: Unit) -> str:
     flags = steps.compilation.placed(unit.flags)
     view = steps.compilation.view(flags)
-    return exported_source(unit.kernel, unit.text, flags, view, steps.toolchain)
+    try:
+        text = with_binaries(unit.text, False).header if needs_triton(unit.text) else unit.text
+    except TritonFailure as failure:
+        raise BuildError(f"{unit.kernel} failed to compile:\n{failure}") from None
+    return exported_source(unit.kernel, text, flags, view, steps.toolchain)
 
 
 def drop_unselected_exports(steps: Steps) -> None:

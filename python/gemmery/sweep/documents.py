@@ -1,5 +1,6 @@
 """Reads YAML and JSON into values that carry their file and key, for error messages."""
 
+import importlib.util
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -180,3 +181,14 @@ def _construct(node: yaml.Node) -> Any:
             raise ValueError(f"line {node.start_mark.line + 1}: << takes mappings")
         own = inherited | own
     return own
+
+
+def in_package(path: str) -> str:
+    """Resolve `package:NAME/path` to a path within an installed package, without importing it."""
+    if not path.startswith("package:"):
+        return path
+    name, _, rest = path.removeprefix("package:").partition("/")
+    spec = importlib.util.find_spec(name) if name.isidentifier() else None
+    if not spec or not spec.submodule_search_locations:
+        raise InputError(f"no Python package {name!r} is installed")
+    return str(Path(next(iter(spec.submodule_search_locations)), rest))

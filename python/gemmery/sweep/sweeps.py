@@ -1,6 +1,5 @@
 """Finds and reads sweep files."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from gemmery.errors import InputError, NoKernels, unknown
 from gemmery.families import DECLARATIONS, Families
 from gemmery.files import user_path
 from gemmery.locations import DATA
-from gemmery.sweep.documents import Entry, read_document
+from gemmery.sweep.documents import Entry, in_package, read_document
 from gemmery.sweep.existing.block import read_kernel
 from gemmery.sweep.problems import Problem, read_problems
 from gemmery.sweep.restrictions import restricted
@@ -84,7 +83,11 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
     ]
     if "kernel" in fields:
         try:
-            space, only_problem = read_kernel(fields, arch)
+            space, only_problem = read_kernel(
+                fields,
+                arch,
+                lambda signature: _problems_for(arch, fields.get("problems"), signature, []),
+            )
             every_space.insert(0, space)
             if only_problem:
                 fields.setdefault("problems", Entry([str(*only_problem)], str(path), "problems"))
@@ -201,18 +204,7 @@ def _flags(key: str, entry: Entry, arch: Arch) -> tuple[str, ...]:
         if key == "flags":
             values = [word for text in values for word in split_words(text)]
         else:
-            values = [*map(_in_package, values)]
+            values = [*map(in_package, values)]
         return declared_flags(key, values, Path(entry.source).parent)
     except InputError as error:
         raise chosen.error(str(error)) from None
-
-
-def _in_package(path: str) -> str:
-    """Resolve `package:NAME/folder` to a folder of an installed package, without importing it."""
-    if not path.startswith("package:"):
-        return path
-    name, _, rest = path.removeprefix("package:").partition("/")
-    spec = importlib.util.find_spec(name) if name.isidentifier() else None
-    if not spec or not spec.submodule_search_locations:
-        raise InputError(f"no Python package {name!r} is installed")
-    return str(Path(next(iter(spec.submodule_search_locations)), rest))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gemmery.errors import unknown
@@ -12,6 +12,7 @@ from gemmery.sweep.existing.macros import IDENTIFIER
 from gemmery.sweep.expressions import Expression, Vocabulary
 
 SYMBOL = re.compile(r"(\w+::)*[A-Za-z_]\w*", re.ASCII)
+_STRIDE = re.compile(r"(?P<tensor>\w+)\.(?:strides|stride\(\s*(?P<axis>-?\d{1,3})\s*\))", re.ASCII)
 _KEYS_BY_ROLE = {
     "in": ("dtype", "shape", "fill", "symbol"),
     "out": ("dtype", "shape", "reduce"),
@@ -41,7 +42,8 @@ class Argument:
     entry: Entry
     name: str
     # The role is a key of _KEYS_BY_ROLE, "scalar" (a number that a caller may change), "derived"
-    # (an expression of sizes and parameters), or "given" (supplied by a built-in operation).
+    # (an expression of sizes and parameters), "stride", "given" (supplied by a built-in
+    # operation), or "none" (Triton's None).
     role: str
     dtype: str = ""
     shape: tuple[Expression, ...] = ()
@@ -53,6 +55,8 @@ class Argument:
     fill: Entry | None = None
     others: Entry | None = None  # the values that a scalar is also verified with
     limits: tuple[int, int] | None = None  # an integer's range, if that differs from its dtype's
+    tensor: "Argument | None" = None  # the tensor that a stride belongs to
+    axis: int = 0
 
     @property
     def is_operand(self) -> bool:
@@ -66,6 +70,31 @@ class Argument:
     def is_uint64(self) -> bool:
         return self.limits == _INTEGER_LIMITS["uint64"]
 
+    @property
+    def is_computed(self) -> bool:
+        """Whether it is an integer that follows from the sizes or the strides."""
+        return bool(self.expression or self.tensor)
+
+    @property
+    def in_cpp(self) -> str:
+        """The value in the generated code, unless it is computed."""
+        if self.role == "stream":
+            return "call_.stream"
+        if self.role == "workspace" or self.reduce:
+            return f"static_cast<void*>(scratch_ + {self.name}_at_)"
+        if self.is_operand:
+            return f"existing::address_of(arguments_.{self.name}.data)"
+        return f"uint64_t(arguments_.{self.name})" if self.is_uint64 else f"arguments_.{self.name}"
+
+    def is_column_major(self, layout: str) -> bool:
+        return self.role == "given" and layout["ABC".index(self.name)] == "c"
+
+    def stride_in_cpp(self, axis: int, layout: str) -> str:
+        if self.role != "given":
+            return f"existing::stride_of(arguments_.{self.name}, {axis})"
+        is_leading = axis == self.is_column_major(layout)
+        return f"arguments_.ld{self.name.lower()}" if is_leading else "int64_t(1)"
+
     def description(self, operations_dtype: str) -> str:
         """Describe the argument's type for an error message."""
         if self.role == "stream":
@@ -76,12 +105,57 @@ class Argument:
         return f"a number of {self.dtype}" if is_float else "an integer"
 
 
-def read_argument(
+def read_arguments(
+    entries: Sequence[Entry],
+    vocabulary: Vocabulary,
+    parameters: Collection[str],
+    given: Mapping[str, str],
+) -> list[Argument]:
+    """Read the arguments. Strides are read last, since they may come before their tensors."""
+    read = [_stride_in(each) or _argument(each, vocabulary, parameters, given) for each in entries]
+    tensors = {
+        each.name: each
+        for each in read
+        if isinstance(each, Argument) and (each.shape or (each.role == "given" and not each.dtype))
+    }
+    return [
+        argument
+        for entry, each in zip(entries, read, strict=True)
+        for argument in ([each] if isinstance(each, Argument) else _strides(entry, each, tensors))
+    ]
+
+
+def _stride_in(entry: Entry) -> re.Match[str] | None:
+    value = entry.fields().get("value") if isinstance(entry.value, dict) else entry
+    return _STRIDE.fullmatch(value.text()) if value and isinstance(value.value, str) else None
+
+
+def _strides(
+    entry: Entry, stated: re.Match[str], tensors: Mapping[str, Argument]
+) -> Iterator[Argument]:
+    """Read `x.stride(0)`, or `x.strides` for one argument for each axis."""
+    if (tensor := tensors.get(stated["tensor"])) is None:
+        raise entry.error(unknown("tensor", stated["tensor"], tensors))
+    if tensor.role in ("workspace", "constant") or tensor.reduce or tensor.symbol:
+        raise entry.error(f"{tensor.name} never has gaps, so write its stride as an expression")
+    fields = entry.fields(("name", "dtype", "value")) if isinstance(entry.value, dict) else {}
+    word = one_of(fields["dtype"], "dtype", _INTEGER_LIMITS) if "dtype" in fields else "int64"
+    rank = len(tensor.shape) or 2
+    for axis in [int(stated["axis"])] if stated["axis"] else range(rank):
+        if not -rank <= axis < rank:
+            raise entry.error(f"{tensor.name} has no axis {axis}, since its rank is {rank}")
+        name = fields["name"].text() if "name" in fields else f"{tensor.name}.stride({axis})"
+        yield Argument(entry, name, "stride", _NUMBER_DTYPES[word], tensor=tensor, axis=axis % rank)
+
+
+def _argument(
     entry: Entry, vocabulary: Vocabulary, parameters: Collection[str], given: Mapping[str, str]
 ) -> Argument:
-    """Read one argument. A plain string is `stream`, a name in `given`, or an expression."""
+    """Read one argument. A plain string is `stream`, None, a name in `given` or an expression."""
     if isinstance(entry.value, str):
         text = entry.text()
+        if text == "None":
+            return Argument(entry, text, "none")
         if text == "stream" or text in given:
             return Argument(
                 entry, text, "given" if text in given else "stream", given.get(text, "")

@@ -2,21 +2,24 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch
 from gemmery.contracts.parameters import Parameter
-from gemmery.errors import NoKernels
+from gemmery.contracts.signature import Signature
+from gemmery.errors import InputError, NoKernels
 from gemmery.files import user_path
 from gemmery.operations import SHIPPED, shipped_operation
 from gemmery.operations.declared.mistakes import RESERVED_OPERATIONS
-from gemmery.sweep.documents import Entry
-from gemmery.sweep.existing.arguments import SYMBOL, Argument, one_of, read_argument
+from gemmery.sweep.documents import Entry, in_package
+from gemmery.sweep.existing.arguments import SYMBOL, Argument, one_of, read_arguments
 from gemmery.sweep.existing.declaration import DECLARING_KEYS, declare
 from gemmery.sweep.existing.family import ExistingFamily, Wrapper
 from gemmery.sweep.existing.macros import IDENTIFIER, Macro, read_macros, spell
+from gemmery.sweep.existing.triton_entry import bind, start_triton, with_configs
 from gemmery.sweep.expressions import Expression, Vocabulary
+from gemmery.sweep.problems import Problem
 from gemmery.sweep.restrictions import listed, restrict
 from gemmery.sweep.spaces import Space, for_arch, is_by_arch
 
@@ -36,7 +39,9 @@ _ADVICE = (
 )
 
 
-def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[int, ...]]:
+def read_kernel(
+    sweep: Mapping[str, Entry], arch: Arch, problems_of: Callable[[Signature], Sequence[Problem]]
+) -> tuple[Space, tuple[int, ...]]:
     """Return the kernel's space, and the sizes of its only problem if all shapes are constant."""
     block = sweep["kernel"]
     fields = _fields_on(block, arch)
@@ -47,7 +52,9 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     if not IDENTIFIER.fullmatch(name):
         raise fields["name"].error(f"{name!r:.60} is not letters, digits and underscores")
 
-    macros = read_macros(sweep.get("parameters"), arch)
+    triton = start_triton(block, fields, source, arch) if source.suffix == ".py" else None
+    macros = read_macros(sweep.get("parameters"), arch, has_bools=bool(triton))
+    macros, rules = with_configs(triton, macros) if triton else (macros, [])
     keys = [macro.key for macro in macros]
     known = None
     given: Mapping[str, str] = {}
@@ -62,12 +69,17 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     for macro in (macro for macro in macros if macro.name in sizes):
         raise sweep["parameters"].error(f"{macro.name} is a size too; rename the size")
     names = {size: size for size in sizes} | {macro.name: macro.key for macro in macros}
-    vocabulary = Vocabulary(names, [word for macro in macros for word in macro.words])
-    arguments = [read_argument(a, vocabulary, keys, given) for a in listed(fields["arguments"])]
-    for argument in arguments if known else ():
-        if argument.is_operand:
+    words = [word for macro in macros for word in macro.words]
+    vocabulary = Vocabulary(names, words)
+    arguments = read_arguments(listed(fields["arguments"]), vocabulary, keys, given)
+    for argument in arguments:
+        if known and argument.is_operand:
             raise argument.entry.error(f"the operation gives the tensors: {', '.join(given)}")
-    grid, threads = _geometry(block, fields, vocabulary, source, arguments, arch)
+        if argument.role == "none" and not triton:
+            raise argument.entry.error("only a Triton kernel takes None")
+    computed = {name: name for name in triton.description.heuristics} if triton else {}
+    for_grid = Vocabulary(computed | names, words)
+    grid, threads = _geometry(block, fields, for_grid, source, arguments, arch)
 
     stated = [*listed(sweep.get("restrictions")), *listed(fields.get("restrictions"))]
     restrictions = [vocabulary.read(each) for each in stated]
@@ -77,7 +89,9 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     operation, only = (known, ()) if known else declare(block, name, sizes, arguments, on_sizes)
 
     shared = vocabulary.read(fields["shared_bytes"]) if "shared_bytes" in fields else None
-    alignment = fields["alignment"].positive_number(256) if "alignment" in fields else _ALIGNMENT
+    alignment = 1 if triton else _ALIGNMENT
+    if "alignment" in fields:
+        alignment = fields["alignment"].positive_number(256)
     if alignment & (alignment - 1):
         raise fields["alignment"].error(f"{alignment} is no power of two")
     sweep_file = re.sub(r"[^\w. -]", "_", Path(block.source).name, flags=re.ASCII)
@@ -91,11 +105,17 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
     used = {key for each in expressions if each for key in each.names}
     in_entry = re.findall(r"\w+", entry)
     only_for_source = [m for m in macros if m.key not in used and m.name not in in_entry]
+    bound, problems = None, []
+    if triton:
+        bound, only_for_source = bind(triton, sweep, arguments, sizes, macros, used), []
+        extents = (each.extents for each in problems_of(operation.signature))
+        problems = [dict(zip(sizes, each, strict=False)) for each in extents]
     is_c = source.suffix == ".c" and arch.kind == "cpu"
     takes_default_stream = arch.kind != "cpu" and not grid and not _has_stream(arguments)
     wrapping = Wrapper(
         source, entry, sweep_file, not known, sizes, arguments, macros, on_calls, alignment,
-        grid, threads, shared, is_c, takes_default_stream, success, only_for_source,
+        grid, threads, shared, is_c, takes_default_stream, success, only_for_source, bound,
+        problems,
     )  # fmt: skip
     prefix = f"{name}_" if known else ""  # a declared operation has that name already
     family = ExistingFamily(
@@ -106,7 +126,7 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
         template_values=wrapping.template_values,
         dynamic_shared_bytes=wrapping.dynamic_shared_bytes,
         folder=source.parent,
-        include_dirs=(".",),
+        include_dirs=() if triton else (".",),
         flags=_flags(arch, takes_default_stream),
         advice=_ADVICE.format(
             file=block.source, name=name, size=operation.signature.sizes[0], alignment=alignment
@@ -118,7 +138,7 @@ def read_kernel(sweep: Mapping[str, Entry], arch: Arch) -> tuple[Space, tuple[in
         macros=macros,
         only_for_source=only_for_source,
     )
-    space = Space(family, (), {macro.key: macro.values for macro in macros})
+    space = Space(family, (), {macro.key: macro.values for macro in macros}, tuple(rules))
     return functools.reduce(lambda s, each: next(restrict(s, each)), on_points, space), only
 
 
@@ -139,7 +159,10 @@ def _fields_on(block: Entry, arch: Arch) -> dict[str, Entry]:
 
 
 def _source(entry: Entry) -> Path:
-    path = (Path(entry.source).parent / user_path(entry.text())).absolute()
+    try:
+        path = (Path(entry.source).parent / user_path(in_package(entry.text()))).absolute()
+    except InputError as error:
+        raise entry.error(str(error)) from None
     if not entry.text().isprintable() or re.search(r'["\\]', path.name):
         raise entry.error("an #include cannot name this file; rename it")
     if not path.is_file():
@@ -178,6 +201,8 @@ def _geometry(
     for key, extents in (("grid", grid), ("block", threads)):
         if len(extents) > 3:
             raise fields[key].error(f"it has {len(extents)} extents, and the most is 3")
+    if grid and source.suffix == ".py":
+        return grid, []
     if bool(grid) != bool(threads) or ("shared_bytes" in fields and not grid):
         raise block.error(f"the key {'block' if grid else 'grid'!r} is missing")
     has_grid = bool(grid) and source.suffix != ".c"

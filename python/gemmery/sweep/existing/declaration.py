@@ -146,7 +146,7 @@ def declare(
 
 def _check_names(arguments: Sequence[Argument], sizes: Sequence[str]) -> None:
     taken = list(sizes)
-    for each in arguments:
+    for each in (each for each in arguments if each.role not in ("stride", "none")):
         if each.role == "derived" and each.name not in taken[len(sizes) :]:
             continue  # A derived argument may have the name of the size that it passes.
         if each.name in taken or not is_free_name(each.name):

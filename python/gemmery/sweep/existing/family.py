@@ -1,6 +1,7 @@
 """The family whose template wraps a user's unchanged source file."""
 
 import functools
+import json
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +12,14 @@ from gemmery.families import Family, Point
 from gemmery.runtime.dtypes import DTYPES
 from gemmery.sweep.existing.arguments import Argument
 from gemmery.sweep.existing.macros import Macro
+from gemmery.sweep.existing.specializations import Sizes, Specialization, Specializer
+from gemmery.sweep.existing.triton_entry import TritonEntry
 from gemmery.sweep.expressions import Expression
 
 _C_TYPES = {"fp32": "float", "fp64": "double", "int32": "int", "int64": "long"}
 VIEW_MARK = "gemmery view: "  # starts a library's note on an argument that is read as another type
 _COMMENT_OR_STRING = re.compile(r'//(?:\\\n|.)*|/\*[\s\S]*?\*/|"(?:\\.|[^"\\\n])*"|\'\\?.\'')
+_USUAL_SIZE = 1024  # stands in for a size if the sweep has no problems
 _LIKELY_SIZES, _SAMPLES = [odd << shift for odd in (1, 3, 5, 77) for shift in range(13)], 200
 
 
@@ -69,6 +73,8 @@ class Wrapper:
     takes_default_stream: bool  # the entry is a GPU launcher with no stream parameter
     success: str  # which of a host function's results mean that it worked
     only_for_source: Sequence[Macro]
+    triton: TritonEntry | None = None
+    problems: Sequence[Sizes] = ()  # Triton specializes the kernel for these
 
     @property
     def origin(self) -> str:
@@ -78,11 +84,21 @@ class Wrapper:
     def passed(self) -> list[Argument]:
         return [each for each in self.arguments if each.role != "constant"]
 
+    def strided_axes(self, tensor: Argument) -> int:
+        """Return a bit for each axis of a tensor whose stride the entry takes."""
+        return sum({1 << each.axis for each in self.arguments if each.tensor is tensor})
+
+    def given_names(self, layout: str) -> str:
+        """List the built-in operation's arguments that the entry takes, perhaps as strides."""
+        names = [each.name for each in self.arguments if each.role == "given"]
+        names += [a.tensor.stride_in_cpp(a.axis, layout) for a in self.arguments if a.tensor]
+        return " ".join(names)
+
     @property
     def c_parameters(self) -> list[str]:
         """The types that the C++ wrapper passes to a C entry, for the C compiler to convert."""
         declared = zip(self.passed, self.declared_c_types, strict=True)
-        return ["long" if each.expression else c_type for each, c_type in declared]
+        return ["long" if each.is_computed else c_type for each, c_type in declared]
 
     @property
     def declared_c_types(self) -> list[str]:
@@ -132,6 +148,27 @@ class Wrapper:
             "integer": lambda expression: expression.in_cpp(constants),
             "dtypes": DTYPES,
             "view_mark": VIEW_MARK,
+            **(self._triton_values(self.triton, point, constants) if self.triton else {}),
+        }
+
+    def _triton_values(
+        self, triton: TritonEntry, point: Point, constants: Mapping[str, object]
+    ) -> Mapping[str, object]:
+        def grid_of(each: Specialization) -> list[str]:
+            extents = [extent.in_cpp({**each.constants, **constants}) for extent in self.grid]
+            return [*extents, "1", "1"][:3]
+
+        def is_allowed(sizes: Sizes) -> bool:
+            return all(each.value({**point, **sizes}) for each in self.restrictions)
+
+        problems = self.problems or [dict.fromkeys(self.sizes, _USUAL_SIZE)]
+        problems = [*filter(is_allowed, problems)] or problems[:1]
+        specializations = Specializer(triton, point, constants).specializations(problems)
+        order = json.dumps([each.order for each in specializations])
+        return {
+            "specializations": specializations,
+            "grid_of": grid_of,
+            "order": f"{triton.process.description.identity} {order}",
         }
 
     def sizes_taken(self, point: Point) -> int:

@@ -19,7 +19,7 @@ _LONGEST_SPELLING = 140
 _LARGEST = 2**53
 _TAKEN = (
     *TAKEN_NAMES, "wrapping", "macros", "integer", "dtypes", "view_mark", "signature", "self",
-    "range",
+    "range", "specializations", "grid_of", "order",
 )  # fmt: skip
 
 
@@ -39,7 +39,13 @@ class Macro:
         return [value for value in values if isinstance(value, str)]
 
 
-def read_macros(entry: Entry | None, arch: Arch) -> list[Macro]:
+def read_macros(entry: Entry | None, arch: Arch, has_bools: bool = False) -> list[Macro]:
+    """Read the parameters. Without `has_bools`, true and false become 1 and 0."""
+
+    def read_value(item: Entry) -> Value:
+        value = _value(item)
+        return value if has_bools or isinstance(value, str) else int(value)
+
     if entry is None or entry.value == "":
         return []
     macros = []
@@ -47,7 +53,7 @@ def read_macros(entry: Entry | None, arch: Arch) -> list[Macro]:
         if not IDENTIFIER.fullmatch(name):
             raise field.error("a macro's name is letters, digits and underscores")
         if chosen := for_arch(field, arch) if is_by_arch(field) else field:
-            macros.append(Macro(name, read_values_with(chosen, _value, _bound)))
+            macros.append(Macro(name, read_values_with(chosen, read_value, _bound)))
     return macros
 
 
@@ -60,7 +66,7 @@ def _bound(entry: Entry) -> int:
 def _value(entry: Entry) -> Value:
     text = entry.text()
     if text.lower() in ("true", "false"):
-        return int(text.lower() == "true")
+        return text.lower() == "true"
     if re.fullmatch(r"[+-]?\d+", text):
         return _bound(entry)
     if not _WORD.fullmatch(text) or re.fullmatch(r"[\d,]+", text):

@@ -1,0 +1,1 @@
+"""Compiles Triton kernels ahead of time, in a process of their own."""

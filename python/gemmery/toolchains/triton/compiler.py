@@ -1,0 +1,143 @@
+"""Starts the Triton process for a kernel, and puts its binaries into the kernel's header."""
+
+import importlib.util
+import json
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmery.archs import Arch
+from gemmery.errors import InputError, Interrupted
+from gemmery.toolchains.dependencies import file_state
+from gemmery.toolchains.nvcc import read_resources
+from gemmery.toolchains.toolchain import Resources
+from gemmery.toolchains.triton.messages import ANSWER, QUESTION, Binary, Description
+
+# This line of a header says what Triton must compile, so it is part of the cache key.
+_ORDER = re.compile(r"^// The build puts Triton's binaries here: (\w+) (.*)$", re.MULTILINE)
+_ESCAPES = [f"\\{byte:o}" for byte in range(256)]
+
+
+class TritonFailure(Exception):
+    """A request failed. The message is Triton's output."""
+
+
+class TritonProcess:
+    """A process that has imported one kernel. It ends when the build does."""
+
+    def __init__(self, source: Path, entry: str, arch: Arch) -> None:
+        if importlib.util.find_spec("triton") is None:
+            raise InputError(
+                f"{source.name} is a Triton kernel, and Triton is not installed; run "
+                "`pip install 'gemmery[triton]'`. Only the build needs it, and a release does not"
+            )
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        environment = os.environ | {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "TRITON_INTERPRET": "0",
+        }
+        with theirs, tempfile.TemporaryDirectory(prefix="gemmery-") as folder:
+            answer = Path(folder, ANSWER)
+            self._process = subprocess.Popen(
+                [sys.executable, "-Pum", f"{__package__}.server", source, entry, arch.name, answer],
+                env=environment,
+                stdin=theirs,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            assert self._process.stdout
+            with self._process.stdout as output:
+                log = output.read().decode(errors="replace").strip()
+            if not answer.exists():
+                status = self._process.wait()
+                raise InputError(log or f"importing {source} ended Python with status {status}")
+            self.description: Description = pickle.loads(answer.read_bytes())
+
+    def is_current(self) -> bool:
+        files = self.description.files.items()
+        return all(Path(path).is_file() and file_state(path).sha256 == x for path, x in files)
+
+    def ask(self, method: str, *arguments: Any, stop: threading.Event | None = None) -> Any:
+        """Call a method of the server's kernel in a fork. Return its result and its output."""
+        ours, theirs = socket.socketpair()
+        with ours, tempfile.TemporaryDirectory(prefix="gemmery-", ignore_cleanup_errors=True) as at:
+            Path(at, QUESTION).write_bytes(pickle.dumps((method, arguments)))
+            with theirs, suppress(ConnectionError):
+                socket.send_fds(self._requests, [os.fsencode(at)], [theirs.fileno()])
+            ours.settimeout(0.2)
+            parts: list[bytes] = []
+            while parts[-1:] != [b""]:
+                if stop and stop.is_set():
+                    raise Interrupted
+                with suppress(TimeoutError):
+                    parts.append(ours.recv(1 << 16))
+            log = b"".join(parts).decode(errors="replace")
+            if not Path(at, ANSWER).exists():
+                raise TritonFailure(log if "error: " in log else f"error: Triton crashed\n  {log}")
+            return pickle.loads(Path(at, ANSWER).read_bytes()), log
+
+
+_by_source: dict[tuple[Path, str, str], TritonProcess] = {}
+_by_identity: dict[str, TritonProcess] = {}
+
+
+def triton_process(source: Path, entry: str, arch: Arch) -> TritonProcess:
+    """Return the kernel's process, and start one if there is none or its files have changed."""
+    key = source, entry, arch.name
+    if key not in _by_source or not _by_source[key].is_current():
+        _by_source[key] = process = TritonProcess(source, entry, arch)
+        _by_identity[process.description.identity] = process
+    return _by_source[key]
+
+
+@dataclass(frozen=True)
+class WithBinaries:
+    header: str
+    log: str
+    resources: Resources
+
+
+def needs_triton(header: str) -> bool:
+    return _ORDER.search(header) is not None
+
+
+def with_binaries(header: str, debug: bool, stop: threading.Event | None = None) -> WithBinaries:
+    """Compile what a header asks of Triton, or raise TritonFailure."""
+    order = _ORDER.search(header)
+    assert order
+    binaries, log = _by_identity[order[1]].ask("compile", json.loads(order[2]), debug, stop=stop)
+    definitions = "".join(_definition(index, each) for index, each in enumerate(binaries))
+    first, printed = binaries[0], read_resources(log)
+    resources = Resources(
+        first.registers or printed.registers,
+        first.shared_bytes,
+        first.spill_bytes or printed.spill_bytes,
+        printed.compiler_note,
+    )
+    return WithBinaries(header.replace(order[0], definitions), log, resources)
+
+
+def _definition(index: int, binary: Binary | None) -> str:
+    """Define an existing::Binary, whose fields are in common/existing/triton.hpp."""
+    if binary is None:
+        return f"existing::Binary binary_{index}_ = {{}};\n"
+    numbers = (
+        binary.threads, binary.shared_bytes, binary.cluster, binary.scratch_bytes,
+        binary.tensor_memory, binary.is_cooperative, binary.overlaps_previous, binary.is_narrowed,
+    )  # fmt: skip
+    fields = ", ".join(map(json.dumps, (binary.name, *numbers)))
+    image = "".join(map(_ESCAPES.__getitem__, binary.image))
+    return (
+        f'alignas(64) const char image_{index}_[] = "{image}";\n'
+        f"existing::Binary binary_{index}_ = {{image_{index}_, {fields}}};\n"
+    )
