@@ -12,27 +12,34 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
 
 import gemmery
-from graph_timing import captured, microseconds_by_turns
+from graph_timing import Work, captured, microseconds_by_turns
 from triton_matmul import matmul
 
 HERE = Path(__file__).absolute().parent
 SIZE, CALLS, COMPARED = 4096, 10, 3
 
 
-def launch(kernel, a, b, c, **config) -> None:
-    def grid(values):
+def launch(kernel: Any, a: Any, b: Any, c: Any, **config: int) -> None:
+    def grid(values: dict[str, int]) -> tuple[int]:
         return (triton.cdiv(SIZE, values["BM"]) * triton.cdiv(SIZE, values["BN"]),)
 
     kernel[grid](a, b, c, SIZE, SIZE, SIZE, *a.stride(), *b.stride(), *c.stride(), **config)
 
 
-def compare_launches(build: Path, row: dict[str, str], a, b) -> None:
+def repeat(work: Work) -> None:
+    for _ in range(CALLS):
+        work()
+
+
+def compare_launches(build: Path, row: dict[str, str], a: Any, b: Any) -> None:
     config = {key: int(x) for key, x in (word.split("=") for word in row["parameters"].split())}
     library = gemmery.load(next(build.glob(f"*/kernels/{row['kernel']}.so")))
     ours, theirs = torch.empty_like(a), torch.empty_like(a)
@@ -40,7 +47,7 @@ def compare_launches(build: Path, row: dict[str, str], a, b) -> None:
         lambda: library.gemm(a, b, out=ours),
         lambda: launch(matmul.fn, a, b, theirs, **config),
     )
-    graphs = [captured(lambda work=work: [work() for _ in range(CALLS)]) for work in works]
+    graphs = [captured(partial(repeat, work)) for work in works]
     own, reference = (total / CALLS for total in microseconds_by_turns(graphs))
     print(
         f"{row['parameters']}: {own:.1f} us, and {reference:.1f} us from Triton "

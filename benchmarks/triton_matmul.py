@@ -1,5 +1,6 @@
 """A plain Triton matmul with 60 configs, for benchmarks/triton_kernels.py."""
 
+# mypy: ignore-errors
 import itertools
 
 import triton

@@ -35,3 +35,7 @@ def by_descriptors(y, x, m, n, gain, BLOCK: tl.constexpr):
     target = tl.make_tensor_descriptor(y, [m, n], [n, 1], [BLOCK, BLOCK])
     at = [tl.program_id(1) * BLOCK, tl.program_id(0) * BLOCK]
     target.store(at, source.load(at) * gain * FACTOR)
+
+
+# Like Triton's tutorials, this file launches a kernel when it is imported.
+whole_rows[(1,)](None, None, 0, 1.0)

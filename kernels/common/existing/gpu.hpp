@@ -92,6 +92,7 @@ Status call(Entry entry, Values... values) {
   return status;
 }
 
+#if defined(__CUDACC__) || defined(__HIP__)  // a Triton kernel's launcher may be plain C++
 constexpr int kReducers = 256;
 
 // `group_size` threads share each result: a whole block, or one.
@@ -120,5 +121,6 @@ Status reduce(const void* from, T* to, Partials shape, void* stream) {
   return gpu::launch(reduce_partials<Reduction, T>, {blocks, kReducers, stream},
                      static_cast<const T*>(from), to, shape, group_size);
 }
+#endif
 
 }  // namespace gemmery::existing

@@ -26,7 +26,13 @@ from gemmery.toolchains.local_compiler import LocalCompiler
 from gemmery.toolchains.machine_code import shares_memory
 from gemmery.toolchains.scratch import SENT, Compiled
 from gemmery.toolchains.symbols import public_symbols
-from gemmery.toolchains.toolchain import KERNELS, CompileRequest, Toolchain, has_c_part
+from gemmery.toolchains.toolchain import (
+    KERNELS,
+    CompileRequest,
+    Toolchain,
+    has_c_part,
+    is_host_only,
+)
 from gemmery.toolchains.trailer import with_trailer
 from gemmery.toolchains.triton.compiler import TritonFailure, needs_triton, with_binaries
 
@@ -87,6 +93,8 @@ class Compilation:
     def bare_request(self, unit: Unit) -> CompileRequest:
         """Make a request that has the unit's commands but none of its files."""
         toolchain, flags = self.toolchain, self.placed(unit.flags)
+        if toolchain.host_language and is_host_only(unit.text):
+            toolchain = replace(toolchain, language=toolchain.host_language)
         as_c = toolchain.c_arguments(unit.path.name, flags.compile) if has_c_part(unit.text) else ()
         return toolchain.request(
             source=unit.path.name,

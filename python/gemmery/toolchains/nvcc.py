@@ -70,6 +70,7 @@ def nvcc_toolchain(arch: Arch, debug: bool) -> Toolchain:
         f"nvcc {version}, {host_identity}",
         suffix=".cu",
         language=("-x", "cu"),
+        host_language=("-x", "c++", "-DGEMMERY_GPU", "-include", "cuda_runtime.h"),
         flags=flags,
         link_flags=(
             *link,

@@ -16,6 +16,10 @@ C_OBJECT, C_RULE = "c_part.o", "c_part.d"
 ASSEMBLER_RULE = "assembler.d"
 
 
+def is_host_only(source: str) -> bool:
+    return "\n// The rest is only host code.\n" in source
+
+
 def has_c_part(source: str) -> bool:
     """Whether a header must also be compiled as C, and the two objects linked into one."""
     return source.startswith("#ifndef __cplusplus\n")
@@ -72,6 +76,7 @@ class Toolchain:
     forward_to_link: Callable[[Sequence[str]], Sequence[str]] = list  # link flags for `compiler`
     variables: tuple[str, ...] = ()  # environment variables and tools that affect the output
     assembler_listing: tuple[str, ...] = ()  # flags that make the assembler write ASSEMBLER_RULE
+    host_language: tuple[str, ...] = ()  # a quicker `language`, for a source with no device code
 
     def compile_arguments(
         self, source: str, users_flags: Sequence[str], portable: bool = False

@@ -67,7 +67,7 @@ def read_kernel(
         given = known.signature.entry_arguments
     sizes = known.signature.sizes if known else _sizes(fields, macros)
     for macro in (macro for macro in macros if macro.name in sizes):
-        raise sweep["parameters"].error(f"{macro.name} is a size too; rename the size")
+        raise sweep.get("parameters", block).error(f"{macro.name} is a size too; rename the size")
     names = {size: size for size in sizes} | {macro.name: macro.key for macro in macros}
     words = [word for macro in macros for word in macro.words]
     vocabulary = Vocabulary(names, words)

@@ -101,7 +101,9 @@ def bind(
     known = [*(each.name for each in described.parameters), *described.options]
     for macro in macros:
         if macro.name not in known and macro.key not in in_expressions:
-            raise sweep["parameters"].error(unknown("constexpr or option", macro.name, known))
+            raise sweep.get("parameters", sweep["kernel"]).error(
+                unknown("constexpr or option", macro.name, known)
+            )
     tuned = {macro.name for macro in macros}
     heuristics = [name for name in described.heuristics if name not in tuned]
     free = [each for each in described.parameters if each.name not in {*tuned, *heuristics}]

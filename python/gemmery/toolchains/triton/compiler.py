@@ -24,6 +24,9 @@ from gemmery.toolchains.triton.messages import ANSWER, QUESTION, Binary, Descrip
 
 # This line of a header says what Triton must compile, so it is part of the cache key.
 _ORDER = re.compile(r"^// The build puts Triton's binaries here: (\w+) (.*)$", re.MULTILINE)
+_IMAGE = re.compile(rb"\x7fELF\x02\x01.{12}[\xbe\xe0]\0", re.DOTALL)  # a GPU's ELF file
+# With no GPU in sight, a file is imported alike on every machine, and takes none of its memory.
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 
@@ -41,16 +44,12 @@ class TritonProcess:
                 "`pip install 'gemmery[triton]'`. Only the build needs it, and a release does not"
             )
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(sys.path),
-            "TRITON_INTERPRET": "0",
-        }
         with theirs, tempfile.TemporaryDirectory(prefix="gemmery-") as folder:
             answer = Path(folder, ANSWER)
             self._process = subprocess.Popen(
                 [sys.executable, "-Pum", f"{__package__}.server", source, entry, arch.name, answer],
-                env=environment,
-                stdin=theirs,
+                env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -125,6 +124,12 @@ def with_binaries(header: str, debug: bool, stop: threading.Event | None = None)
         printed.compiler_note,
     )
     return WithBinaries(header.replace(order[0], definitions), log, resources)
+
+
+def binaries_in(library: bytes) -> list[bytes]:
+    """Find the binaries that Triton compiled. Each goes on to the library's end."""
+    is_triton = b"Triton has not compiled this kernel" in library
+    return [library[found.start() :] for found in _IMAGE.finditer(library) if is_triton]
 
 
 def _definition(index: int, binary: Binary | None) -> str:

@@ -4,6 +4,7 @@ A request is a folder, which holds its question and receives its answer. It come
 which gets the fork's output and closes when the fork ends, even by a crash.
 """
 
+import ast
 import hashlib
 import importlib
 import inspect
@@ -43,7 +44,7 @@ from gemmery.toolchains.triton.target import TargetGpu
 from gemmery.toolchains.triton.tracing import Traced, TracedTensor, plain
 
 
-def _imported(file: Path) -> ModuleType:
+def _imported(file: Path, entry: str) -> ModuleType:
     """Import a file by its full name if it is in a package, so that relative imports work."""
     root = file.parent
     while (root / "__init__.py").exists():
@@ -55,7 +56,15 @@ def _imported(file: Path) -> ModuleType:
     sys.path.append(str(root))
     module = sys.modules["gemmery_source"] = ModuleType("gemmery_source")
     module.__file__ = str(file)
-    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    statements = ast.parse(file.read_bytes(), file).body
+    futures = [each for each in statements if getattr(each, "module", "") == "__future__"]
+    for statement in statements:
+        try:
+            exec(compile(ast.Module([*futures, statement], []), file, "exec"), vars(module))
+        except Exception:
+            # A script may go on to test or time its kernel, which cannot work without a GPU.
+            if entry not in vars(module) or isinstance(statement, ast.FunctionDef):
+                raise
     return module
 
 
@@ -73,12 +82,12 @@ class _Kernel:
         sys.meta_path.insert(0, gpu)
         triton.runtime.driver.set_active(gpu)
         self._target, self._backend = gpu.target, make_backend(gpu.target)
-        self._module = _imported(file)
+        self._module = _imported(file, entry)
         kernels = [name for name, value in vars(self._module).items() if _layers(value)]
         if entry not in kernels:
             raise InputError(f"in {file.name}, {unknown('@triton.jit function', entry, kernels)}")
         *layers, self._function = _layers(getattr(self._module, entry))
-        self._configs = next((x.configs for x in layers if isinstance(x, Autotuner)), [])
+        self._configs: list[Any] = next((x.configs for x in layers if isinstance(x, Autotuner)), [])
         self._heuristics = {
             k: f for x in layers if isinstance(x, Heuristics) for k, f in x.values.items()
         }
@@ -87,20 +96,21 @@ class _Kernel:
     def _word(self, value: Any) -> int | str:
         """Spell a constant as a sweep would."""
         value = value.value if isinstance(value, tl.constexpr) else value
-        if isinstance(value, int | str):
+        if isinstance(value, int):
             return value
         word = f"tl.{value.codegen_name()}" if isinstance(value, tl.dtype) else None
         word = word or str(getattr(value, "__name__", value))
-        self._objects[word] = value
+        while self._objects.setdefault(word, value) != value:
+            word += "_"
         return word
 
     def _value(self, word: Any) -> Any:
         if not isinstance(word, str):
             return word
-        if word in self._objects or word == "None":
-            return self._objects.get(word)
-        with suppress(ValueError):
-            return float(word)
+        if word in self._objects:
+            return self._objects[word]
+        with suppress(ValueError, SyntaxError):
+            return ast.literal_eval(word)
         return getattr(tl, word[3:]) if word.startswith("tl.") else word
 
     def describe(self) -> Description:

@@ -46,7 +46,7 @@ class Traced:
         self.value, self.cpp, self.conditions = value, cpp, conditions
 
     def __bool__(self) -> bool:
-        return bool(plain(self != 0))
+        return bool(plain(operator.ne(self, 0)))
 
     def __index__(self) -> int:
         return int(plain(self))
