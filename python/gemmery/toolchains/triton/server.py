@@ -63,7 +63,7 @@ def _imported(file: Path, entry: str) -> ModuleType:
             exec(compile(ast.Module([*futures, statement], []), file, "exec"), vars(module))
         except Exception:
             # A script may go on to test or time its kernel, which cannot work without a GPU.
-            if entry not in vars(module) or isinstance(statement, ast.FunctionDef):
+            if entry not in vars(module):
                 raise
     return module
 
@@ -100,7 +100,7 @@ class _Kernel:
             return value
         word = f"tl.{value.codegen_name()}" if isinstance(value, tl.dtype) else None
         word = word or str(getattr(value, "__name__", value))
-        while self._objects.setdefault(word, value) != value:
+        while self._objects.setdefault(word, value) not in (value,):
             word += "_"
         return word
 
