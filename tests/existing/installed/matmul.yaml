@@ -8,4 +8,5 @@ kernel:
   grid: [1, "ceil_div(M, BM)", "ceil_div(N, BN)"]
 parameters: {ACTIVATION: None, HAS_INPUT: false, ALLOW_TF32: true}
 restrictions: [BM == 128, BN == 128]
+spaces: [{family: hopper, tile_m: 128, tile_n: 128}]
 problems: 1024x1024x1024
