@@ -61,6 +61,7 @@ def test_the_pages_quote_the_shipped_examples():
     examples = ROOT / "examples"
     sweep = (examples / "existing/smooth/smooth.yaml").read_text()
     assert blocks("existing-kernels", "yaml") == [sweep]
+    assert blocks("triton", "yaml") == [(examples / "existing/softmax/softmax.yaml").read_text()]
     family = (examples / "families/my_rms_norm/family.py").read_text()
     assert blocks("operations", "python")[0] in family.replace("my_rms_norm", "norm")
 

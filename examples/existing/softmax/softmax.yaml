@@ -1,4 +1,3 @@
-description: A Triton kernel, tuned over its autotuner's configs. It needs `pip install 'gemmery[triton]'`.
 kernel:
   source: softmax.py
   entry: softmax
