@@ -10,6 +10,7 @@ import pytest
 
 import gemmery
 from gemmery.errors import InputError, NoKernels
+from gemmery.toolchains.disassembly import disassemble
 from gemmery.toolchains.trailer import read_intact
 from support import ROOT, Project, output_of
 from workbench import Workbench
@@ -73,6 +74,10 @@ def launches(stand_in_cudart):
     return launches
 
 
+def listing(bench):
+    return disassemble(bench.paths[0], bench.steps.selection.arch, bench.steps.toolchain)
+
+
 def test_the_cpu_and_a_missing_triton_are_told_what_to_do(tmp_path, monkeypatch):
     bench = Workbench(tmp_path)
     write_sweep(tmp_path, SCALE)
@@ -134,6 +139,7 @@ def test_each_call_gets_a_binary_whose_assumptions_it_meets(bench, launches):
     library = read_intact(bench.paths[0])
     assert library.resources.registers > 0
     assert os.fsencode(bench.folder) not in library.content
+    assert "STG.E" in listing(bench)
 
 
 @needs_triton
@@ -173,6 +179,7 @@ def test_it_compiles_and_links_for_amd(tmp_path):
     library = read_intact(bench.paths[0])
     assert b"amdgcn-amd-amdhsa--gfx942" in library.content
     assert library.resources.registers > 0
+    assert "s_endpgm" in listing(bench)
 
 
 @pytest.mark.exhaustive

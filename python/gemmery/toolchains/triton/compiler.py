@@ -132,6 +132,12 @@ def binaries_in(library: bytes) -> list[bytes]:
     return [library[found.start() :] for found in _IMAGE.finditer(library) if is_triton]
 
 
+def triton_program(name: str) -> str:
+    """Find one of the NVIDIA tools that come with Triton."""
+    spec = importlib.util.find_spec("triton")
+    return str(Path(str(spec and spec.origin)).parent / "backends/nvidia/bin" / name)
+
+
 def _definition(index: int, binary: Binary | None) -> str:
     """Define an existing::Binary, whose fields are in common/existing/triton.hpp."""
     if binary is None:
