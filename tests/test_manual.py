@@ -136,7 +136,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
                 assert_shows(re.sub(r"(?<=up to )\d+", "...", shown), run(command))
         elif token.type == "fence":
             (folder / re.search(r" as `(\S+)`", prose)[1]).write_text(token.content)
-    assert statuses == [0, 2, 0, 0, 0]  # Only the sweep of the faulty kernel fails.
+    assert statuses == [0, 2, 0, 0, 0, 0]  # Only the sweep of the faulty kernel fails.
 
 
 def test_the_example_sweep_lists_what_the_page_shows(project):

@@ -27,24 +27,29 @@ __all__ = [
     "PackedWeight",
     "Preshuffled",
     "Summary",
+    "Tuning",
+    "TuningError",
     "UnsupportedError",
     "accelerate",
     "load",
     "load_checkpoint",
     "record",
     "toolpath",
+    "tune",
 ]
 
 if TYPE_CHECKING:
+    from gemmery.commands.tune import Tuning, TuningError, tune
     from gemmery.models import Summary, accelerate, load_checkpoint
     from gemmery.models.recording import record
 else:
 
     def __getattr__(name):
-        """Imports the functions for models when one is first used."""
+        """Imports the functions for models and for tuning when one is first used."""
         if name not in __all__:
             raise AttributeError(f"module 'gemmery' has no attribute {name!r}")
-        module = "gemmery.models.recording" if name == "record" else "gemmery.models"
+        homes = dict.fromkeys(("Tuning", "TuningError", "tune"), "commands.tune")
+        module = "gemmery." + (homes | {"record": "models.recording"}).get(name, "models")
         return getattr(importlib.import_module(module), name)
 
     def __dir__():

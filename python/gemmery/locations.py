@@ -21,6 +21,13 @@ def is_shipped_family(folder: Path) -> bool:
     return is_marked and not any(differing)
 
 
+def is_workspace(folder: Path) -> bool:
+    """Whether `scons sweep=NAME` runs a sweep in this folder."""
+    file = folder / "SConstruct"
+    text = file.read_bytes() if file.is_file() else b""
+    return b".Pipeline(" in text and b"COMMAND_LINE_TARGETS" in text
+
+
 def search_path(workspace: Path, folder: str) -> list[Path]:
     """A workspace's own `kernels` or `configs` come before the shipped ones."""
     candidates = dict.fromkeys([workspace.resolve() / folder, DATA / folder])

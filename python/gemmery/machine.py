@@ -1,5 +1,6 @@
 """How much of this machine the build may use."""
 
+import ctypes
 import os
 import re
 import resource
@@ -54,3 +55,10 @@ def _figure(file: Path, name: str) -> int:
 def compiler_slots() -> int:
     """Allow one compiler for each core and each GB, several times what a shipped kernel needs."""
     return max(min(usable_cores(), _shared_memory() >> 30), 1)
+
+
+def end_with_parent(parent: int, signal_number: int) -> None:
+    """Have this process get a signal when the process that started it ends."""
+    ctypes.CDLL(None).prctl(1, signal_number)  # PR_SET_PDEATHSIG
+    if os.getppid() != parent:  # it ended before the request took effect
+        os.kill(os.getpid(), signal_number)

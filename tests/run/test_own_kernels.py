@@ -124,7 +124,11 @@ def test_run_and_inspect_take_one_kernel(project):
     )
     listing = project.gemmery("inspect", *common, "only=*2x2").stdout
     assert re.match(r"gemm_\w+_2x2\nlibrary_bytes \d+\n", listing)
-    assert "<gemmery_run" in listing
+    assert re.search(r"\n\w+\.hpp:\d+: .*\n +\w+:\t", listing)
+    assert "<gemmery_abi_version" not in listing
+    assert (
+        "<gemmery_abi_version" in project.gemmery("inspect", *common, "only=*2x2", "all=1").stdout
+    )
 
 
 @pytest.mark.parametrize(

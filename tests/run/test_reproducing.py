@@ -22,7 +22,7 @@ def test_each_failed_row_has_its_command(project):
     isa, only = f"isa={arch_named('cpu').isa}", "only=gemm_bf16_rcr_faulty_writes_half_1"
     assert words(wrong) == [
         "gemmery", "run", "sweep=s", "arch=cpu", isa, "flags='-DTEXT=a b; $(touch hacked)'",
-        "seed=7", only, "problems=9x8x8", "options=noisy=1",
+        "seed=7", only, "problems=9x8x8", "options=noisy=1", "debug=1",
     ]  # fmt: skip
     program, *variables = words(unbuilt)
     again = project.scons(*variables, succeeds=False)

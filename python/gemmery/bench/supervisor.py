@@ -20,6 +20,7 @@ import cloudpickle
 
 from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.placement import pinned_environment
+from gemmery.bench.sanitizers import NeedsRestart, summary_of
 from gemmery.bench.verification.session import Running
 from gemmery.bench.verification.trials import Scope
 from gemmery.contracts.cases import Case
@@ -33,6 +34,7 @@ from gemmery.plugins import imports, reads
 from gemmery.results.measurement import Measurement, Status
 
 SETUP_SECONDS = 1800  # the limit for Gemmery's own work, which timeout= does not cover
+_LONGEST_REPORT = 1 << 18  # the bytes of a dead worker's output that are read
 _MOST_LIBRARIES = 2000  # a process never unloads one, and has a limit on its mappings
 
 
@@ -72,11 +74,11 @@ def pickled(message: object, stand_in: Callable[[object], str | None] = lambda p
 
 
 class _Process:
-    def __init__(self, device: DeviceInfo) -> None:
+    def __init__(self, device: DeviceInfo, variables: dict[str, str]) -> None:
         self.connection, theirs = Pipe()
         self.reads: dict[str, str] = {}  # what the current operation's code has read
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end)
-        environment = os.environ | pinned_environment(device, os.environ)
+        environment = os.environ | pinned_environment(device, os.environ) | variables
         paths = (str(PACKAGE.parent), environment.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         program = "from gemmery.bench.worker import main; main()"
@@ -99,8 +101,11 @@ class _Process:
 
     def cause_of_death(self) -> str:
         code = self.process.wait()
-        self.output.seek(max(self.output.seek(0, os.SEEK_END) - 1000, 0))
-        last_line = self.output.read().decode(errors="replace").strip().splitlines()[-1:]
+        self.output.seek(max(self.output.seek(0, os.SEEK_END) - _LONGEST_REPORT, 0))
+        output = self.output.read().decode(errors="replace")
+        if report := summary_of(output):
+            return report
+        last_line = output[-1000:].strip().splitlines()[-1:]
         cause = (
             f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         )
@@ -127,6 +132,8 @@ class Supervisor:
         self._prepared: tuple[str, str, Case, Inputs] | None = None
         self._refusal: Measurement | None = None
         self._loaded: set[Path] = set()
+        self._variables: dict[str, str] = {}  # what a sanitizer needs in a worker's environment
+        self._last_problem: tuple[Operation, Case, Inputs]
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +159,7 @@ class Supervisor:
                 raise SetupFailure(
                     f"could not set up {case} on the {self.device.model}: {failure}"
                 ) from None
-            self._prepared = problem
+            self._prepared, self._last_problem = problem, (operation, case, inputs)
         return self._refusal
 
     def screen(self, candidate: Candidate) -> Measurement:
@@ -205,11 +212,21 @@ class Supervisor:
         if function not in ("screen", "final_round"):  # other calls may free the problem
             self._prepared = None
         if self._worker is None:
-            self._worker = _Process(self.device)
+            self._worker = _Process(self.device, self._variables)
             pinned = replace(self.device, ordinal=0)  # the worker sees only this device
             greeting = pinned, self._verifier, imports.search_path
             self._exchange(self._worker, greeting, SETUP_SECONDS)
-        return self._exchange(self._worker, (function, arguments), timeout)
+        try:
+            return self._exchange(self._worker, (function, arguments), timeout)
+        except NeedsRestart as need:
+            was_prepared = self._prepared
+            self._stop_worker()
+            if need.environment.keys() <= self._variables.keys():
+                raise SetupFailure(str(need)) from None
+            self._variables |= need.environment
+        if was_prepared:
+            self.prepare(*self._last_problem)
+        return self.call(function, *arguments, timeout=timeout)
 
     def _exchange(self, worker: _Process, message: object, timeout: float) -> Any:
         running = None
@@ -228,6 +245,8 @@ class Supervisor:
                 if kind == "reads":
                     worker.reads = reads.with_own_variables(value)
                     continue
+                if kind == "restart":
+                    raise NeedsRestart(value)
                 if kind == "mistake":
                     self._stop_worker()
                     raise OperationError(value)

@@ -1,6 +1,5 @@
 """The process in which kernels run, so that a crash or a hang costs only one measurement."""
 
-import ctypes
 import errno
 import os
 import pkgutil
@@ -14,6 +13,7 @@ from typing import Any
 from gemmery.bench.devices.discovery import open_device
 from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.reads import OPERATION_READS
+from gemmery.bench.sanitizers import NeedsRestart, open_binary
 from gemmery.bench.timer import Timed, interleave, screen
 from gemmery.bench.verification.large_sizes import LargeSizes
 from gemmery.bench.verification.mismatches import WrongResult
@@ -27,12 +27,11 @@ from gemmery.contracts.checker import OperationError
 from gemmery.contracts.device import DeviceInfo
 from gemmery.contracts.limits import Limits
 from gemmery.contracts.operation import Operation
+from gemmery.machine import end_with_parent
 from gemmery.plugins import imports
 from gemmery.results.measurement import Measurement, Status
 from gemmery.runtime import GemmeryError, UnsupportedError
 from gemmery.runtime.abi import Binary
-
-_PR_SET_PDEATHSIG = 1
 
 
 def _as_refusal(error: Exception) -> Measurement:
@@ -68,7 +67,7 @@ class Bench:
 
     def binary(self, library: Path) -> Binary:
         if library not in self._binaries:
-            self._binaries[library] = Binary(str(library))
+            self._binaries[library] = open_binary(library)
         return self._binaries[library]
 
     def _drop_workload(self) -> None:
@@ -163,9 +162,7 @@ class Bench:
 
 def main() -> None:
     descriptor, parent = map(int, sys.argv[1:])
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # the parent died before prctl took effect
-        return
+    end_with_parent(parent, signal.SIGKILL)
     connection = Connection(descriptor)
 
     def announce(running: Running | None) -> None:
@@ -174,6 +171,8 @@ def main() -> None:
     def reply(function: Callable[[], Any]) -> None:
         try:
             connection.send(("result", function()))
+        except NeedsRestart as need:
+            connection.send(("restart", need.environment))
         except GemmeryError as error:
             kind = "mistake" if isinstance(error, OperationError) else "error"
             connection.send((kind, str(error)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from gemmery.bench.method import Inputs
+from gemmery.bench.sanitizers import fenced
 from gemmery.bench.verification.buffers import POISON, Buffer, Workspace, require_memory
 from gemmery.bench.verification.datasets import (
     Dataset,
@@ -76,6 +77,10 @@ class Workload:
         ]
         signature = operation.signature
         self._addresses = [[v.address for v in signature.call(case, s)[0]] for s in self.sets]
+        self._extents = [
+            [(view.address, operand.bytes) for view, operand in zip(views, operands, strict=True)]
+            for views in self.sets
+        ]
         self._next = 0
         self._contents = [self.timed[index % 2] for index in range(count)]
         self._input_checksums: dict[Dataset, list[int]] = {}
@@ -109,7 +114,10 @@ class Workload:
         )
 
     def launcher(self, candidate: PlannedCandidate) -> Launch:
-        return lambda index: candidate.run(self._addresses[index])
+        def launch(index: int) -> None:
+            candidate.run(self._addresses[index])
+
+        return fenced(launch, self._extents) if self.device.kind == "cpu" else launch
 
     def baseline(self) -> Launch:
         with operation_errors(self.operation, self.case):

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..runtime.abi import ABSENT, Binary, View, declared_arguments
 from ..runtime.dtypes import DTYPES
@@ -14,15 +14,28 @@ from .caller import Caller
 from .expressions import evaluate
 from .kernels import Kernel, find_kernels
 
-Roles = dict[str, tuple[int, tuple[int, ...]]]
+
+class Tensors(NamedTuple):
+    """A declared operation's tensors."""
+
+    names: tuple[str, ...]
+    written: tuple[int, ...]  # the positions of those that it writes
+    inputs: tuple[str, ...]  # those that it reads; none if some are optional
+
+
+Roles = dict[str, Tensors]
 
 
 def roles_in(release: Release) -> Roles:
-    """For each declared operation, how many tensors it has and the positions that it writes."""
     kernels = (each for part in release.parts.values() for each in find_kernels(part.binary))
     declared = {kernel.operation: kernel.tensors for kernel in kernels if kernel.tensors}
     return {
-        operation: (len(tensors), tuple(i for i, t in enumerate(tensors) if t["role"] != "in"))
+        operation: Tensors(
+            tuple(t["name"] for t in tensors),
+            tuple(i for i, t in enumerate(tensors) if t["role"] != "in"),
+            tuple(t["name"] for t in tensors if t["role"] != "out")
+            * (not any(t.get("optional") for t in tensors)),
+        )
         for operation, tensors in declared.items()
     }
 
@@ -35,44 +48,88 @@ class DeclaredCalls(Caller):
     def run(
         self,
         operation: str,
-        first: Any,
-        *rest: Any,
+        *arrays: Any,
         kernel: str | None = None,
         options: str | None = None,
-        **scalars: float,
+        **named: Any,
     ) -> Any:
-        """Runs any operation on its tensors, in their order, with its scalars by name.
+        """Runs any operation. Its tensors go in their order or by name, and its scalars by name.
 
         Returns the output, or a tuple of several. In a declared operation, a tensor that is None or
-        is left off the end is allocated if it is an output, and absent if it is an optional input.
+        is left out is allocated if it is an output, and absent if it is an optional input.
         """
-        given = len(rest) + 1
-        count, written = self._roles.get(operation) or (given, (given - 1,))
-        arrays = (first,) + rest + (None,) * (count - given)
-        settings = (operation, kernel, options, tuple(scalars)) + tuple(scalars.values())  # noqa: RUF005
-        outputs = self._call("run", arrays, written, settings)
+        tensors = self._roles.get(operation)
+        written = tensors.written if tensors else (len(arrays) - 1,)
+        if tensors and (named or len(arrays) < len(tensors.names)):
+            arrays = _in_order(operation, tensors, arrays, named)
+        call = "run"
+        settings = (operation, kernel, options, tuple(named)) + tuple(named.values())  # noqa: RUF005
+        if not arrays or arrays[0] is None:
+            # A call's first array decides its framework and device, so the Nones go to the end.
+            given = [at for at, array in enumerate(arrays) if array is not None]
+            if not given:
+                known = "" if tensors else f"; names work only for {list(self._roles)}"
+                raise OperandError(f"operands: {operation} was given no tensor{known}")
+            shift, count = given[0], len(arrays)
+            call, settings = "run_rotated", (shift, *settings)
+            arrays = arrays[shift:] + arrays[:shift]
+            written = tuple([(at - shift) % count for at in written])
+        outputs = self._call(call, arrays, written, settings)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
+def _in_order(
+    operation: str, tensors: Tensors, arrays: tuple[Any, ...], named: dict[str, Any]
+) -> tuple[Any, ...]:
+    """Lists a call's tensors in their declared order, and takes the named ones out of `named`."""
+    unnamed = [name for name in tensors.inputs if name not in named]
+    if len(arrays) == len(unnamed):  # The inputs alone may be given, wherever the outputs stand.
+        given = dict(zip(unnamed, arrays, strict=True))
+    else:
+        given = dict(zip(tensors.names, arrays, strict=False))
+    for name in tensors.names:
+        if name in named:
+            if name in given:
+                raise OperandError(f"operands: {operation} was given {name} twice")
+            given[name] = named.pop(name)
+    return tuple([given.get(name) for name in tensors.names]) + arrays[len(tensors.names) :]
+
+
 @describes("run", first_scalar=4)
-def _run(
+def _run(binary: Binary, arrays: Arrays, *settings: Any) -> Call:
+    return _run_rotated(binary, arrays, 0, *settings)
+
+
+@describes("run_rotated", first_scalar=5)
+def _run_rotated(
     binary: Binary,
     arrays: Arrays,
+    shift: int,
     operation: str,
     kernel: str | None,
     options: str | None,
     names: Sequence[str],
     *values: float,
 ) -> Call:
-    """Describes the call. The library checks the tensors itself, so that C and Python agree."""
-    given = [arrays.optional(f"operand {i}", i) for i in range(len(arrays))]
+    """Describes a call whose first `shift` operands were moved to the end of its arrays.
+
+    The library checks the tensors itself, so that C and Python agree.
+    """
+    places = [(i - shift) % len(arrays) for i in range(len(arrays))]
+    given = [arrays.optional(f"operand {i}", at) for i, at in enumerate(places)]
     declared = _declared_kernel(binary, operation, given)
     if declared is None:
         if names:
             raise OperandError(f"scalar: this library has no {operation} with {', '.join(names)}")
-        views = [arrays.view(f"operand {i}", i) for i in range(len(arrays))]
+        views = [arrays.view(f"operand {i}", at) for i, at in enumerate(places)]
         return Call(operation, views, None, kernel, options)
 
+    scalars = {scalar["name"]: scalar for scalar in declared.scalars}
+    if unknown := [name for name in names if name not in scalars]:
+        raise OperandError(
+            f"scalar: {operation} has no {unknown[0]}; it has {list(scalars)}, and the tensors "
+            + ", ".join(tensor["name"] for tensor in declared.tensors)
+        )
     views = [view or ABSENT for view in given]
     for position, tensor in enumerate(declared.tensors):
         if given[position] or tensor.get("optional"):
@@ -80,11 +137,8 @@ def _run(
         if tensor["role"] != "out":
             raise OperandError(f"operands: {operation} also needs {tensor['name']}")
         shape = _output_shape(tensor, declared, given)
-        views[position] = arrays.output(tensor["name"], position, shape, tensor["dtype"])
+        views[position] = arrays.output(tensor["name"], places[position], shape, tensor["dtype"])
 
-    scalars = {scalar["name"]: scalar for scalar in declared.scalars}
-    if unknown := [name for name in names if name not in scalars]:
-        raise OperandError(f"scalar: {operation} has no {unknown[0]}; it has {list(scalars)}")
     arguments = declared_arguments(
         {name: scalar["dtype"] for name, scalar in scalars.items()},
         {name: scalar["default"] for name, scalar in scalars.items()},

@@ -35,12 +35,15 @@ PAGES = {
         {
             "options": "the kernel's run-time options (default: the sweep's first setting)",
             "dump": "a folder for the inputs, the output and the reference, as .npz",
+            "trial": "run trials instead: all, or one by the name that `all` prints",
+            "repeat": "launch it this many more times, for a profiler; or repeat the trial",
         },
     ),
     "inspect": Page(
-        "show kernels' resource use and disassembly",
+        "show kernels' resource use, and the disassembly of their own code",
         (*_SELECTING, *_BUILDING),
         "gemmery inspect sweep=bf16_rcr arch=cpu max_kernels=1",
+        {"all": "1: the whole library, with Gemmery's wrapper and what the kernel never calls"},
     ),
     "why": Page(
         "say which rule rejects a point, or else what its kernel is named",

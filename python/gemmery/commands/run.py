@@ -1,6 +1,8 @@
 """`gemmery run`: one kernel on one problem, in this process, for a profiler or a debugger."""
 
 import io
+import os
+import sys
 import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,19 +12,25 @@ from typing import Any
 import numpy as np
 
 from gemmery.bench.devices.discovery import open_device
+from gemmery.bench.sanitizers import NeedsRestart, open_binary
 from gemmery.bench.verification.datasets import Dataset
 from gemmery.bench.verification.mismatches import WrongResult
 from gemmery.bench.verification.plans import PlannedCandidate
+from gemmery.bench.verification.session import Record
 from gemmery.bench.workload import Workload
 from gemmery.commands.build import build_kernels, steps_for
+from gemmery.commands.trials import run_trials
 from gemmery.contracts.operands import reference_dtype
 from gemmery.errors import InputError
 from gemmery.files import user_path, write_atomically
+from gemmery.pipeline.settings import number_from, parse_variable
+from gemmery.pipeline.steps import Steps
 from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import Binary, View
 from gemmery.runtime.dtypes import numpy_type
 
 _BACK_TO_BACK = 3
+_RESTARTED = "GEMMERY_RESTARTED"
 _DATASETS = ("integers", "inputs")
 
 
@@ -43,6 +51,10 @@ def _require_replaceable(path: Path) -> None:
 def main(given: Mapping[str, str]) -> int:
     variables = dict(given)
     options, dump = variables.pop("options", None), variables.pop("dump", "")
+    trial, repeat = variables.pop("trial", ""), variables.pop("repeat", "")
+    count = parse_variable("repeat", repeat, number_from(1)) if repeat else 0
+    if trial and dump:
+        raise InputError("dump= saves the inputs of init=, so it takes no trial=")
     for name in _DATASETS if dump else ():
         _require_replaceable(user_path(dump) / f"{name}.npz")
     steps = steps_for(variables)
@@ -52,19 +64,48 @@ def main(given: Mapping[str, str]) -> int:
     [kernel], [task], info = kernels, tasks, steps.device()
     if options is None:
         options = kernel.spellings(dict(task.problem.pins))[0]
-    build_kernels(variables, steps)
+    binary = _load(variables, steps)
     print(f"{kernel.name} {options} on {task.case}, on the {info.model}", flush=True)
 
     with steps.claim_device():
         device = open_device(info, steps.selection.verifier)
-        inputs = steps.settings.inputs
-        workload = Workload(device, task.operation, task.case, inputs)
+        if trial:
+            record = Record(binary, options)
+            return run_trials(device, task.operation, record, task.case, trial, count or 1)
+        workload = Workload(device, task.operation, task.case, steps.settings.inputs)
         try:
-            candidate = workload.plan(Binary(str(steps.libraries.built(kernel).path)), options)
+            candidate = workload.plan(binary, options)
         except UnsupportedError as error:
             print(f"unsupported: {error}")
             return 0
-        return _run(workload, candidate, user_path(dump) if dump else None)
+        status = _run(workload, candidate, user_path(dump) if dump else None)
+        if count:
+            _repeat(workload, candidate, count)
+        return status
+
+
+def _load(variables: Mapping[str, str], steps: Steps) -> Binary:
+    """Build and load the one kernel. If its sanitizer must come first, start this program again."""
+    if not (is_restarted := os.environ.pop(_RESTARTED, "")):
+        build_kernels(variables, steps)
+    try:
+        return open_binary(steps.selection.kernel_file(steps.selection.kernels[0], ".so"))
+    except NeedsRestart as need:
+        if is_restarted:
+            raise
+        command = [sys.executable, *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | need.environment | {_RESTARTED: "1"})
+
+
+def _repeat(workload: Workload, candidate: PlannedCandidate, count: int) -> None:
+    """Launch the kernel back to back and unchecked, so that a profile shows little else."""
+    launch = workload.launcher(candidate)
+
+    def launch_all() -> None:
+        for index in range(count):
+            launch(index % len(workload.sets))
+
+    print(f"{count} more launches took {workload.device.stopwatch(launch_all)():.3g} s")
 
 
 def _run(workload: Workload, candidate: PlannedCandidate, dump: Path | None) -> int:

@@ -95,17 +95,19 @@ class Compilation:
         toolchain, flags = self.toolchain, self.placed(unit.flags)
         if toolchain.host_language and is_host_only(unit.text):
             toolchain = replace(toolchain, language=toolchain.host_language)
-        as_c = toolchain.c_arguments(unit.path.name, flags.compile) if has_c_part(unit.text) else ()
+        # A sanitizer's report names lines only if the library keeps its line information.
+        compiling = ["-g"] * flags.is_sanitized + flags.compile
+        as_c = toolchain.c_arguments(unit.path.name, compiling) if has_c_part(unit.text) else ()
         return toolchain.request(
             source=unit.path.name,
-            compile=toolchain.compile_arguments(unit.path.name, flags.compile, unit.is_dispatch),
+            compile=toolchain.compile_arguments(unit.path.name, compiling, unit.is_dispatch),
             compile_c=as_c,
             searched=(KERNELS, *flags.searched),
             public_symbols=public_symbols(unit.kernel) if unit.kernel else (),
             archives=tuple(flags.archives),
             link=() if unit.is_dispatch else toolchain.link_arguments(flags.link),
             users_link_flags=tuple(flags.link),
-            debug=self._settings.debug,
+            debug=self._settings.debug or flags.is_sanitized,
         )
 
     def key(self, unit: Unit) -> str:

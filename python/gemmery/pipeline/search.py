@@ -1,6 +1,7 @@
 """Runs a search's rounds within its budget. The final rounds and report are those of a sweep."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,8 @@ _WATCH_SECONDS = 0.1
 def search(steps: Steps, state: SearchState, jobs: int) -> None:
     """Run the search. Setting `steps.stop` ends it early, and keeps what was measured."""
     history = History(len(state.tasks))
-    steps.progress.note(f"Searching within {state.budget}. Ctrl-C goes on to the final rounds.")
+    hint = " Ctrl-C goes on to the final rounds." * sys.stderr.isatty()
+    steps.progress.note(f"Searching within {state.budget}.{hint}")
     with ExitStack() as held:
         held.enter_context(steps.progress.without_stages())
         journal = held.enter_context(open_journal(steps.selection.journal))

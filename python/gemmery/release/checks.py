@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gemmery.bench.sanitizers import open_binary
 from gemmery.bench.verification.session import Record, Session
 from gemmery.bench.verification.trials import AT_START, INTEGERS, RANDOM, Scope, Trial
 from gemmery.bench.worker import Bench
@@ -54,7 +55,7 @@ class Fault:
 
 def check_release(bench: Bench, library: Path, tables: Sequence[Table]) -> Fault | None:
     """Test the linked library through its dispatch, in a worker, and return the first fault."""
-    binary = Binary(str(library))
+    binary = open_binary(library)
     # Dispatch cannot tell some problems apart, such as groups whose row counts are on the device.
     winners: dict[object, list[CandidateKey]] = defaultdict(list)
     for table in tables:

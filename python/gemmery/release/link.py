@@ -30,11 +30,9 @@ def link_release(
     _check_shared_libraries(kernels)
     objects = {"dispatch.o": dispatch} | {f"{name}.o": k.content for name, k in kernels.items()}
     users = dict.fromkeys(tuple(kernel.flags.link) for kernel in kernels.values())
-    arguments = (
-        "-shared", *objects, *(flag for flags in users for flag in flags),
-        f"-Wl,--version-script=exports.map,-Bsymbolic,-soname=lib{release.name}.so",
-        *toolchain.release_link_flags, "-o", LIBRARY,
-    )  # fmt: skip
+    linking = toolchain.linking([f for flags in users for f in flags], toolchain.release_link_flags)
+    exports = f"-Wl,--version-script=exports.map,-Bsymbolic,-soname=lib{release.name}.so"
+    arguments = "-shared", *objects, exports, *linking, "-o", LIBRARY
     files = objects | {"exports.map": _EXPORTS.encode()}
     linked = run_linker(toolchain.request(link=arguments, files=files))
     if not linked.library:

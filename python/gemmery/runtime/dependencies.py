@@ -14,6 +14,15 @@ from .elf import SharedLibrary, read_library
 _PACKAGES_WITH_HIP = ("torch", "_rocm_sdk_core")
 
 
+def missing_sanitizer(library: SharedLibrary) -> str | None:
+    """The sanitizer's runtime that a library needs and this process lacks.
+
+    Loading such a library would end the process, since the runtime must be there from the start.
+    """
+    names = (name for name in library.needed if re.match(r"lib(clang_rt\.)?[at]san\b", name))
+    return next((name for name in names if not _opens(name, os.RTLD_NOLOAD)), None)
+
+
 def preload(library: SharedLibrary, folder: Path) -> None:
     """Loads the dependencies that lie in `folder`, or on the library's search path from there.
 

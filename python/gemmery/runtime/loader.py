@@ -17,7 +17,7 @@ from typing import Any
 
 from . import processor
 from .abi import ABI_VERSION, Binary
-from .dependencies import preload
+from .dependencies import missing_sanitizer, preload
 from .elf import SharedLibrary, read_library
 from .errors import DeviceError, GemmeryError, LoadError
 from .fingerprints import is_only_rewritten
@@ -128,6 +128,11 @@ def _open(file: Path, content: bytes, recorded: Requirements | None) -> Binary:
     except ValueError as error:
         raise LoadError(f"load: {file} {error}") from None
     _check_processor(file, content, library)
+    if runtime := missing_sanitizer(library):
+        raise LoadError(
+            f"sanitizer: {file} was built with -fsanitize, so Python must start with "
+            f"{runtime} in LD_PRELOAD"
+        )
     requirements = recorded or Requirements.of(library)
     requirements.check(file)
     preload(library, file.parent)

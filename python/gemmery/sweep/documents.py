@@ -14,6 +14,8 @@ import yaml
 
 from gemmery.errors import InputError, unknown
 
+# `gemmery.tune` saves a dict as JSON with this suffix. Its paths start from the current folder.
+DICT_SUFFIX = ".dict"
 MOST_BYTES = 16 << 20
 MOST_ALIASED_VALUES = 500_000  # an alias is a few bytes, but its expansion is slow and large
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # as Notepad and Excel save text
@@ -105,7 +107,8 @@ def read_document(path: Path) -> Entry:
     if not (text := read_text(path)).strip():
         raise InputError(f"{path}: it is empty")
     try:
-        value = _from_json(text) if path.suffix.lower() == ".json" else _from_yaml(text)
+        is_json = path.suffix.lower() in (".json", DICT_SUFFIX)
+        value = _from_json(text) if is_json else _from_yaml(text)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; the file has no-break spaces, so replace them" if "\xa0" in text else ""
@@ -117,7 +120,7 @@ def read_document(path: Path) -> Entry:
         raise InputError(f"{path}: {error}") from None
     except RecursionError:
         raise InputError(f"{path}: it nests too deeply, or an alias contains itself") from None
-    return Entry(value, str(path))
+    return Entry(value, "the dict" if path.suffix == DICT_SUFFIX else str(path))
 
 
 def _from_json(text: str) -> Any:

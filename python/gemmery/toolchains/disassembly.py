@@ -1,12 +1,20 @@
 """Disassembles a built library with its toolchain's own tools."""
 
+import functools
+import linecache
+import re
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
+from gemmery.toolchains.machine_code import called_sections
 from gemmery.toolchains.toolchain import Toolchain, find_program, program_output
 from gemmery.toolchains.triton.compiler import binaries_in, triton_program
+
+_OBJDUMP = ("objdump", "--disassemble", "--demangle", "--no-show-raw-insn")
+_INSTRUCTION = re.compile(r" +([0-9a-f]+):\t")
 
 
 def disassemble(library: Path, arch: Arch, toolchain: Toolchain) -> str:
@@ -15,13 +23,9 @@ def disassemble(library: Path, arch: Arch, toolchain: Toolchain) -> str:
     if arch.kind == "nvidia":
         beside = str(Path(toolchain.compiler).with_name("cuobjdump"))
         return program_output(_program(beside, "cuobjdump"), "-sass", "-res-usage", str(library))
-
-    def run(name: str, *arguments: str) -> str:
-        beside = program_output(toolchain.compiler, f"-print-prog-name={name}").strip()
-        return program_output(_program(beside, name), *arguments)
-
+    run = functools.partial(_run, toolchain)
     if arch.kind == "cpu":
-        return run("objdump", "--disassemble", "--demangle", "--no-show-raw-insn", str(library))
+        return run(*_OBJDUMP, str(library))
     with tempfile.TemporaryDirectory() as scratch:
         # ROCm 6's llvm-objdump cannot extract the code object by itself.
         bundle, code = f"{scratch}/bundle", f"{scratch}/code"
@@ -37,8 +41,59 @@ def _disassemble_triton(binary: bytes, arch: Arch, toolchain: Toolchain) -> str:
         Path(file.name).write_bytes(binary)
         if arch.kind == "nvidia":
             return program_output(triton_program("nvdisasm"), "-c", file.name)
-        beside = program_output(toolchain.compiler, "-print-prog-name=llvm-objdump").strip()
-        return program_output(_program(beside, "llvm-objdump"), "--disassemble", file.name)
+        return _run(toolchain, "llvm-objdump", "--disassemble", file.name)
+
+
+def functions_called(sass: str, object_file: bytes, kernel: str) -> str:
+    """Reduce cuobjdump's listing to the functions that a kernel launches, without encodings."""
+    called = called_sections(object_file, kernel)
+    names = re.findall(r"Function : (\S+)", sass)
+    idle = [name for name in names if not any(each.endswith(name) for each in called)]
+    # A family's object has a single code section, which names no function.
+    for name in map(re.escape, idle if idle != names else ()):
+        sass = re.sub(
+            rf"(?s)\s*Function : {name}\n.*?\.{{10,}}|\n Function {name}:\n[^\n]*", "", sass
+        )
+    return re.sub(r"\s*/\* 0x\w{16} \*/", "", sass)
+
+
+def code_from(library: Path, toolchain: Toolchain, is_wanted: Callable[[Path], bool]) -> str:
+    """List the instructions that come from the wanted files, each run under its source line.
+
+    The library is a cpu library with line information. Code inlined into those files counts too.
+    """
+    listing = _run(toolchain, *_OBJDUMP, str(library)).splitlines()
+    addresses = [found[1] for found in map(_INSTRUCTION.match, listing) if found]
+    places = _places(library, toolchain, addresses, functools.cache(is_wanted))
+    lines, heading, last = [], "", None
+    for line in listing:
+        if line.endswith(">:"):
+            heading, last = line, None
+        elif _INSTRUCTION.match(line) and (place := next(places)):
+            lines += ["", heading] * (last is None)
+            if place != last:
+                source = linecache.getline(*place).strip()
+                lines.append(f"{Path(place[0]).name}:{place[1]}: {source}")
+            lines.append(re.sub(r" <.*(\+0x\w+)>$", r" <\1>", line))
+            last = place
+    return "\n".join(lines)
+
+
+def _places(
+    library: Path, toolchain: Toolchain, addresses: list[str], is_wanted: Callable[[Path], bool]
+) -> Iterator[tuple[str, int] | None]:
+    """Yield the innermost wanted file and line of each address, if it has one."""
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(*addresses, file=file, flush=True)
+        answer = _run(toolchain, "addr2line", "-a", "-i", "-e", str(library), f"@{file.name}")
+    for chain in re.split(r"(?m)^0x\w+$", answer)[1:]:
+        places = re.findall(r"(?m)^(.+):(\d+)\b", chain)
+        yield next(((name, int(line)) for name, line in places if is_wanted(Path(name))), None)
+
+
+def _run(toolchain: Toolchain, name: str, *arguments: str) -> str:
+    beside = program_output(toolchain.compiler, f"-print-prog-name={name}").strip()
+    return program_output(_program(beside, name), *arguments)
 
 
 def _program(*candidates: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gemmery.toolchains.dependencies import OUTSIDE
 from gemmery.toolchains.flags import FILE_OPTIONS, SEARCH_OPTIONS, is_library_file, options_in
+from gemmery.toolchains.toolchain import has_sanitizer
 
 _FOR_THE_LINK = re.compile(r"-(static-lib.*|shared-lib.*|rdynamic|s|fuse-ld=.*)")
 _FOR_BOTH = re.compile(
@@ -30,6 +31,10 @@ class FlagsByStep:
     searched: dict[str, str] = field(default_factory=dict)  # include folders, each with its option
     forced: list[str] = field(default_factory=list)  # the files of -include
     shared_libraries: list[Path] = field(default_factory=list)
+
+    @property
+    def is_sanitized(self) -> bool:
+        return has_sanitizer(self.link)
 
     def mount(self, path: Path) -> str:
         # Two levels, so that the `..` of one mount is not that of another.

@@ -35,6 +35,14 @@ def assembler_listing(identity: str) -> tuple[str, ...]:
     return ("-Xassembler", f"--MD={ASSEMBLER_RULE}") if identity.startswith("gcc ") else ()
 
 
+def _sanitizer_flags(compiler: str, identity: str) -> tuple[str, ...]:
+    """Return the flags that link a sanitizer's shared runtime, which gcc does unasked."""
+    if "clang version" not in identity:
+        return ()
+    folder = program_output(compiler, "-print-runtime-dir").strip()
+    return "-shared-libsan", f"-Wl,-rpath,{folder}"
+
+
 def host_toolchain(arch: Arch, debug: bool) -> Toolchain:
     compiler, identity = find_host_compiler()
     if "Target: " in identity and ("Target: x86_64" in identity) != arch.isa.startswith("x86-64"):
@@ -57,4 +65,5 @@ def host_toolchain(arch: Arch, debug: bool) -> Toolchain:
         release_link_flags=("-Wl,-rpath,$ORIGIN", *link),
         portable_flags=portable,
         assembler_listing=assembler_listing(identity),
+        sanitizer_flags=_sanitizer_flags(compiler, identity),
     )

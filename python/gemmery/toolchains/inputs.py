@@ -99,10 +99,14 @@ def thin_members(name: str, path: Path) -> list[str]:
     return [posixpath.join(posixpath.dirname(name), each) for each in table.split("/\n")[:-1]]
 
 
+def libraries_of(library: Path) -> list[str]:
+    """List the libraries that the dynamic loader would load with this one."""
+    return re.findall(r"(?m)(?:=> |^\s*)(/.*) \(0x", _output("ldd", str(library)))
+
+
 def loaded_libraries(library: Path) -> list[str]:
     """List the non-system libraries that the dynamic loader would load with this one."""
-    paths = re.findall(r"(?m)(?:=> |^\s*)(/.*) \(0x", _output("ldd", str(library)))
-    return [path for path in paths if not is_system_library(path)]
+    return [path for path in libraries_of(library) if not is_system_library(path)]
 
 
 def _output(*command: str) -> str:

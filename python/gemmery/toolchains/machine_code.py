@@ -48,6 +48,12 @@ class _Object:
         return reached
 
 
+def called_sections(object_file: bytes, kernel: str) -> list[str]:
+    """The names of the sections that a call to the kernel can reach."""
+    code = _Object(object_file, kernel)
+    return [code.sections[index].name for index in code.called]
+
+
 def shares_memory(object_file: bytes, kernel: str) -> bool:
     """Whether concurrent calls would share a static variable or a cudaMemcpyToSymbol target."""
     code = _Object(object_file, kernel)

@@ -25,6 +25,10 @@ def has_c_part(source: str) -> bool:
     return source.startswith("#ifndef __cplusplus\n")
 
 
+def has_sanitizer(flags: Sequence[str]) -> bool:
+    return any(flag.startswith("-fsanitize=") for flag in flags)
+
+
 @dataclass(frozen=True)
 class Resources:
     """The GPU resources that a kernel uses, as far as the compiler reports them."""
@@ -77,6 +81,7 @@ class Toolchain:
     variables: tuple[str, ...] = ()  # environment variables and tools that affect the output
     assembler_listing: tuple[str, ...] = ()  # flags that make the assembler write ASSEMBLER_RULE
     host_language: tuple[str, ...] = ()  # a quicker `language`, for a source with no device code
+    sanitizer_flags: tuple[str, ...] = ()  # what a link with -fsanitize needs besides
 
     def compile_arguments(
         self, source: str, users_flags: Sequence[str], portable: bool = False
@@ -91,7 +96,13 @@ class Toolchain:
         return *flags, *listing, "-c", "-x", "c", source, "-o", C_OBJECT
 
     def link_arguments(self, users_flags: Sequence[str]) -> tuple[str, ...]:
-        return "-shared", OBJECT, *users_flags, *self.link_flags, "-o", LIBRARY
+        return "-shared", OBJECT, *self.linking(users_flags, self.link_flags), "-o", LIBRARY
+
+    def linking(self, users_flags: Sequence[str], own_flags: Sequence[str]) -> tuple[str, ...]:
+        """Join a link's flags. A sanitizer needs its runtime, and the symbols for its reports."""
+        if not has_sanitizer(users_flags):
+            return *users_flags, *own_flags
+        return *users_flags, *self.sanitizer_flags, *(f for f in own_flags if f != "-Wl,-s")
 
     def request(self, **fields: Any) -> CompileRequest:
         return CompileRequest(self.compiler, self.linker, **fields)

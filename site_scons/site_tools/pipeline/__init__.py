@@ -5,7 +5,6 @@ is one part of a larger build, and changes nothing outside its own nodes.
 """
 
 import atexit
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -23,7 +22,7 @@ from gemmery.errors import InputError, unknown
 from gemmery.locations import search_path
 from gemmery.machine import usable_cores
 from gemmery.pipeline.selection import select
-from gemmery.pipeline.settings import Settings, describe_variables, read_settings
+from gemmery.pipeline.settings import Settings, describe_variables, read_settings, spell
 from gemmery.pipeline.steps import Steps
 from gemmery.progress import Progress
 from gemmery.sweep.sweeps import sweeps_in
@@ -59,7 +58,7 @@ def pipeline(
 ) -> list[Any]:
     """Declare a sweep's graph, and return the files that the targets stand for."""
     names = [targets] if isinstance(targets, str) else list(targets)
-    variables = {name: _spell(name, value) for name, value in arguments.items()}
+    variables = {name: spell(name, _with_paths(name, value)) for name, value in arguments.items()}
     try:
         for target in names:
             if target not in TARGETS:
@@ -78,14 +77,13 @@ def pipeline(
         raise SystemExit(2) from None
 
 
-def _spell(name: str, value: object) -> str:
-    """Format a variable's value as the command line takes it."""
+def _with_paths(name: str, value: object) -> object:
+    """Replace the SCons nodes in a variable's value with their paths."""
     if isinstance(value, list | tuple):
-        words = [_spell(name, each) for each in value]
-        return shlex.join(words) if name == "flags" else ",".join(words)
+        return [_with_paths(name, each) for each in value]
     if isinstance(value, SCons.Node.FS.Base):
-        return str((value if name in ("build", "cache") else value.srcnode()).abspath)
-    return "" if value is None else str(value)
+        return (value if name in ("build", "cache") else value.srcnode()).abspath
+    return value
 
 
 def _help(workspace: Path) -> str:
