@@ -92,6 +92,7 @@ def test_a_thread_that_outlives_its_launch_is_caught(built):
     assert result.status == "wrong"
 
 
+@pytest.mark.slow
 def test_the_winner_that_fails_a_trial_gives_way_and_its_row_shows_the_fault_again(built):
     faults = ["none", "ignores_beta_when_tall"]
     built.write_sweep({"family": "subtle", "built_in": faults}, name="t", problems="1024x16x16")

@@ -30,6 +30,7 @@ def write(project, **files):
         (project.folder / "configs" / name.replace("_", ".")).write_text(text)
 
 
+@pytest.mark.slow
 def test_the_example_is_rebuilt_exactly_and_its_release_takes_new_sizes(tmp_path):
     project = Project(tmp_path)
     shutil.copytree(ROOT / "examples/existing/smooth", tmp_path / "my $ files")

@@ -156,6 +156,7 @@ def test_a_failed_check_leaves_the_last_release_whole(project):
     assert project.rows()[0]["detail"].startswith("in a release, gemm_bf16_rcr_faulty_wrong_when")
 
 
+@pytest.mark.slow
 def test_without_the_device_a_release_needs_the_stored_verdicts(project):
     project.write_sweep(faulty())
     project.environment["TRUE_VERDICTS"] = "1"

@@ -26,6 +26,7 @@ def test_a_missing_or_bad_file_is_reported_before_any_work(project):
     assert not list(project.folder.glob("fresh/*/kernels/*"))
 
 
+@pytest.mark.slow
 def test_compare_from_the_command_line(project):
     project.scons("bench")
     results, markdown, report = (

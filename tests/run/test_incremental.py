@@ -88,7 +88,7 @@ def test_a_template_and_the_generator(built):
     built.edit("kernels/faulty/kernel.hpp.j2", "usleep(300)", "usleep(200)")
     assert built.scons("bench").did == {"compiled": 1, "measured": 2, "finals": 2}
     built.copy_gemmery()
-    built.edit("python/gemmery/codegen/headers.py", '"""One header', '"""A header')
+    built.edit("python/gemmery/codegen/headers.py", "def ", "# A comment.\ndef ")
     assert built.scons("bench").did == {}
     built.edit("python/gemmery/codegen/headers.py", '"family":', '"kernel_family":')
     assert built.scons("bench").did == {"compiled": 3, "measured": 6, "finals": 2}

@@ -18,6 +18,7 @@ def files_under(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_packaging_exporting_and_cleaning(project):
     project.write_sweep(faulty(copy=[1, 2]))
     project.scons("package", "export", "release_name=first", "release_version=1.0")

@@ -15,7 +15,7 @@ import pytest
 
 import gemmery
 from gemmery.files import folder_lock
-from support import ROOT, faulty, finish, integers, product, shared_file
+from support import ROOT, faulty, finish, integers, product
 from workbench import value_of
 
 
@@ -53,16 +53,14 @@ def test_an_outside_edit_is_measured_before_it_ships_and_packaging_compiles_no_k
 
 
 def test_kernels_whose_templates_differ_only_by_a_macro(project):
-    family = shutil.copytree(
-        shared_file("cases/families/fixed_width"), project.folder / "kernels/fixed_width"
-    )
-    shutil.copy(family / "sweep.yaml", project.folder / "configs/s.yaml")
+    shutil.copytree(ROOT / "tests/by_macro", project.folder / "kernels/by_macro")
+    space = {"family": "by_macro", "length": [24, 40]}
+    project.write_sweep(space, dtype="fp32", layout="r", problems=[{"n": 24}, {"n": 40}])
     project.scons("package")
     release = gemmery.load(project.path("s/release"))
-    for width in (1024, 4096):
-        ones, output = np.ones((1, width), np.float32), np.zeros((1, width), np.float32)
-        release.run("fixed_width", ones, ones, output)
-        assert (output == 2).all()
+    for length in (24, 40):
+        x = np.arange(length, dtype=np.float32)
+        assert release.run("reverse", x).tolist() == x[::-1].tolist()
 
 
 @pytest.mark.exhaustive
