@@ -48,7 +48,7 @@ def test_the_example_is_rebuilt_exactly_and_its_release_takes_new_sizes(tmp_path
     assert (run.did["compiled"], run.did["failed"]) == (1, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_kernel_that_is_right_at_some_sizes_is_told_how_to_say_so(tmp_path):
     project = Project(tmp_path)
     arguments = [

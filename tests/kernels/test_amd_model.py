@@ -52,7 +52,7 @@ def test_the_models_layout_is_that_of_amds_calculator(modelled_rocm, name):
     assert (seen["A"], seen["B"], seen["D"]) == (side * depth, side * depth, side * side)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_pipeline_scheduler_epilogue_layout_and_dtype(modelled):
     """Each pipeline meets both epilogues, and both ways of loading each operand."""
     traits = itertools.product(("cshuffle", "default"), PIPELINES)
@@ -113,7 +113,7 @@ def test_the_layouts_for_32_banks_have_conflicts_only_with_64(tmp_path):
     assert conflicts == {"8-byte read", "16-byte read", "transposed read"}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_layouts_of_gfx950_have_no_conflicts_in_its_64_banks(tmp_path):
     assert output_of(bank_check(tmp_path, "-D__gfx950__"), "64") == ""
 

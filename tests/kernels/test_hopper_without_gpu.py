@@ -94,7 +94,7 @@ def test_bench_says_why_it_cannot_run(built):
     assert "cannot measure sm_90a kernels" in built.scons("bench", succeeds=False).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bytes_do_not_depend_on_the_folder_or_on_comments(built, tmp_path):
     other = hopper_project(tmp_path / "é $HOME (x)")
     other.edit("kernels/hopper/mainloop.cuh", "#pragma once", "// A remark.\n\n#pragma once")

@@ -71,7 +71,7 @@ def test_they_stay_fused_in_a_compiled_or_exported_copy(torch, library, kind, pa
     assert [f'"{activation}"' in str(each.graph) for each in graphs] == [True, True]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_three_steps_with_a_pretrained_model(torch, project, launches):
     from transformers import AutoModel, AutoTokenizer
 

@@ -182,7 +182,7 @@ def test_an_operations_own_mistake_is_not_the_kernels(built, change, words):
 
 @pytest.mark.needs("torch")
 @pytest.mark.parametrize("arch", EITHER_ARCH)
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_rms_norm_example_races_pytorch(tmp_path, arch):
     project = Project(tmp_path, arch)
     project.gemmery("new", "norm", "--like", "rms_norm")

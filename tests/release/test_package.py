@@ -118,7 +118,7 @@ def test_the_wheel_needs_no_gemmery(cpu_release, tmp_path):
     assert output_of(sys.executable, "-c", program, cwd=tmp_path) == "12.0 1.2\n"
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_what_failed_or_varies_is_not_shipped(project):
     project.write_sweep(
         faulty("slow", noisy=[False, True]),

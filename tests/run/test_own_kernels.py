@@ -66,7 +66,7 @@ def test_the_examples_compile_for_cuda(project):
     assert "warning" not in run.output
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_op_is_one_functor_and_its_reference(project):
     ops = project.folder / "kernels/ops"
     (ops / "mine.hpp").write_text(

@@ -59,7 +59,7 @@ def test_a_killed_compiler_is_named_and_tried_again(project):
     assert project.scons("bench").did == {"compiled": 1, "measured": 1, "finals": 1}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_crash_is_tried_again_and_a_wrong_result_stays_a_failure(project):
     project.write_sweep(
         faulty("crashes_if_told", "writes_half"), problems="8x8x8,9x8x8,10x8x8,11x8x8"

@@ -139,7 +139,7 @@ def test_a_script_that_is_its_own_reference_is_told_to_guard_the_call(built):
     assert "__main__" in str(failed(sweep(reference="script.py:reference")))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_caller_leaves_nothing_running(built, tmp_path, number):
     compiler, pids = tmp_path / "g++", tmp_path / "pids"

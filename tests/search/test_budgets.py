@@ -18,7 +18,7 @@ def tried(project):
     return {row["kernel"] for row in project.rows()}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_search_of_millions_resumes_and_packages(project):
     project.write_sweep(MILLIONS, problems="32x32x32,16x48x32")
     assert "tried no kernel yet" in project.scons("budget=2", "kernels", succeeds=False).output

@@ -31,7 +31,7 @@ def test_alarms_on_a_noisy_machine(slowdown, least, most):
     assert least <= alarms <= most
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_only_the_code_can_alarm(project):
     project.write_sweep(faulty())
     project.scons("bench", "build=base")
