@@ -97,7 +97,8 @@ def test_bench_says_why_it_cannot_run(built):
 @pytest.mark.exhaustive
 def test_bytes_do_not_depend_on_the_folder_or_on_comments(built, tmp_path):
     other = hopper_project(tmp_path / "é $HOME (x)")
-    other.edit("kernels/hopper/mainloop.cuh", "#pragma once", "// A remark.\n\n#pragma once")
+    loader = "kernels/common/nvidia/sm90_gemm/loader.cuh"
+    other.edit(loader, "#pragma once", "// A remark.\n\n#pragma once")
     other.scons("kernels", "only=*swap")
     [library] = other.libraries()
     assert library.read_bytes() == (built.path("kernels") / library.name).read_bytes()

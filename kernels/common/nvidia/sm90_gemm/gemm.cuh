@@ -1,8 +1,8 @@
 // The host side of the persistent sm_90a GEMM: it checks a call, plans the schedule and the
 // workspace, and launches the kernel.
 //
-// This folder has everything but the main loop, which a family names in its Config: `Loader` fills
-// the ring of stages, and `Multiplier` empties it. kernel.cuh shows how both are called.
+// A family names the main loop in its Config: `Loader` fills the ring of stages, and `Multiplier`
+// empties it. loader.cuh and multiplier.cuh have the plain ones, and kernel.cuh calls them.
 #pragma once
 
 #include <time.h>

@@ -4,9 +4,7 @@
 
 #include "common/nvidia/sm90_gemm/layout.cuh"
 
-namespace gemmery::hopper {
-
-using namespace gemmery::sm90_gemm;
+namespace gemmery::sm90_gemm {
 
 // A whole warp copies one step's scales. The stage's barrier counts each lane once its copies have
 // landed.
@@ -44,4 +42,4 @@ __device__ __forceinline__ void read_block_scales(uint32_t from, int row,
   }
 }
 
-}  // namespace gemmery::hopper
+}  // namespace gemmery::sm90_gemm
