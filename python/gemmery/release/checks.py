@@ -96,7 +96,7 @@ def _on_edge_cases(bench: Bench, binary: Binary, table: Table, scope: Scope) -> 
     trials, dispatched = scope.trials(table.operation), Record(binary)
     Session(bench.device, table.operation, [dispatched], bench.announce).run(trials)
     yield from _faults_of([dispatched])
-    if dispatched.declined and table.operation.needs_general_kernel(table.dtype):
+    if dispatched.declined and table.takes_any_shape:
         yield f"it declines {dispatched.declined[0]}", None
 
     plainest = [

@@ -16,6 +16,7 @@ from gemmery.locations import is_shipped_family
 from gemmery.results.files import Row
 from gemmery.results.measurement import FAILURES, Status
 from gemmery.sweep.documents import Entry
+from gemmery.sweep.existing.family import ExistingFamily
 from gemmery.sweep.expansion import Kernel
 from gemmery.sweep.problems import read_problems
 from gemmery.sweep.routes import Kind
@@ -51,6 +52,7 @@ class Table:
     timings: Timings
     # The sizes that each user's kernel may get: those it was timed on, until trials widen them.
     limits: dict[str, Limits] = field(default_factory=dict)
+    takes_any_shape: bool = False
 
     def winner(self, case: Case) -> CandidateKey:
         return fastest(self.timings[case])
@@ -192,7 +194,11 @@ def _table(
     operation, kind = any_kernel.operation, any_kernel.kind
     measured = {candidate for own in timings.values() for candidate in own}
     general = {name for name, _ in measured if libraries[name].kernel.is_general}
-    needs_general = operation.needs_general_kernel(any_kernel.dtype)
+    # A `kernel:` block cannot promise to take any shape, so a release of those alone has limits.
+    families = [built.kernel.family for built in libraries.values() if built.kernel.kind == kind]
+    needs_general = operation.needs_general_kernel(any_kernel.dtype) and not all(
+        isinstance(family, ExistingFamily) for family in families
+    )
     if not general and (not measured or needs_general):
         reasons = [
             f"{n} is out.\n{why}" for n, why in excluded.items() if libraries[n].kernel.kind == kind
@@ -227,4 +233,4 @@ def _table(
         for name in sorted(names)
         if not is_shipped_family(libraries[name].kernel.family.folder)
     }
-    return Table(operation, *kind[1:], sorted(candidates), kept, limits)
+    return Table(operation, *kind[1:], sorted(candidates), kept, limits, needs_general)

@@ -1,5 +1,6 @@
 """Starts the Triton process for a kernel, and puts its binaries into the kernel's header."""
 
+import atexit
 import importlib.util
 import json
 import os
@@ -10,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,6 @@ from typing import Any
 from gemmery.archs import Arch
 from gemmery.errors import InputError, Interrupted
 from gemmery.toolchains.dependencies import file_state
-from gemmery.toolchains.nvcc import read_resources
 from gemmery.toolchains.toolchain import Resources
 from gemmery.toolchains.triton.messages import ANSWER, QUESTION, Binary, Description
 
@@ -27,6 +28,7 @@ _ORDER = re.compile(r"^// The build puts Triton's binaries here: (\w+) (.*)$", r
 _IMAGE = re.compile(rb"\x7fELF\x02\x01.{12}[\xbe\xe0]\0", re.DOTALL)  # a GPU's ELF file
 # With no GPU in sight, a file is imported alike on every machine, and takes none of its memory.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+_IDLE_SECONDS = 20  # a server may hold PyTorch, and so a gigabyte of memory
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
 
@@ -35,7 +37,7 @@ class TritonFailure(Exception):
 
 
 class TritonProcess:
-    """A process that has imported one kernel. It ends when the build does."""
+    """A server that has imported one kernel. It ends when idle, and a request starts it again."""
 
     def __init__(self, source: Path, entry: str, arch: Arch) -> None:
         if importlib.util.find_spec("triton") is None:
@@ -43,11 +45,20 @@ class TritonProcess:
                 f"{source.name} is a Triton kernel, and Triton is not installed; run "
                 "`pip install 'gemmery[triton]'`. Only the build needs it, and a release does not"
             )
+        self._source, self._arguments = source, (source, entry, arch.name)
+        self._lock = threading.RLock()
+        self._requests: socket.socket | None = None  # closing it ends the server
+        self._open_requests, self._timer = 0, threading.Timer(0, self.close)
+        self.description = self._start()
+        self._close_when_idle()
+        atexit.register(self.close)
+
+    def _start(self) -> Description:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, tempfile.TemporaryDirectory(prefix="gemmery-") as folder:
             answer = Path(folder, ANSWER)
             self._process = subprocess.Popen(
-                [sys.executable, "-Pum", f"{__package__}.server", source, entry, arch.name, answer],
+                [sys.executable, "-Pum", f"{__package__}.server", *self._arguments, answer],
                 env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=theirs.fileno(),
                 stdout=subprocess.PIPE,
@@ -58,9 +69,45 @@ class TritonProcess:
             with self._process.stdout as output:
                 log = output.read().decode(errors="replace").strip()
             if not answer.exists():
-                status = self._process.wait()
-                raise InputError(log or f"importing {source} ended Python with status {status}")
-            self.description: Description = pickle.loads(answer.read_bytes())
+                self.close()
+                ending = f"ended Python with status {self._process.returncode}"
+                raise InputError(log or f"importing {self._source} {ending}")
+            description: Description = pickle.loads(answer.read_bytes())
+        return description
+
+    def close(self) -> None:
+        """End the server and its forks, and wait for it."""
+        with self._lock:
+            if self._requests:
+                self._requests.close()
+                self._requests = None
+                self._process.wait()
+
+    def _close_when_idle(self) -> None:
+        def close_if_idle() -> None:
+            with self._lock:
+                if not self._open_requests:
+                    self.close()
+
+        self._timer.cancel()
+        self._timer = threading.Timer(_IDLE_SECONDS, close_if_idle)
+        self._timer.daemon = True
+        self._timer.start()
+
+    @contextmanager
+    def _running(self) -> Iterator[socket.socket]:
+        with self._lock:
+            if not self._requests and self._start().identity != self.description.identity:
+                self.close()
+                raise TritonFailure(f"error: {self._source} changed during the build")
+            assert self._requests
+            self._open_requests += 1
+        try:
+            yield self._requests
+        finally:
+            with self._lock:
+                self._open_requests -= 1
+                self._close_when_idle()
 
     def is_current(self) -> bool:
         files = self.description.files.items()
@@ -68,22 +115,30 @@ class TritonProcess:
 
     def ask(self, method: str, *arguments: Any, stop: threading.Event | None = None) -> Any:
         """Call a method of the server's kernel in a fork. Return its result and its output."""
-        ours, theirs = socket.socketpair()
-        with ours, tempfile.TemporaryDirectory(prefix="gemmery-", ignore_cleanup_errors=True) as at:
-            Path(at, QUESTION).write_bytes(pickle.dumps((method, arguments)))
-            with theirs, suppress(ConnectionError):
-                socket.send_fds(self._requests, [os.fsencode(at)], [theirs.fileno()])
-            ours.settimeout(0.2)
-            parts: list[bytes] = []
-            while parts[-1:] != [b""]:
-                if stop and stop.is_set():
-                    raise Interrupted
-                with suppress(TimeoutError):
-                    parts.append(ours.recv(1 << 16))
-            log = b"".join(parts).decode(errors="replace")
-            if not Path(at, ANSWER).exists():
+        with (
+            self._running() as requests,
+            tempfile.TemporaryDirectory(prefix="gemmery-", ignore_cleanup_errors=True) as folder,
+        ):
+            Path(folder, QUESTION).write_bytes(pickle.dumps((method, arguments)))
+            log = _output_of_request(requests, folder, stop)
+            if not Path(folder, ANSWER).exists():
                 raise TritonFailure(log if "error: " in log else f"error: Triton crashed\n  {log}")
-            return pickle.loads(Path(at, ANSWER).read_bytes()), log
+            return pickle.loads(Path(folder, ANSWER).read_bytes()), log
+
+
+def _output_of_request(requests: socket.socket, folder: str, stop: threading.Event | None) -> str:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs, suppress(ConnectionError):
+            socket.send_fds(requests, [os.fsencode(folder)], [theirs.fileno()])
+        ours.settimeout(0.2)
+        parts: list[bytes] = []
+        while parts[-1:] != [b""]:
+            if stop and stop.is_set():
+                raise Interrupted
+            with suppress(TimeoutError):
+                parts.append(ours.recv(1 << 16))
+    return b"".join(parts).decode(errors="replace")
 
 
 _by_source: dict[tuple[Path, str, str], TritonProcess] = {}
@@ -116,12 +171,9 @@ def with_binaries(header: str, debug: bool, stop: threading.Event | None = None)
     assert order
     binaries, log = _by_identity[order[1]].ask("compile", json.loads(order[2]), debug, stop=stop)
     definitions = "".join(_definition(index, each) for index, each in enumerate(binaries))
-    first, printed = binaries[0], read_resources(log)
+    first = next(filter(None, binaries))
     resources = Resources(
-        first.registers or printed.registers,
-        first.shared_bytes,
-        first.spill_bytes or printed.spill_bytes,
-        printed.compiler_note,
+        first.registers, first.shared_bytes, first.spill_bytes, first.compiler_note
     )
     return WithBinaries(header.replace(order[0], definitions), log, resources)
 

@@ -62,5 +62,6 @@ class Binary:
     is_cooperative: bool
     overlaps_previous: bool
     is_narrowed: bool  # it has 32-bit integers, since it did not compile with 64
-    registers: int  # these two are known only for AMD; ptxas prints them
+    registers: int
     spill_bytes: int
+    compiler_note: str | None

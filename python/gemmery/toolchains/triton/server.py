@@ -8,6 +8,7 @@ import ast
 import hashlib
 import importlib
 import inspect
+import io
 import os
 import pickle
 import re
@@ -15,7 +16,8 @@ import signal
 import socket
 import sys
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,6 +33,7 @@ from gemmery.errors import InputError, unknown
 from gemmery.files import digest
 from gemmery.plugins.reads import Origin, origin_of
 from gemmery.runtime.dtypes import DTYPES
+from gemmery.toolchains.nvcc import read_resources
 from gemmery.toolchains.triton.messages import (
     ANSWER,
     QUESTION,
@@ -42,6 +45,8 @@ from gemmery.toolchains.triton.messages import (
 )
 from gemmery.toolchains.triton.target import TargetGpu
 from gemmery.toolchains.triton.tracing import Traced, TracedTensor, plain
+
+_FEW_REGISTERS, _MOST_WARPS = 64, 16  # for a binary that assumes no alignment
 
 
 def _imported(file: Path, entry: str) -> ModuleType:
@@ -87,6 +92,7 @@ class _Kernel:
         if entry not in kernels:
             raise InputError(f"in {file.name}, {unknown('@triton.jit function', entry, kernels)}")
         *layers, self._function = _layers(getattr(self._module, entry))
+        self._is_gluon = getattr(self._function, "is_gluon", bool)()
         self._configs: list[Any] = next((x.configs for x in layers if isinstance(x, Autotuner)), [])
         self._heuristics = {
             k: f for x in layers if isinstance(x, Heuristics) for k, f in x.values.items()
@@ -171,41 +177,61 @@ class _Kernel:
     def compile(self, variants: list[dict[str, Any]], debug: bool) -> list[Binary | None]:
         """Compile each variant. One that no tuned problem needs is left out if it fails."""
         os.environ["TRITON_DISABLE_LINE_INFO"] = str(int(not debug))  # it holds the source's path
+        triton.knobs.nvidia.dump_ptxas_log = True
         binaries: list[Binary | None] = []
         for variant in variants:
-            # Only the first variant's resources are reported.
-            triton.knobs.nvidia.dump_ptxas_log = not binaries
-            try:
-                binaries.append(self._compile(variant, variant["types"]))
-            except Exception as error:
-                if variant["is_tuned"]:
-                    raise
-                binaries.append(None)
-                if variant["narrow_types"] != variant["types"]:
-                    with suppress(Exception):
-                        binaries[-1] = self._compile(variant, variant["narrow_types"])
-                if not binaries[-1]:
+            for attempt in self._attempts(variant, next(filter(None, binaries), None)):
+                try:
+                    binaries.append(self._compile(variant, *attempt))
+                    break
+                except Exception as error:
+                    if variant["is_tuned"]:
+                        raise
                     cause = self.explain(error).partition("\n")[0].replace("error: ", "warning: ")
-                    print(f"{cause} (so calls unlike the tuned problems may be declined)")
+            else:
+                binaries.append(None)
+                print(f"{cause} (so calls unlike the tuned problems may be declined)")
         return binaries
 
-    def _compile(self, variant: dict[str, Any], types: dict[str, str]) -> Binary:
-        names = self._function.arg_names
-        values = {name: self._value(word) for name, word in variant["constants"].items()}
-        source = getattr(self._function, "is_gluon", bool)() and importlib.import_module(
-            "triton.experimental.gluon._runtime"
-        )
-        compiled = triton.compile(
-            (source.GluonASTSource if source else ASTSource)(
-                self._function,
-                {name: types.get(name, "constexpr") for name in names},
-                {name: value for name, value in values.items() if name in names},
-                {(names.index(n),): self._backend.parse_attr("D") for n in variant["divisible"]},
-            ),
-            self._target,
-            vars(self._backend.parse_options({"debug": self._function.debug} | values)),
-        )
-        known = compiled.metadata._asdict()
+    def _attempts(
+        self, variant: dict[str, Any], first: Binary | None
+    ) -> Iterator[tuple[dict[str, str], dict[str, int]]]:
+        """Yield the types and the options to try for a variant, with the best first.
+
+        With no aligned pointer, each element needs its own address and load. A config that already
+        fills its registers would then spill, and take seconds to compile. More warps avoid both.
+        """
+        is_general = not (variant["is_tuned"] or variant["divisible"])
+        sets_warps = self._is_gluon or "num_warps" in self._function.arg_names
+        if is_general and first and self._target.backend == "cuda" and not sets_warps:
+            warps = first.threads // self._target.warp_size
+            factor = triton.next_power_of_2(triton.cdiv(first.registers, _FEW_REGISTERS))
+            if (more := min(warps * factor, _MOST_WARPS)) > warps:
+                yield variant["types"], {"num_warps": more}
+        yield variant["types"], {}
+        if variant["narrow_types"] != variant["types"]:
+            yield variant["narrow_types"], {}
+
+    def _compile(
+        self, variant: dict[str, Any], types: dict[str, str], options: dict[str, int]
+    ) -> Binary:
+        names, source = self._function.arg_names, ASTSource
+        values = {name: self._value(word) for name, word in variant["constants"].items()} | options
+        if self._is_gluon:
+            source = importlib.import_module("triton.experimental.gluon._runtime").GluonASTSource
+        aligned = {(names.index(n),): self._backend.parse_attr("D") for n in variant["divisible"]}
+        with redirect_stdout(io.StringIO()) as log:
+            compiled = triton.compile(
+                source(
+                    self._function,
+                    {name: types.get(name, "constexpr") for name in names},
+                    {name: value for name, value in values.items() if name in names},
+                    aligned,
+                ),
+                self._target,
+                vars(self._backend.parse_options({"debug": self._function.debug} | values)),
+            )
+        known, printed = compiled.metadata._asdict(), read_resources(log.getvalue())
         used = dict(
             re.findall(r"; (TotalNumVgprs|ScratchSize): (\d+)", compiled.asm.get("amdgcn", ""))
         )
@@ -220,8 +246,9 @@ class _Kernel:
             is_cooperative=known["launch_cooperative_grid"],
             overlaps_previous=known.get("launch_pdl", False),
             is_narrowed=types != variant["types"],
-            registers=int(used.get("TotalNumVgprs", 0)),
-            spill_bytes=int(used.get("ScratchSize", 0)),
+            registers=int(used.get("TotalNumVgprs", printed.registers or 0)),
+            spill_bytes=int(used.get("ScratchSize", printed.spill_bytes or 0)),
+            compiler_note=printed.compiler_note,
         )
 
     def explain(self, error: BaseException) -> str:
