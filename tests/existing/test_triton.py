@@ -12,6 +12,7 @@ import gemmery
 from gemmery.errors import InputError, NoKernels
 from gemmery.toolchains.disassembly import disassemble
 from gemmery.toolchains.trailer import read_intact
+from gemmery.toolchains.triton import compiler
 from support import ROOT, Project, output_of
 from workbench import Workbench
 
@@ -168,6 +169,19 @@ def test_an_edit_to_an_imported_module_rebuilds_and_an_error_is_that_kernels(tmp
     ]
     bench.write("factors.py", "FACTOR = 2")
     assert bench.build().startswith(f"{tmp_path}/rows.py:29: error: NameError")
+
+
+@needs_triton
+@pytest.mark.xdist_group("triton")
+def test_an_idle_server_ends_and_a_request_starts_it_again(bench, monkeypatch):
+    write_sweep(bench.folder, SCALE)
+    bench.prepare()
+    server = compiler.triton_process(bench.folder / "rows.py", "scale", bench.steps.selection.arch)
+    monkeypatch.setattr(compiler, "_IDLE_SECONDS", 0)
+    for _ in range(2):
+        assert server.ask("trace", [], []) == ([], "")
+        server._timer.join()
+        assert server._process.returncode is not None
 
 
 @pytest.mark.needs("triton", "clang++-22")

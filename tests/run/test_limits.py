@@ -72,7 +72,7 @@ def leaky(release, rows, cols, **more):
 @pytest.mark.slow
 def test_a_fault_far_above_the_tuned_sizes_stops_the_release(project):
     run = project.scons("sweep=any.yaml", "package", succeeds=False)
-    assert "wrong on fp32 r 4x16384" in run.stderr
+    assert "wrong on fp32 rows=4 cols=16384" in run.stderr
     assert not project.path("any/release/manifest.json").exists()
 
 

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import gemmery
-from gemmery.toolchains.disassembly import functions_called
+from gemmery.toolchains.disassembly import without_idle_sass
+from gemmery.toolchains.machine_code import called_sections
 from support import ROOT, output_of
 
 SOURCE = """#include <vector>
@@ -216,9 +217,7 @@ def test_inspect_shows_only_the_kernels_own_lines(run):
     assert "twice.cpp:8: for (int i = 0;" in listing
 
 
-@pytest.mark.slow
-@pytest.mark.needs("nvcc")
-def test_inspect_leaves_out_the_gpu_functions_that_are_never_launched(built):
+def write_two_gpu_functions():
     Path("two.cu").write_text(
         "__global__ void twice(float* y, const float* x, int n) { y[n - 1] = BUG + x[0]; }\n"
         "__global__ void idle(float* y) { *y = 0; }\n"
@@ -226,11 +225,27 @@ def test_inspect_leaves_out_the_gpu_functions_that_are_never_launched(built):
     Path("two.json").write_text(
         json.dumps(sweep(source="two.cu", grid=[1], block=[1]) | {"problems": "8"})
     )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.needs("clang++-22")
+def test_inspect_leaves_out_the_amd_functions_that_are_never_launched(built):
+    write_two_gpu_functions()
+    listing = command("gemmery inspect arch=gfx942 sweep=two.json")
+    assert re.findall(r"(?m)^\w{16} <(\w+)", listing) == ["twice"]
+    assert "s_endpgm" in listing
+    assert "<idle(" in command("gemmery inspect arch=gfx942 sweep=two.json all=1")
+
+
+@pytest.mark.slow
+@pytest.mark.needs("nvcc")
+def test_inspect_leaves_out_the_gpu_functions_that_are_never_launched(built):
+    write_two_gpu_functions()
     output_of(sys.executable, "-m", "SCons", "-f", ROOT / "SConstruct", *GPU_WORDS)
     [path] = Path("build/sm_80/kernels").glob("*.o")
     used, idle = (
         f"\n\t\tFunction : {name}\n  EXIT ;  /* 0x000000000000794d */\n\t\t.........."
         for name in ("_Z5twicePfPKfi", "_Z4idlePf")
     )
-    kept = functions_called(idle + used, path.read_bytes(), path.stem)
+    kept = without_idle_sass(idle + used, called_sections(path.read_bytes(), path.stem))
     assert kept.split() == ["Function", ":", "_Z5twicePfPKfi", "EXIT", ";", ".........."]

@@ -5,12 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from gemmery.commands.build import build_kernels, steps_for
-from gemmery.pipeline.libraries import OBJECT
 from gemmery.pipeline.settings import parse_variable, switch
 from gemmery.pipeline.steps import Steps
 from gemmery.sweep.existing.family import ExistingFamily
 from gemmery.sweep.expansion import Kernel
-from gemmery.toolchains.disassembly import code_from, disassemble, functions_called
+from gemmery.toolchains.disassembly import code_from, disassemble
 
 _COMPILERS_HEADERS = ("/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/")
 
@@ -38,10 +37,7 @@ def _listing(steps: Steps, kernel: Kernel, is_whole: bool) -> str:
     if arch.kind == "cpu" and not is_whole:
         own = code_from(library, steps.toolchain, partial(_is_own, steps, kernel))
         return own or "No code is left of the kernel's own source; all=1 shows the whole library."
-    listing = disassemble(library, arch, steps.toolchain)
-    if arch.kind == "nvidia" and not is_whole:
-        return functions_called(listing, library.with_suffix(OBJECT).read_bytes(), kernel.name)
-    return listing
+    return disassemble(library, arch, steps.toolchain, "" if is_whole else kernel.name)
 
 
 def _is_own(steps: Steps, kernel: Kernel, file: Path) -> bool:

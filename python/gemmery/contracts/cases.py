@@ -42,4 +42,8 @@ class Case:
 
     def __str__(self) -> str:
         scalars = (f"{name}={value:g}" for name, value in self.scalars)
-        return " ".join((self.dtype, self.layout, self.sizes, *scalars))
+        if self.layout != "r":
+            return " ".join((self.dtype, self.layout, self.sizes, *scalars))
+        # This is the layout of every operation that offers no choice, so it says nothing.
+        sizes = (f"{name}={extent}" for name, extent in self.by_name.items())
+        return " ".join((self.dtype, *sizes, *self.fusion, *scalars))

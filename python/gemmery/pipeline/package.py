@@ -148,7 +148,8 @@ def _release(
     write_atomically(selection.folder / _SWEEPS_RECORD, json.dumps(_sweep_files(steps)))
     write_atomically(selection.folder / _LINK_RECORD, linked.dependencies.text)
     steps.libraries.write_record(dispatch_unit, dispatch_unit.path.with_suffix(RECORD), dispatch)
-    steps.progress.note(f"Packaged {len(kernels)} kernels as {release.name} {release.version}.")
+    count = "1 kernel" if len(kernels) == 1 else f"{len(kernels)} kernels"
+    steps.progress.note(f"Packaged {count} as {release.name} {release.version}.")
 
 
 def _dispatch_unit(steps: Steps, text: str = "") -> Unit:

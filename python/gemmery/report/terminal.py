@@ -75,7 +75,7 @@ def print_winners(best: Sequence[Row], run: Mapping[str, Any]) -> None:
     console.soft_wrap = True
     speedups = speedups_of(best)
     means = [f"{each.mean:.3f}x {each.baseline}" for each in speedups]
-    verdict = f"{' and '.join(means)}, geometric mean" if means else "no baseline's time"
+    verdict = f"{' and '.join(means)}, geometric mean" if means else "no baseline was timed"
     console.print(f"On {devices_of(best)} ({run['device']['driver']}): {verdict}.")
     for each in speedups:
         if remarks := each.remarks():

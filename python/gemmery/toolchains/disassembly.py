@@ -10,6 +10,7 @@ from pathlib import Path
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
 from gemmery.toolchains.machine_code import called_sections
+from gemmery.toolchains.symbols import symbols_in
 from gemmery.toolchains.toolchain import Toolchain, find_program, program_output
 from gemmery.toolchains.triton.compiler import binaries_in, triton_program
 
@@ -17,12 +18,15 @@ _OBJDUMP = ("objdump", "--disassemble", "--demangle", "--no-show-raw-insn")
 _INSTRUCTION = re.compile(r" +([0-9a-f]+):\t")
 
 
-def disassemble(library: Path, arch: Arch, toolchain: Toolchain) -> str:
+def disassemble(library: Path, arch: Arch, toolchain: Toolchain, only_of: str = "") -> str:
+    """List a library's code. `only_of` names its kernel, to drop GPU code that never launches."""
     if binaries := binaries_in(library.read_bytes()):
         return "\n".join(_disassemble_triton(each, arch, toolchain) for each in binaries)
+    called = called_sections(library.with_suffix(".o").read_bytes(), only_of) if only_of else []
     if arch.kind == "nvidia":
         beside = str(Path(toolchain.compiler).with_name("cuobjdump"))
-        return program_output(_program(beside, "cuobjdump"), "-sass", "-res-usage", str(library))
+        sass = program_output(_program(beside, "cuobjdump"), "-sass", "-res-usage", str(library))
+        return without_idle_sass(sass, called) if only_of else sass
     run = functools.partial(_run, toolchain)
     if arch.kind == "cpu":
         return run(*_OBJDUMP, str(library))
@@ -33,7 +37,8 @@ def disassemble(library: Path, arch: Arch, toolchain: Toolchain) -> str:
         target = f"--targets=hipv4-amdgcn-amd-amdhsa--{arch.name}"
         files = f"--input={bundle}", f"--output={code}"
         run("clang-offload-bundler", "--unbundle", "--type=o", target, *files)
-        return run("llvm-objdump", "--disassemble", "--demangle", code)
+        listing = run("llvm-objdump", "--disassemble", "--demangle", code)
+        return _without_idle_gcn(listing, Path(code).read_bytes(), called) if only_of else listing
 
 
 def _disassemble_triton(binary: bytes, arch: Arch, toolchain: Toolchain) -> str:
@@ -44,13 +49,23 @@ def _disassemble_triton(binary: bytes, arch: Arch, toolchain: Toolchain) -> str:
         return _run(toolchain, "llvm-objdump", "--disassemble", file.name)
 
 
-def functions_called(sass: str, object_file: bytes, kernel: str) -> str:
-    """Reduce cuobjdump's listing to the functions that a kernel launches, without encodings."""
-    called = called_sections(object_file, kernel)
-    names = re.findall(r"Function : (\S+)", sass)
+def _idle(names: list[str], called: list[str]) -> list[str]:
+    """Pick the GPU functions that none of the host's `called` sections launches."""
     idle = [name for name in names if not any(each.endswith(name) for each in called)]
     # A family's object has a single code section, which names no function.
-    for name in map(re.escape, idle if idle != names else ()):
+    return idle if idle != names else []
+
+
+def _without_idle_gcn(listing: str, code: bytes, called: list[str]) -> str:
+    addresses = {symbol.name: symbol.value for symbol in symbols_in(code)}
+    # Each kernel has a descriptor, whose name ends in .kd.
+    for name in _idle([x.removesuffix(".kd") for x in addresses if x.endswith(".kd")], called):
+        listing = re.sub(rf"(?m)^{addresses[name]:016x} <.*\n(?:\t.*\n)*\n?", "", listing)
+    return re.sub(r"(?m)\s*// \w{12}:( \w{8})+", "", listing)
+
+
+def without_idle_sass(sass: str, called: list[str]) -> str:
+    for name in map(re.escape, _idle(re.findall(r"Function : (\S+)", sass), called)):
         sass = re.sub(
             rf"(?s)\s*Function : {name}\n.*?\.{{10,}}|\n Function {name}:\n[^\n]*", "", sass
         )

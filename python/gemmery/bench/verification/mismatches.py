@@ -101,6 +101,8 @@ def describe_mismatches(found: Array, expected: Array, wrong: Array, tile: tuple
     ]
     firsts = (tuple(map(int, np.unravel_index(i, found.shape))) for i in flat[:_SHOWN_ELEMENTS])
     shown = "; ".join(f"{at}: {float(found[at]):g}, not {float(expected[at]):g}" for at in firsts)
+    if len(wrong) == 1:
+        return f"the first is at {shown}. The last is element {np.flatnonzero(wrong)[-1]}"
     for axis, side in enumerate(tile):
         wrong = np.logical_or.reduceat(wrong, range(0, wrong.shape[axis], side), axis=axis)
     tiles = np.argwhere(wrong)
