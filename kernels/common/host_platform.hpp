@@ -4,6 +4,10 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <time.h>
+#if GEMMERY_CPU_LEVEL >= 6
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "common/kernel.hpp"
 
@@ -25,8 +29,8 @@ __attribute__((constructor)) static void end_threads_before_forks() {
 }
 #endif
 
-// GEMMERY_CPU_LEVEL is the x86-64 level that the kernels were built for. A release compiles this
-// check for the baseline, so that it runs on any processor.
+// GEMMERY_CPU_LEVEL is the x86-64 level that the kernels were built for, where 5 adds AVX512-BF16
+// and 6 adds AMX. A release compiles this check for the baseline, so that it runs on any processor.
 inline Status check_platform() {
 #if GEMMERY_CPU_LEVEL >= 3
   bool able = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -34,9 +38,17 @@ inline Status check_platform() {
   if (GEMMERY_CPU_LEVEL >= 4)
     able = able && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512vl");
+  if (GEMMERY_CPU_LEVEL >= 5) able = able && __builtin_cpu_supports("avx512bf16");
+#if GEMMERY_CPU_LEVEL >= 6
+  // Linux lets a process use AMX once it has asked, and refuses where the processor has none.
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  static const bool permitted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  able = able && permitted;
+#endif
+  constexpr const char* kNames[] = {"v3", "v4", "v4-bf16", "v4-amx"};
   if (!able)
-    return fail(GEMMERY_DEVICE_ERROR, "isa: this library needs an x86-64-v%d processor",
-                GEMMERY_CPU_LEVEL);
+    return fail(GEMMERY_DEVICE_ERROR, "isa: this library needs an x86-64-%s processor",
+                kNames[GEMMERY_CPU_LEVEL - 3]);
 #endif
   return GEMMERY_OK;
 }

@@ -1,14 +1,19 @@
 // Threads take the blocks of one problem after another, with no wait between problems.
 #pragma once
 
+#include "common/cpu/product/blocks.hpp"
+#include "common/cpu/product/unpacked.hpp"
 #include "common/cpu/threads.hpp"
 #include "common/options.hpp"
-#include "cpu/blocks.hpp"
+#include "cpu/source.hpp"
 
 namespace gemmery::cpu_gemm {
 
 template <class Config>
 class CpuGemm {
+  using Product = std::conditional_t<Config::kPacked, Blocks<Config, Source<Config>>,
+                                     UnpackedBlocks<Config, Source<Config>>>;
+
  public:
   // The cost is that of one thread, so that a release's choice, and with it the results' bits, do
   // not depend on the threads. One thread has the largest blocks, and the workspace holds those
@@ -17,7 +22,7 @@ class CpuGemm {
     CpuGemm gemm;
     GEMMERY_TRY(gemm.prepare(call, kAnyWorkspace));
     if (!gemm.threads_) return GEMMERY_OK;
-    const Blocks<Config> alone(gemm.job_.whole, gemm.job_.scalars, 1);
+    const Product alone({gemm.job_.whole, gemm.job_.scalars}, 1);
     WorkspaceLayout least;
     least.add(alone.bytes());
     plan.workspace_bytes = larger(gemm.workspace_.bytes(), least.bytes());
@@ -36,8 +41,8 @@ class CpuGemm {
     const Job<Config>& job = gemm.job_;
 #pragma omp parallel num_threads(gemm.threads_)
     for (int index = 0; index < job.members; ++index) {
-      const Blocks<Config> blocks(job.listed ? job.known(index) : job.member(index), job.scalars,
-                                  gemm.threads_each_);
+      const Product blocks({job.listed ? job.known(index) : job.member(index), job.scalars},
+                           gemm.threads_each_);
 #pragma omp for schedule(dynamic) nowait
       for (int64_t block = 0; block < blocks.count(); ++block)
         blocks.compute_block(block, workspace + omp_get_thread_num() * gemm.thread_bytes_);
@@ -56,13 +61,14 @@ class CpuGemm {
     const int copies = kInGroups ? 1 : job_.members;
     for (int i = 0; i < job_.known_count(); ++i) {
       const Problem<Config> p = job_.known(i);
-      work_ += double(round_up(p.m, Config::kMicroM)) * p.n * p.k * copies * Config::kBs;
+      work_ +=
+          double(round_up(p.m, smaller(Config::kMicroM, 8))) * p.n * p.k * copies * Config::kBs;
     }
     threads_ = smaller<double>(omp_get_max_threads(), 1 + work_ / kWorkForAThread);
     threads_each_ = ceil_div(threads_, copies);
-    const Blocks<Config> first(job_.whole, job_.scalars, threads_each_);
+    const Product first({job_.whole, job_.scalars}, threads_each_);
     if (!kInGroups) threads_ = smaller<int64_t>(threads_, first.count() * copies);
-    thread_bytes_ = kInGroups ? Blocks<Config>::kMostBytes : first.bytes();
+    thread_bytes_ = kInGroups ? Product::kMostBytes : first.bytes();
     add_thread_parts(workspace_, room, threads_, thread_bytes_);
     return GEMMERY_OK;
   }

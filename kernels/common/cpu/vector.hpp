@@ -37,7 +37,22 @@ inline Vector load(const uint16_t* from, int64_t count) {
 // The 16-bit values are in the low half of each word.
 inline Floats widen(Bf16, Words bits) { return Floats(bits << 16); }
 
-inline Floats widen(Fp16, Words bits) { return widen_fp16<Floats>(bits); }
+#if defined(__F16C__) && defined(__AVX2__)
+// Single instructions are written as assembly, since <immintrin.h> would slow every compile.
+inline Floats widen_halves(Halves bits) {
+  Floats values;
+  asm("vcvtph2ps %1, %0" : "=v"(values) : "v"(bits));
+  return values;
+}
+#endif
+
+inline Floats widen(Fp16, Words bits) {
+#if defined(__F16C__) && defined(__AVX512F__)
+  return widen_halves(__builtin_convertvector(bits, Halves));
+#else
+  return widen_fp16<Floats>(bits);
+#endif
+}
 
 // Narrowing rounds to nearest, ties to even.
 inline Words narrow(Bf16, Floats value) {
@@ -47,10 +62,28 @@ inline Words narrow(Bf16, Floats value) {
 
 inline Words narrow(Fp16, Floats value) { return narrow_fp16<Words>(value); }
 
+// Puts each element in the low half of a word.
+inline Words load_words(const uint16_t* from, int64_t count) {
+#ifdef __AVX2__
+  Words words;  // GCC would convert the two halves of the vector one by one.
+  asm("vpmovzxwd %1, %0" : "=v"(words) : "v"(load<Halves>(from, count)));
+  return words;
+#else
+  return __builtin_convertvector(load<Halves>(from, count), Words);
+#endif
+}
+
 template <class Element>
 inline Floats load_floats(const typename Element::Bits* from, int64_t count) {
-  return widen(Element{}, __builtin_convertvector(load<Halves>(from, count), Words));
+  return widen(Element{}, load_words(from, count));
 }
+
+#if defined(__F16C__) && defined(__AVX2__)
+template <>
+inline Floats load_floats<Fp16>(const uint16_t* from, int64_t count) {
+  return widen_halves(load<Halves>(from, count));
+}
+#endif
 
 template <class Element>
 inline void store_floats(typename Element::Bits* to, int64_t count, Floats value) {

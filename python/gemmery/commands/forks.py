@@ -14,8 +14,8 @@ from gemmery.locations import DATA, search_path
 
 # Up to the opening quote of the first string in a family's `spell`.
 _SPELLING = r'((?:def spell\(|spell=lambda )(?:[^"]|""".*?""")*"(?!"))'
-# Two families share all of this kernel but its main loop. A fork gets a copy, so it can edit all.
-_SM90_GEMM = "common/nvidia/sm90_gemm/"
+# Several families share these kernels. A fork gets a copy, so that it can edit all of its own.
+_SHARED_KERNELS = ("common/nvidia/sm90_gemm/", "common/cpu/product/")
 
 
 def shipped_families() -> list[str]:
@@ -31,14 +31,16 @@ def fork_files(workspace: Path, name: str, original: str) -> dict[str, str]:
         for path in sorted(folder.rglob("*.*"))
         if path.is_file() and "__pycache__" not in path.parts
     }
-    if _SM90_GEMM in texts["kernel.hpp.j2"]:
+    for kernel in _SHARED_KERNELS:
+        if not any(kernel in text for text in texts.values()):
+            continue
         shared = {
             path.name: path.read_text()
             for root in roots[::-1]
-            for path in (root / _SM90_GEMM).glob("*")
+            for path in (root / kernel).glob("*")
         }
         texts = {
-            path: text.replace(f'"{_SM90_GEMM}', f'"{original}/')
+            path: text.replace(f'"{kernel}', f'"{original}/')
             for path, text in (shared | texts).items()
         }
     # A release links both, and the linker keeps only one inline function of each name.

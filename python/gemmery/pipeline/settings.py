@@ -12,6 +12,7 @@ import numpy as np
 from gemmery.bench.method import INITS, TIMINGS, Inputs
 from gemmery.errors import InputError, unknown
 from gemmery.files import user_path
+from gemmery.runtime.processor import INSTRUCTION_SETS
 from gemmery.search.budget import Budget
 
 
@@ -76,9 +77,7 @@ class Settings:
     arch: str = _variable(
         "", "sm_90a, sm_80, gfx942, cpu, ... (default: the visible GPU's, else cpu)"
     )
-    isa: str = _variable(
-        "", "for cpu: x86-64, x86-64-v3, x86-64-v4 or armv8-a (default: the best here)"
-    )
+    isa: str = _variable("", f"for cpu: {', '.join(INSTRUCTION_SETS)} (default: the best here)")
     dtype: str = _variable(
         "", "fp16, bf16, fp8 or bf8, in place of the sweep's; may be a comma list"
     )

@@ -7,6 +7,14 @@ from gemmery.archs import Arch
 from gemmery.errors import BuildError
 from gemmery.toolchains.toolchain import ASSEMBLER_RULE, Toolchain, find_program, program_output
 
+# The GEMMERY_CPU_LEVEL and the flags of each instruction set above the baseline.
+_X86_TARGETS = {
+    "x86-64-v3": (3, "-march=x86-64-v3"),
+    "x86-64-v4": (4, "-march=x86-64-v4"),
+    "x86-64-v4-bf16": (5, "-march=x86-64-v4 -mavx512bf16"),
+    "x86-64-v4-amx": (6, "-march=x86-64-v4 -mavx512bf16 -mamx-tile -mamx-bf16"),
+}
+
 
 def reproducible_link_flags(debug: bool) -> tuple[str, ...]:
     """Leave out the build id and the symbol table, so that equal code gives equal bytes."""
@@ -47,7 +55,7 @@ def host_toolchain(arch: Arch, debug: bool) -> Toolchain:
     compiler, identity = find_host_compiler()
     if "Target: " in identity and ("Target: x86_64" in identity) != arch.isa.startswith("x86-64"):
         raise BuildError(f"{compiler} ({identity}) cannot build for isa={arch.isa}; set CXX")
-    level = int(arch.isa[-1]) if "-v" in arch.isa else 1
+    level, machine = _X86_TARGETS.get(arch.isa, (1, f"-march={arch.isa}"))
     portable = (
         "-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", "-fno-exceptions",
         "-fvisibility=hidden", f"-DGEMMERY_CPU_LEVEL={level}", *(["-g"] if debug else []),
@@ -59,7 +67,7 @@ def host_toolchain(arch: Arch, debug: bool) -> Toolchain:
         identity,
         suffix=".cpp",
         language=("-x", "c++"),
-        flags=(*portable, f"-march={arch.isa}"),
+        flags=(*portable, *machine.split()),
         link_flags=link,
         # A wheel keeps a spare libgomp beside the library.
         release_link_flags=("-Wl,-rpath,$ORIGIN", *link),
