@@ -19,9 +19,14 @@ struct Shipped {
 // Where a call gives one of the operation's sizes. A negative position counts from the end.
 struct SizeSource {
   int operand, axis;
+  int offset = 0;  // If not 0, the size is the int32 at this offset in the call's arguments.
 
   // A size that the call lacks counts as 0, and the kernels then say what is wrong with the call.
   int64_t read(const Call& call) const {
+    if (offset) {
+      const int32_t* const words = static_cast<const int32_t*>(call.args);
+      return words && words[0] > offset ? larger(words[offset / sizeof *words], 0) : 0;
+    }
     const int index = operand + (operand < 0) * call.operand_count;
     if (!call.operands || index < 0 || index >= call.operand_count) return 0;
     const int rank = call.operands[index].rank;

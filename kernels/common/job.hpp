@@ -97,6 +97,8 @@ struct Job {
     if constexpr (V::kBatching == kBatched) {
       p.a[0].data += index * a_step;
       p.c.data += index * c_step;
+      if constexpr (V::kDs > 0)  // These members lie side by side, as a convolution's groups do.
+        for (auto& d : p.d) d.data += d.data ? index * c_step : 0;
     } else if constexpr (V::kBatching == kGrouped) {
       const int start = group_start(index);
       p.a[0].lines = p.c.lines = p.m = group_rows(index);

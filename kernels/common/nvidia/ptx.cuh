@@ -187,6 +187,14 @@ GEMMERY_PTX void tma_store(const void* map, int3 at, uint32_t from, uint64_t pol
       : "memory");
 }
 
+GEMMERY_PTX void tma_store(const void* map, int4 at, uint32_t from, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3, %4}],"
+      " [%5], %6;" ::"l"(map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from), "l"(policy)
+      : "memory");
+}
+
 GEMMERY_PTX void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's stores still read shared memory.

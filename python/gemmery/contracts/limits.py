@@ -47,9 +47,9 @@ class Limits:
         limits = cls({}, 0)
         for case in cases:
             operands = signature.operands(case)
-            views, _ = signature.call(case, [each.view(0) for each in operands])
+            call = signature.call(case, [each.view(0) for each in operands])
             sources = zip((*signature.sizes, "batch"), signature.size_sources, strict=False)
-            sizes = {name: source.read(views) for name, source in sources}
+            sizes = {name: source.read(call) for name, source in sources}
             limits |= cls(sizes, max(each.elements for each in operands))
         return limits
 

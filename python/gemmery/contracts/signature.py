@@ -63,9 +63,17 @@ class SizeSource:
 
     operand: int
     axis: int
+    offset: int = 0  # If not 0, the size is the int32 at this offset in the call's arguments.
 
-    def read(self, views: Sequence[View]) -> int:
+    def read(self, call: Call) -> int:
+        views, arguments = call
+        if self.offset and arguments:
+            return ctypes.c_int32.from_buffer(arguments, self.offset).value
         return views[self.operand].shape[self.axis]
+
+    @property
+    def as_cpp(self) -> str:
+        return f"{{{self.operand}, {self.axis}, {self.offset}}}"
 
 
 class Signature(ABC):

@@ -25,7 +25,9 @@ def as_dispatch_sees(table: Table, case: Case) -> tuple[Sequence[View], int]:
 def _key(table: Table, case: Case) -> str:
     """The C++ initialiser of the `Key` that `DispatchTable::key_of` would read from this call."""
     views, fingerprint = as_dispatch_sees(table, case)
-    sizes = [source.read(views) for source in table.operation.signature.size_sources]
+    signature = table.operation.signature
+    call = signature.call(case, [each.view(0) for each in signature.operands(case)])
+    sizes = [source.read(call) for source in signature.size_sources]
     for extent in (extent for view in views for extent in view.shape[:AXES_IN_A_STRUCT]):
         fingerprint = (fingerprint * 0x100000001B3 + extent + 1) % 2**64
     logs = ", ".join(f"{math.log(size + 8):.4f}f" for size in sizes)
@@ -41,7 +43,7 @@ def _checks(table: Table, limits: Limits) -> Iterator[str]:
     signature, case = table.operation.signature, next(iter(table.timings))
     for (name, most), at in zip(limits.sizes.items(), signature.size_sources, strict=False):
         least = int(name in limits.positive)
-        yield f'check_size(call, {{"{name}", {{{at.operand}, {at.axis}}}, {least}, {most}}})'
+        yield f'check_size(call, {{"{name}", {at.as_cpp}, {least}, {most}}})'
     views, arguments = signature.call(case, [each.view(0) for each in signature.operands(case)])
     most_rank = max(AXES_IN_A_STRUCT, *(len(view.shape) for view in views))
     yield f"check_elements(call, {limits.elements}, {most_rank})"

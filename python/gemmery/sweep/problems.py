@@ -138,10 +138,16 @@ def _inline(entry: Entry, signature: Signature) -> Problem:
     batch = part(count).positive_number(MOST_MEMBERS) if batched else 1
     if len(shapes) > 1:
         return replace(_grouped(part(shapes), signature), batch=batch)
-    given = [part(size).positive_number(_LARGEST_SIZE) for size in shapes[0]]
+    named = zip(shapes[0], signature.sizes, strict=False)
+    given = [_size(part(text), signature.size_defaults.get(size)) for text, size in named]
     return Problem(
         (*given, *map(signature.size_defaults.__getitem__, signature.sizes[len(given) :])), batch
     )
+
+
+def _size(entry: Entry, default: int | None, most: int = _LARGEST_SIZE) -> int:
+    """Read a size. It may be 0 only if that is its default, as a padding's is."""
+    return 0 if default == 0 and entry.whole_number() == 0 else entry.positive_number(most)
 
 
 def _grouped(entry: Entry, signature: Signature) -> Problem:
@@ -165,20 +171,20 @@ def _problem(
 ) -> Problem:
     given, demand = records.read(origin, cells)
 
-    def count(key: str, default: int, most: int) -> int:
+    def count(key: str, default: int | None, most: int) -> int:
         if key not in given:
-            return default
+            return default or 0
         # A row that no kernel can serve is only reported, so its sizes need not be valid.
-        return given[key].whole_number() if demand.obstacle else given[key].positive_number(most)
+        return given[key].whole_number() if demand.obstacle else _size(given[key], default, most)
 
-    if "groups" in given:
+    if "groups" in given and "groups" not in signature.sizes:
         problem = _grouped(given["groups"], signature)
     elif missing := [size for size in _needed(signature) if size.lower() not in given]:
         needed = _spelled(_needed(signature))
         raise origin.error(f"{', '.join(missing)} is missing; a problem needs {needed}")
     else:
         defaults = signature.size_defaults
-        sizes = (count(s.lower(), defaults.get(s, 0), _LARGEST_SIZE) for s in signature.sizes)
+        sizes = (count(s.lower(), defaults.get(s), _LARGEST_SIZE) for s in signature.sizes)
         problem = Problem(tuple(sizes))
     pins = tuple((key, given[key].positive_number()) for key in signature.pins if key in given)
     name, group = (given[key].text() if key in given else "" for key in LABELS)

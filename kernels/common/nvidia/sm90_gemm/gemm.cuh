@@ -32,9 +32,8 @@ inline Reduction reduction_named(Word word) {
   return word == "cluster" ? kInCluster : word == "stream_k" ? kStreamK : kAtomic;
 }
 
-template <class Config>
+template <class Config, class L = Layout<Config>>
 class HopperGemm {
-  using L = Layout<Config>;
   static constexpr bool kInGroups = L::kBatching == kGrouped, kInBatch = L::kBatching == kBatched;
   static constexpr int kStepDepth = L::kDepth * L::kPacking;
   static constexpr int64_t kTileBytes =
@@ -65,7 +64,9 @@ class HopperGemm {
     return gemm.schedule().workers ? gemm.launch(call) : GEMMERY_OK;
   }
 
- private:
+ protected:
+  // A kernel with operands of its own, as a convolution has, fills in the job and the maps itself,
+  // and shares the steps from plan_tiles to launch_kernel.
   Job<L>& job() { return arguments_.job; }
   TileSchedule& schedule() { return arguments_.schedule; }
 
@@ -258,10 +259,6 @@ class HopperGemm {
     if (!multiplies_) return launch_reduction(0, call.stream);
 
     arguments_.cache = cache_advice();
-    arguments_.reduction = reduction_;
-    arguments_.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
-    arguments_.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
-    if (schedule().stream_workers) arguments_.token = fresh_token();
     if constexpr (kRepacks) {
       GEMMERY_TRY(
           repack_a_.run(job().whole.a[0], job().a_step, workspace, call.stream, options_.pdl));
@@ -275,7 +272,14 @@ class HopperGemm {
       GEMMERY_TRY(table_.write(job(), maps, workspace, call.stream, options_.pdl));
       arguments_.table = table_.entries(workspace);
     }
+    return launch_kernel(call, maps, workspace);
+  }
 
+  Status launch_kernel(const Call& call, const typename L::Maps& maps, char* workspace) {
+    arguments_.reduction = reduction_;
+    arguments_.partials = reinterpret_cast<float4*>(workspace + partials_offset_);
+    arguments_.flags = reinterpret_cast<uint64_t*>(workspace + flags_offset_);
+    if (schedule().stream_workers) arguments_.token = fresh_token();
     const bool split = schedule().splits > 1 && !schedule().clustered;
     gpu::Launch how = launch_shape<L>(schedule().workers, call.stream);
     how.overlap_previous = options_.pdl;

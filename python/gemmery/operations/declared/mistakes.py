@@ -32,7 +32,7 @@ _TAKEN = """
     typename union unsigned using virtual void volatile xor
     call read empty size gemmery dtype random shape kernel options operation first
 """.split()  # noqa: SIM905 (as a list it would fill a page)
-_PROBLEM_COLUMNS = ("name", "group", "groups", "batch_count", "layout")
+_PROBLEM_COLUMNS = ("name", "group", "batch_count", "layout")
 
 
 def mistakes_in(given: Mapping[str, Any]) -> Iterator[str]:
@@ -91,12 +91,17 @@ def _in_sizes(given: Mapping[str, Any]) -> Iterator[str]:
     """Checks that a call gives each size, unless the size appears only in `Free` extents."""
     for restriction in given["restrictions"]:
         yield from _in_expression(restriction, given["sizes"])
+    settings = given["settings"] or {}
+    if not isinstance(settings, Mapping) or not all(type(n) is int for n in settings.values()):
+        yield "settings must be a dict of whole numbers"
+    if list(settings) != list(given["sizes"][len(given["sizes"]) - len(settings) :]):
+        yield f"the settings {list(settings)} must be the last of the sizes, in their order"
     extents = [x for tensor in given["tensors"] for x in tensor.shape]
     required = [x for tensor in given["tensors"] if not tensor.optional for x in tensor.shape]
     fixed = [x for x in (*extents, *given["restrictions"]) if not isinstance(x, Free)]
     only_free = {n for x in required for n in names_in(x)} - {n for x in fixed for n in names_in(x)}
     for size in given["sizes"]:
-        if size not in required and size not in only_free:
+        if size not in required and size not in only_free and size not in settings:
             which = "required tensor" if size in extents else "tensor"
             yield f"no {which} has an extent that is {size!r} alone, so a call could not give it"
 

@@ -125,6 +125,7 @@ def declare_operation(
     tensors: Sequence[Tensor],
     reference: Callable[..., Any] | PyTorch,
     scalars: Sequence[Scalar] = (),
+    settings: Mapping[str, int] | None = None,
     restrictions: Sequence[str] = (),
     tolerance: Tolerances | Callable[..., Tolerances] | None = None,
     hard_inputs: Sequence[Callable[..., Mapping[str, Array]]] = (),
@@ -139,6 +140,7 @@ def declare_operation(
     signature = DeclaredSignature(
         name, tuple(sizes), tuple(tensors), tuple(scalars), tuple(restrictions), tuple(extremes)
     )
+    signature.settings = signature.size_defaults = dict(settings or {})
     checker = DeclaredChecker(
         signature, reference, tolerance or {}, tuple(hard_inputs), tuple(edge_cases)
     )

@@ -36,6 +36,8 @@ class DeclaredSignature(Signature):
     extremes: tuple[str, ...] = EXTREMES
     problem_formats: ProblemFormats = field(default_factory=ProblemFormats)
     size_defaults: Mapping[str, int] = field(default_factory=dict)
+    # The sizes that no tensor reveals, such as a stride, with their defaults. A call passes them.
+    settings: Mapping[str, int] = field(default_factory=dict)
 
     implementation = "gemmery::Checked<Arguments, Implementation>"
 
@@ -43,8 +45,15 @@ class DeclaredSignature(Signature):
     def formats(self) -> ProblemFormats:
         return self.problem_formats
 
+    @property
+    def _passed(self) -> tuple[Scalar, ...]:
+        """The fields of the arguments' struct, after its size."""
+        return (*(Scalar(*each, "int32") for each in self.settings.items()), *self.scalars)
+
     def source_of(self, size: str) -> SizeSource | None:
         """The first extent that is this size alone, or else the simplest free one that names it."""
+        if size in self.settings:
+            return SizeSource(0, 0, offset=4 + 4 * list(self.settings).index(size))
         extents = {
             SizeSource(i, axis): extent
             for i, tensor in enumerate(self.tensors)
@@ -56,7 +65,8 @@ class DeclaredSignature(Signature):
 
     @property
     def _sizes_in_a_call(self) -> list[str]:
-        return [size for size in self.sizes if any(size in t.shape for t in self.tensors)]
+        shown = (size for size in self.sizes if any(size in t.shape for t in self.tensors))
+        return [size for size in shown if size not in self.settings]
 
     @property
     def size_sources(self) -> tuple[SizeSource, ...]:  # type: ignore[override]
@@ -90,12 +100,13 @@ class DeclaredSignature(Signature):
         )
 
     def call(self, case: Case, views: Sequence[View]) -> Call:
-        dtypes = {scalar.name: scalar.dtype for scalar in self.scalars}
+        dtypes = {scalar.name: scalar.dtype for scalar in self._passed}
         given = dict(zip((tensor.name for tensor in self.present(case)), views, strict=True))
         listed = [given.get(tensor.name, ABSENT) for tensor in self.tensors]
         while listed[-1] is ABSENT:
             listed.pop()
-        return listed, declared_arguments(dtypes, self.scalars_of(case))
+        settings = {name: case.by_name[name] for name in self.settings}
+        return listed, declared_arguments(dtypes, {**settings, **self.scalars_of(case)})
 
     def refusal(self, case: Case) -> str | None:
         for restriction in self.restrictions:
@@ -115,7 +126,7 @@ class DeclaredSignature(Signature):
         scalars = [
             {"name": s.name, "dtype": s.dtype, "default": s.default}
             | ({"limits": s.limits} if s.limits else {})
-            for s in self.scalars
+            for s in self._passed
         ]
         return {"tensors": tensors, "scalars": scalars}
 
@@ -132,7 +143,7 @@ class DeclaredSignature(Signature):
         )
         fields = "".join(
             f"  {DTYPES[s.dtype].storage} {s.name}; /* by default {_literal(s.default)} */\n"
-            for s in self.scalars
+            for s in self._passed
         )
         return (
             f'/* "{self.name}" takes these operands, in this order:\n{operands}*/\n'
@@ -149,6 +160,7 @@ class DeclaredSignature(Signature):
                 for t in self.tensors
             ),
             f"int64_t {', '.join(self._sizes_in_a_call)}",
+            *(f"int64_t {name}" for name in self.settings),
             *(f"{DTYPES[scalar.dtype].storage} {scalar.name}" for scalar in self.scalars),
         ]
         written = [(i, t.name) for i, t in enumerate(self.tensors) if t.role != "in"]
@@ -166,7 +178,7 @@ class DeclaredSignature(Signature):
     def _reading(self) -> list[str]:
         """The statements of `Arguments::read`."""
         names = [tensor.name for tensor in self.tensors]
-        defaults = ", ".join(["0", *(_literal(scalar.default) for scalar in self.scalars)])
+        defaults = ", ".join(["0", *(_literal(scalar.default) for scalar in self._passed)])
         least = max(i for i, tensor in enumerate(self.tensors) if not tensor.optional) + 1
         counts = f'{len(names)}, "{", ".join(names)}", {len(names) - least}'
         lines = [f"GEMMERY_TRY(gemmery::check_count(call, {counts}))"]
@@ -175,6 +187,11 @@ class DeclaredSignature(Signature):
             condition = f"if (gemmery::has_operand(call, {index})) "
             return f"{condition * self.tensors[index].optional}GEMMERY_TRY({check})"
 
+        lines += [
+            f"gemmery_{self.name}_args scalars_ = {{{defaults}}}",
+            'GEMMERY_TRY(gemmery::read_sized(call.args, "the arguments", scalars_))',
+            *(f"{scalar.name} = scalars_.{scalar.name}" for scalar in self._passed),
+        ]
         lines += [f"{tensor.name} = {{}}" for tensor in self.tensors if tensor.optional]
         lines += [if_given(i, f'{name}.read(call, {i}, "{name}")') for i, name in enumerate(names)]
         for size, source in zip(self.sizes, self.size_sources, strict=True):
@@ -196,9 +213,6 @@ class DeclaredSignature(Signature):
             *lines,
             f"const char* const names_[] = {{{', '.join(map(json.dumps, names))}}}",
             "GEMMERY_TRY(gemmery::check_outputs_apart(call, kOutputs, names_))",
-            f"gemmery_{self.name}_args scalars_ = {{{defaults}}}",
-            'GEMMERY_TRY(gemmery::read_sized(call.args, "the arguments", scalars_))',
-            *(f"{scalar.name} = scalars_.{scalar.name}" for scalar in self.scalars),
             "return GEMMERY_OK",
         ]
 
