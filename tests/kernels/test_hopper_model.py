@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-QUANTIZED = "kernels/hopper_quantized/mainloop.cuh"
+LOADER = "kernels/hopper_quantized/mainloop.cuh"
+MULTIPLIER = "kernels/common/nvidia/sm90_gemm/unpacking_multiplier.cuh"
 SMALL = {"family": "hopper_quantized", "tile_m": 16, "stages": 2}
 ATTENTION = """batch,heads,kv_heads,q_len,kv_len,head_dim,causal,cache
 1,2,1,200,300,64,,none
@@ -66,7 +67,7 @@ def test_every_shipped_kernel(modelled, sweep, problems):
 )
 @pytest.mark.exhaustive
 def test_a_kernel_with_a_race_fails(modelled, right, wrong, symptom):
-    modelled.edit(QUANTIZED, right, wrong)
+    modelled.edit(LOADER if "bytes" in right else MULTIPLIER, right, wrong)
     modelled.write_sweep(SMALL, problems="20x200x640")
     run = modelled.gemmery("selftest", "sweep=s", "arch=sm_90a", succeeds=False)
     assert re.search(f"FAILED .*({symptom})", run.stdout), run.output

@@ -7,11 +7,8 @@
 #include "common/cpu/vector.hpp"
 #include "common/packed.hpp"
 
-namespace gemmery::cpu_quantized {
+namespace gemmery::cpu {
 
-using cpu::Floats;
-using cpu::kLanes;
-using cpu::Words;
 typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
@@ -63,7 +60,7 @@ class Unpacker {
       const uint8_t* const from = record + F::kScalesOffset + i * F::kScaleBytes;
       Floats scales;
       if constexpr (F::kScale == packed::kFp16AndZero) {
-        scales = cpu::load_floats<Fp16>(reinterpret_cast<const uint16_t*>(from), kLanes);
+        scales = load_floats<Fp16>(reinterpret_cast<const uint16_t*>(from), kLanes);
         const Floats offsets = -converted(bytes_at(record + F::kZerosOffset + i)) * scales;
         memcpy(offsets_ + i, &offsets, sizeof offsets);
       } else if constexpr (F::kScale == packed::kE8m0) {
@@ -101,8 +98,7 @@ class Unpacker {
  private:
   // Widening takes two steps, since in one GCC would convert the bytes singly.
   static Words bytes_at(const uint8_t* from) {
-    return __builtin_convertvector(__builtin_convertvector(vector_at<Bytes>(from), cpu::Halves),
-                                   Words);
+    return __builtin_convertvector(__builtin_convertvector(vector_at<Bytes>(from), Halves), Words);
   }
 
   // A row's value for each word of a chunk. With four bits, each word of a lane has 16 of K.
@@ -133,4 +129,4 @@ class Unpacker {
   float scales_[F::kGroups * packed::kTileRows], offsets_[F::kGroups * packed::kTileRows];
 };
 
-}  // namespace gemmery::cpu_quantized
+}  // namespace gemmery::cpu
