@@ -99,7 +99,7 @@ X = normal((1, 4, 2, 64), 0)
 @pytest.mark.parametrize(
     ("arguments", "named", "words"),
     [
-        ([X[..., :32]] * 3, {}, "head_dim: it is 32"),
+        ([X[..., :36]] * 3, {}, "head_dim: it is 36"),
         ([X[0], X, X], {}, "rank: q has rank 3"),
         ([X, X, X[:, :3]], {}, "axis 1 of v has the extent 3"),
         ([X[:, :, :1], X, X], {}, "heads % kv_heads"),

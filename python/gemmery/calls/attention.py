@@ -1,17 +1,25 @@
 """`Library.attention`. The kernels check the shapes, so that C and Python agree."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
-from ..runtime.abi import Binary, View, declared_arguments
+from ..runtime.abi import ABSENT, Binary, View, declared_arguments
 from ..runtime.errors import OperandError, UnsupportedError
 from ..runtime.plans import Arrays, Call, describes
 from .caller import Caller
 from .kernels import Kernel, find_kernels
 
-HEAD_DIMS = (64, 128)
-_LENGTHS, _PAGE_TABLE, _OUT, _LSE = range(3, 7)  # positions, after those of q, k and v
+HEAD_DIMS = (64, 96, 128, 192, 256)  # of the variants, each of which takes smaller heads too
+NO_WINDOW = (-1, -1)
+# The call's arrays. A program that was exported before there were masks has only the first seven.
+_ARRAYS = (
+    *("q", "k", "v", "lengths", "page_table", "out", "lse"),
+    *("sinks", "cu_seqlens_q", "cu_seqlens_k", "starts", "q_offsets"),
+)
+_OUT, _LSE = 5, 6
+_OF_A_CACHE = ("lengths", "page_table", "starts", "q_offsets")
 _ALIGNMENT = 16  # bytes, which TMA needs of an address and of each stride
+_WIDEST_SPAN = 2**30
 
 
 class AttentionCalls(Caller):
@@ -25,7 +33,14 @@ class AttentionCalls(Caller):
         causal: bool = False,
         scale: float | None = None,
         *,
+        window_size: tuple[int, int] = NO_WINDOW,
+        softcap: float = 0.0,
+        sinks: Any = None,
+        starts: Any = None,
         lengths: Any = None,
+        q_offsets: Any = None,
+        cu_seqlens_q: Any = None,
+        cu_seqlens_k: Any = None,
         page_table: Any = None,
         return_lse: bool = False,
         mask: Any = None,
@@ -35,16 +50,36 @@ class AttentionCalls(Caller):
     ) -> Any:
         """Returns softmax(scale * q k') v, for arrays of (batch, tokens, heads, head_dim).
 
-        With int32 `lengths`, k and v are a cache of which each sequence uses that many tokens. With
-        a `page_table` too, they are (pages, page_size, heads, head_dim). With `return_lse`, the
+        Sequence i has the keys `starts[i]:lengths[i]`. Its last query stands at its last key, or
+        else its first query at key `q_offsets[i]`. A query sees `window_size` keys to its left and
+        right, where -1 is all. `sinks` has a logit for each head, which joins the denominator.
+
+        With a `page_table`, k and v are (pages, page_size, heads, head_dim). Arrays that
+        `cu_seqlens_q` or `cu_seqlens_k` packs are (tokens, heads, head_dim). With `return_lse`, the
         result is the output and the log-sum-exp.
         """
         if mask is not None:
-            raise UnsupportedError("mask: attention has only causal= and lengths=, and no other")
-        arrays = (q, k, v, lengths, page_table, out, None)
-        settings = (causal, scale, kernel, options, bool(return_lse))
+            raise UnsupportedError(
+                "mask: attention has only causal=, window_size=, starts=, lengths= and cu_seqlens"
+            )
+        if sinks is not None:
+            sinks = in_fp32(sinks)
+        if isinstance(window_size, list):
+            window_size = tuple(window_size)
+        arrays = (
+            q, k, v, lengths, page_table, out, None,
+            sinks, cu_seqlens_q, cu_seqlens_k, starts, q_offsets,
+        )  # fmt: skip
+        settings = (causal, scale, kernel, options, bool(return_lse), window_size, softcap)
         outputs = self._call("attention", arrays, (5, 6) if return_lse else (5,), settings)
         return tuple(outputs) if return_lse else outputs[0]
+
+
+def in_fp32(sinks: Any) -> Any:
+    """Models keep their sinks in 16 bits. Anything but an array is left for the checks to name."""
+    if hasattr(sinks, "float"):
+        return sinks.float()
+    return sinks.astype("float32", copy=False) if hasattr(sinks, "astype") else sinks
 
 
 @describes("attention")
@@ -56,79 +91,140 @@ def _attention(
     kernel: str | None,
     options: str | None,
     return_lse: bool,
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    in_a_layer: bool = False,
 ) -> Call:
+    """With `in_a_layer`, the heads' axis of q, k and v comes before the tokens', as in sdpa."""
+    given = {name: at for at, name in enumerate(_ARRAYS[: len(arrays)]) if arrays.has(at)}
+    scalars = _scalars(causal, scale, window_size, softcap)
+    packs_q, packs_k = "cu_seqlens_q" in given, "cu_seqlens_k" in given
+    views = {
+        name: _heads(binary, arrays, at, packs_k if at else packs_q, in_a_layer)
+        for at, name in enumerate("qkv")
+    }
+    q, cache = views["q"], _cache_for(given)
+    batch, q_len, heads, head_dim = *q.shape[:3], int(q.shape[3])
+    # A single query that is not placed sees every key, so either mask serves it.
+    is_single = not packs_q and q_len == 1
+    if in_a_layer and is_single:
+        cache = "contiguous"
+    either = None if is_single else bool(causal)
+    chosen = choose_variant(binary, q.dtype, head_dim, either, cache, kernel)
+
+    for name, at in given.items():
+        if at > 2 and at != _OUT:
+            view = arrays.view(name, at)
+            views[name] = arrays.contiguous(at) if view.shape and view.strides[-1] != 1 else view
+    views["out"] = _batched(arrays.output("out", _OUT, q.shape[packs_q:], q.dtype), packs_q)
+    if return_lse:
+        lse = arrays.output("lse", _LSE, (batch, heads, q_len)[packs_q:], "fp32")
+        views["lse"] = _batched(lse, packs_q)
+
+    operands = [views.pop(tensor["name"], ABSENT) for tensor in chosen.tensors]
+    while operands[-1] is ABSENT:
+        operands.pop()
+    dtypes = {scalar["name"]: scalar["dtype"] for scalar in chosen.scalars}
+    scalars["scale"] = head_dim**-0.5 if scale is None else float(scale)
+    if lacking := [*views, *(x for x in scalars.keys() - {"causal", *dtypes} if scalars[x])]:
+        what = "window_size" if lacking[0].endswith("_span") else lacking[0]
+        raise UnsupportedError(f"mask: this release is older than {what}=; package it again")
+    arguments = declared_arguments(dtypes, {name: scalars[name] for name in dtypes})
+    return Call(chosen.operation, operands, arguments, kernel, options)
+
+
+def _scalars(causal: Any, scale: Any, window_size: Any, softcap: Any) -> dict[str, float]:
     if not isinstance(causal, Real) or causal not in (False, True):
         raise OperandError(f"mask: causal is {causal!r:.60}, and must be True or False")
-    if not isinstance(scale, Real | None):
-        raise OperandError(f"scale: it is {scale!r:.60}, and must be a number or None")
-    q, k, v = (_heads(binary, arrays, position, name) for position, name in enumerate("qkv"))
-    batch, q_len, heads, _ = q.shape
-    head_dim = int(q.shape[3])
-    if head_dim not in HEAD_DIMS:
-        raise UnsupportedError(f"head_dim: it is {head_dim}, and attention takes 64 or 128")
-    if arrays.has(_PAGE_TABLE) and not arrays.has(_LENGTHS):
-        raise OperandError("lengths: a page_table needs them too")
-    cache = "paged" if arrays.has(_PAGE_TABLE) else "contiguous" if arrays.has(_LENGTHS) else "none"
-    operation = _operation(binary, q, head_dim, bool(causal), cache, kernel)
-
-    operands = [q, k, v]
-    for position, name in ((_LENGTHS, "lengths"), (_PAGE_TABLE, "page_table")):
-        if view := arrays.optional(name, position):
-            is_strided = view.shape and view.strides[-1] != 1
-            operands.append(arrays.contiguous(position) if is_strided else view)
-    operands.append(arrays.output("out", _OUT, q.shape, q.dtype))
-    if return_lse:
-        operands.append(arrays.output("lse", _LSE, (batch, heads, q_len), "fp32"))
-    dtypes = {"scale": "fp32"} | ({} if cache == "none" else {"causal": "int32"})
-    values = {"scale": head_dim**-0.5 if scale is None else float(scale), "causal": int(causal)}
-    arguments = declared_arguments(dtypes, {name: values[name] for name in dtypes})
-    return Call(operation, operands, arguments, kernel, options)
-
-
-def _heads(binary: Binary, arrays: Arrays, position: int, name: str) -> View:
-    """The view of q, k or v, or of a copy if the kernels cannot address it in place."""
-    view = arrays.view(name, position)
-    if len(view.shape) != 4:
+    for name, number in (("scale", scale), ("softcap", softcap)):
+        if not isinstance(number, Real | None):
+            raise OperandError(f"{name}: it is {number!r:.60}, and must be a number or None")
+    sides = NO_WINDOW if window_size is None else window_size
+    is_pair = isinstance(sides, tuple) and len(sides) == 2
+    if not is_pair or not all(isinstance(side, Integral) and int(side) >= -1 for side in sides):
         raise OperandError(
-            f"rank: {name} has rank {len(view.shape)}, and must be (batch, tokens, heads, head_dim)"
+            f"window_size: it is {sides!r:.60}, and must be (left, right), each -1 or more"
         )
-    outer = [s for n, s in zip(view.shape[:3], view.strides, strict=False) if n != 1]
+    left, right = (min(int(side) + 1, _WIDEST_SPAN) for side in sides)
+    cap = float(softcap or 0)
+    return {"causal": int(causal), "left_span": left, "right_span": right, "softcap": cap}
+
+
+def _cache_for(given: dict[str, int]) -> str:
+    of_a_cache = [name for name in _OF_A_CACHE if name in given]
+    if "cu_seqlens_k" in given:
+        if "cu_seqlens_q" not in given:
+            raise OperandError("cu_seqlens_q: cu_seqlens_k needs them too")
+        if of_a_cache:
+            raise OperandError(f"cu_seqlens_k: packed keys take no {of_a_cache[0]}")
+        return "none"
+    if "page_table" in given and "lengths" not in given:
+        raise OperandError("lengths: a page_table needs them too")
+    if "page_table" in given:
+        return "paged"
+    return "contiguous" if of_a_cache or "cu_seqlens_q" in given else "none"
+
+
+def _batched(view: View, is_packed: bool) -> View:
+    """The kernels take packed tokens as a batch of one."""
+    return view._replace(shape=(1, *view.shape), strides=(0, *view.strides)) if is_packed else view
+
+
+def _heads(binary: Binary, arrays: Arrays, at: int, is_packed: bool, heads_first: bool) -> View:
+    """The view of q, k or v, or of a copy if the kernels cannot address it in place."""
+    view = arrays.view(name := _ARRAYS[at], at)
+    if len(view.shape) != 4 - is_packed:
+        axes = "tokens, heads, head_dim"
+        wanted = f"({axes}), since it is packed" if is_packed else f"(batch, {axes})"
+        raise OperandError(f"rank: {name} has rank {len(view.shape)}, and must be {wanted}")
+    outer = [s for n, s in zip(view.shape[:-1], view.strides, strict=False) if n != 1]
     is_aligned = binary.arch == "cpu" or all(
         offset % _ALIGNMENT == 0 for offset in (view.address, *(s * 2 for s in outer))
     )
-    if view.strides[3] == 1 and is_aligned and all(stride >= 0 for stride in outer):
-        return view
-    return arrays.contiguous(position)
+    if not (view.strides[-1] == 1 and is_aligned and all(stride >= 0 for stride in outer)):
+        view = arrays.contiguous(at)
+    if heads_first:
+        shape, strides = ((x[0], x[2], x[1], x[3]) for x in (view.shape, view.strides))
+        view = view._replace(shape=shape, strides=strides)
+    return _batched(view, is_packed)
 
 
-def attention_kernels(
-    binary: Binary, head_dim: int, causal: bool | None, cache: str, forced: str | None = None
-) -> list[Kernel]:
-    """The kernels of one variant, in every dtype. Those for a cache take either mask."""
-    causal = causal if cache == "none" else None
-    return find_kernels(
-        binary, "attention", forced=forced, head_dim=head_dim, causal=causal, cache=cache
-    )
+def takes_masks(kernel: Kernel) -> bool:
+    """False for an older release, which has only the causal mask, lengths and whole heads."""
+    return any(scalar["name"] == "softcap" for scalar in kernel.scalars)
 
 
-def _operation(
-    binary: Binary, q: View, head_dim: int, causal: bool, cache: str, forced: str | None
-) -> str:
+def choose_variant(
+    binary: Binary, dtype: str, head_dim: int, causal: bool | None, cache: str, forced: str | None
+) -> Kernel:
+    """A kernel of the variant with the smallest heads that serves the call."""
     if not find_kernels(binary, "attention"):
         raise UnsupportedError(
             f"operation: this library for {binary.arch} has no attention; "
             "`scons sweep=attention package` builds it for sm_90a and cpu"
         )
-    # A single query sees every key, so either mask serves it.
-    kernels = attention_kernels(
-        binary, head_dim, None if q.shape[1] == 1 else causal, cache, forced
-    )
-    if not kernels:
+    if head_dim % 8 or not 0 < head_dim <= HEAD_DIMS[-1]:
         raise UnsupportedError(
-            "operation: this library lacks the variant "
-            f"{{head_dim: {head_dim}, causal: {str(causal).lower()}, cache: {cache}}} of attention"
+            f"head_dim: it is {head_dim}, and attention takes multiples of 8 up to {HEAD_DIMS[-1]}"
         )
-    if fitting := [each for each in kernels if each.dtype == q.dtype or each.name == forced]:
-        return min(fitting, key=lambda each: each.variant["causal"]).operation
+    # A variant with a cache takes either mask.
+    found = find_kernels(
+        binary, "attention", causal=causal if cache == "none" else None, cache=cache
+    )
+    kernels = [
+        each
+        for each in found
+        if each.variant["head_dim"] == head_dim
+        or (each.variant["head_dim"] > head_dim and takes_masks(each))
+    ]
+    if not kernels:
+        least = next(size for size in HEAD_DIMS if size >= head_dim)
+        variant = f"head_dim: {least}, causal: {str(bool(causal)).lower()}, cache: {cache}"
+        raise UnsupportedError(
+            f"operation: this library lacks the variant {{{variant}}} of attention"
+        )
+    fitting = [x for x in kernels if x.name == forced] or [x for x in kernels if x.dtype == dtype]
+    if fitting:
+        return min(fitting, key=lambda each: (each.variant["head_dim"], each.variant["causal"]))
     dtypes = sorted({each.dtype for each in kernels})
-    raise UnsupportedError(f"dtype: q is {q.dtype}; this library has {', '.join(dtypes)}")
+    raise UnsupportedError(f"dtype: q is {dtype}; this library has {', '.join(dtypes)}")

@@ -47,6 +47,9 @@ class Checker(ABC):
     def edge_cases(self, dtype: str, layout: str) -> list[Case]:
         """Small problems. The first has round sizes, and the second has odd ones."""
 
+    def hard_inputs_for(self, case: Case) -> Sequence[HardInputs]:
+        return self.hard_inputs
+
     def evaluate(self, device: Device, case: Case, inputs: Sequence[Array]) -> Sequence[Array]:
         """Runs a user's reference on arrays of any precision, without rounding the results."""
         raise NotImplementedError

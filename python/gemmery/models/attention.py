@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..calls.attention import HEAD_DIMS, attention_kernels
 from ..calls.kernels import find_kernels
 from ..pickles import PickledByName, library_from
 from ..pytorch.custom_op import constant_when_compiling
@@ -55,11 +54,12 @@ def _routed(
         part = part_on(library_from(path, checksum), device)
     except DeviceError:
         return "", f"the release does not run on {device}"
-    if head_dim not in HEAD_DIMS:
+    if head_dim not in (64, 128):
         return "", f"its heads are {head_dim} wide, and not 64 or 128"
     name = DTYPE_NAMES.get(dtype, "")
     cache = "contiguous" if kind == "decode" else "none"
-    kernels = attention_kernels(part.binary, head_dim, kind == "causal", cache)
+    causal = None if kind == "decode" else kind == "causal"
+    kernels = find_kernels(part.binary, "attention", head_dim=head_dim, causal=causal, cache=cache)
     if not (operation := next((each.operation for each in kernels if each.dtype == name), "")):
         return "", f"the release has no {kind} attention of that width for {name or dtype}"
     logs = [

@@ -254,5 +254,5 @@ def _specials(case: Case, inputs: _Inputs, kinds: Sequence[str]) -> Iterator[Tri
 
 
 def _hardened(operation: Operation, case: Case) -> Iterator[Trial]:
-    for hard in operation.checker.hard_inputs:
+    for hard in operation.checker.hard_inputs_for(case):
         yield Trial(case, Recipe(f"the inputs {hard.name}", "random", hardened=hard), (AT_START,))

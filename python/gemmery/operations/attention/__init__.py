@@ -1,4 +1,4 @@
-"""Forward attention. It is declared as a user's own operation would be."""
+"""Forward attention: a declared operation whose problems also state a mask."""
 
 from gemmery.operations.attention.declaration import ATTENTION
 

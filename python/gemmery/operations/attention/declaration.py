@@ -1,70 +1,71 @@
 """Attention's variants, each with its tensors, its check and its baseline."""
 
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 
 from gemmery.calls.attention import HEAD_DIMS
-from gemmery.contracts.cases import Shape
-from gemmery.contracts.checker import Checker
+from gemmery.contracts.cases import Case, Shape
 from gemmery.contracts.operands import Array
 from gemmery.contracts.operation import Operation
 from gemmery.contracts.parameters import Parameter
 from gemmery.contracts.signature import Scalar
 from gemmery.operations.attention import hard_inputs
 from gemmery.operations.attention.baseline import BACKENDS, through_backend
+from gemmery.operations.attention.checker import AttentionChecker
+from gemmery.operations.attention.features import Features
 from gemmery.operations.attention.reference import reference, tolerance
+from gemmery.operations.attention.signature import AttentionSignature
 from gemmery.operations.declared.functions import PyTorch
-from gemmery.operations.declared.operation import declare_operation
-from gemmery.operations.declared.tensors import Free, Tensor
+from gemmery.operations.declared.operation import _SOURCE_FILES, Declared
+from gemmery.operations.declared.tensors import Free, Tensor, Uniform
 from gemmery.operations.declared.variants import declare_variants
 from gemmery.operations.pytorch import pytorch_name
 
 _SIZES = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "page_size")
-# Every size but head_dim. The first case is round and the second odd. Then come lengths of 1,
-# lengths on both sides of a tile, rows with no key, groups that do not divide a tile, and keys to
-# split.
-_EDGE_CASES = (
-    (1, 4, 2, 128, 256, 64),
-    (2, 3, 1, 37, 203, 16),
-    (1, 1, 1, 1, 1, 8),
-    (3, 2, 2, 129, 129, 128),
-    (1, 2, 1, 127, 127, 256),
-    (1, 1, 1, 193, 385, 48),
-    (2, 2, 1, 200, 65, 32),
-    (4, 7, 1, 10, 177, 16),
-    (1, 66, 1, 2, 63, 8),
-    (5, 4, 1, 1, 1025, 16),
-)
 
 
-def _flops(batch: int, heads: int, q_len: int, kv_len: int, head_dim: int, causal: bool) -> int:
-    rows = min(q_len, kv_len)
-    pairs = rows * kv_len - rows * (rows - 1) // 2 if causal else q_len * kv_len
-    return 4 * batch * heads * pairs * head_dim
+@dataclass(eq=False)
+class _Variant(Declared):
+    """Counts only the keys that the mask lets queries see."""
 
+    _checker: AttentionChecker
 
-def _full_lengths(shape: Shape, kv_len: int) -> Array:
-    """Kernels are timed on full caches. A hard input has other lengths."""
-    return np.full(shape, kv_len)
+    def flops(self, case: Case) -> int:
+        sequences = self._checker.signature.sequences(case)
+        pairs = sum(int((each.ends - each.firsts).sum()) for each in sequences)
+        return 4 * case.heads * pairs * case.head_dim
+
+    def bytes_moved(self, case: Case) -> int:
+        signature = self._checker.signature
+        keys = sum(len(each.keys) for each in signature.sequences(case))
+        others = (each.bytes for each in signature.operands(case) if each.name not in ("k", "v"))
+        return 4 * keys * case.kv_heads * case.head_dim + sum(others)
 
 
 def _shuffled_pages(random: np.random.Generator, shape: Shape) -> Array:
     return random.permutation(shape[0] * shape[1]).reshape(shape)
 
 
-def _tensors(cache: str) -> list[Tensor]:
+def _tensors(cache: str) -> tuple[Tensor, ...]:
+    """The operands. Packed tokens come as a batch of 1, so the sequences' number is free."""
+
+    def integers(name: str, extent: str = "batch", optional: bool = True) -> Tensor:
+        return Tensor(name, (Free(extent),), dtype="int32", optional=optional)
+
     queries = ("batch", "q_len", "heads", "head_dim")
-    keys: tuple[str, ...] = ("batch", "kv_len", "kv_heads", "head_dim")
-    of_the_cache = []
+    keys: tuple[str, ...] = (Free("batch"), "kv_len", "kv_heads", "head_dim")
+    of_the_cache, last = [], [integers("cu_seqlens_k", "batch + 1")]
     if cache != "none":
-        of_the_cache.append(Tensor("lengths", ("batch",), dtype="int32", fill=_full_lengths))
+        of_the_cache = [integers("lengths", optional=cache != "paged")]
+        last = [integers("starts"), integers("q_offsets")]
     if cache == "paged":
         pages = "ceil_div(kv_len, page_size)"
         keys = (Free(f"batch * {pages}"), "page_size", "kv_heads", "head_dim")
-        table = ("batch", Free(pages))
+        table = (Free("batch"), Free(pages))
         of_the_cache.append(Tensor("page_table", table, dtype="int32", fill=_shuffled_pages))
-    return [
+    return (
         Tensor("q", queries),
         Tensor("k", keys),
         # A masked weight is zero, and zero times a NaN within the length is still NaN.
@@ -72,40 +73,47 @@ def _tensors(cache: str) -> list[Tensor]:
         *of_the_cache,
         Tensor("out", queries, role="out"),
         Tensor("lse", ("batch", "heads", "q_len"), role="out", dtype="fp32", optional=True),
-    ]
+        Tensor("sinks", ("heads",), dtype="fp32", fill=Uniform(-2, 4), optional=True),
+        integers("cu_seqlens_q", "batch + 1"),
+        *last,
+    )
 
 
-def _name(head_dim: int, causal: bool, cache: str) -> str:
-    """A variant's name. With a cache, the mask is an argument of the call and not in the name."""
-    suffixes = {"none": "_causal" if causal else "", "contiguous": "_cached", "paged": "_paged"}
-    return f"attention_h{head_dim}{suffixes[cache]}"
+def _scalars(head_dim: int, is_cached: bool) -> tuple[Scalar, ...]:
+    """A span counts the keys seen on one side, with the query's own. A zero turns each one off."""
+    return (
+        Scalar("scale", head_dim**-0.5),
+        *[Scalar("causal", True, "int32")] * is_cached,
+        Scalar("left_span", 0, "int32", others=()),
+        Scalar("right_span", 0, "int32", others=()),
+        Scalar("softcap", 0.0, others=()),
+    )
 
 
 def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
-    """Declares one variant. With a cache the mask is a scalar, as it does not change the winner."""
-    is_cached = cache != "none"
-    sizes = _SIZES if cache == "paged" else _SIZES[:-1]
-    with_mask = functools.partial(functools.partial, causal=causal)  # A scalar overrides this.
-    operation = declare_operation(
-        name=_name(head_dim, causal, cache),
-        dtypes=("bf16", "fp16"),
-        sizes=sizes,
+    """Declares one variant. With a cache the mask is a scalar, and so is not in the name."""
+    suffixes = {"none": "_causal" if causal else "", "contiguous": "_cached", "paged": "_paged"}
+    signature = AttentionSignature(
+        name=f"attention_h{head_dim}{suffixes[cache]}",
+        sizes=_SIZES if cache == "paged" else _SIZES[:-1],
         tensors=_tensors(cache),
-        scalars=[Scalar("scale", head_dim**-0.5), *[Scalar("causal", True, "int32")] * is_cached],
-        restrictions=(f"head_dim == {head_dim}", "kv_heads > 0 and heads % kv_heads == 0"),
-        reference=PyTorch(with_mask(reference)) if pytorch_name() else with_mask(reference),
-        tolerance=tolerance,
-        hard_inputs=(*hard_inputs.OF_ANY_CALL, *hard_inputs.OF_A_CACHE * is_cached),
+        scalars=_scalars(head_dim, cache != "none"),
+        restrictions=(
+            f"0 < head_dim and head_dim <= {head_dim} and head_dim % 8 == 0",
+            "kv_heads > 0 and heads % kv_heads == 0",
+        ),
         extremes=("large", "small", "nan"),
-        edge_cases=[
-            dict(zip(sizes, (*case[:-1], head_dim, case[-1]), strict=False)) for case in _EDGE_CASES
-        ],
-        flops=with_mask(_flops),
-        baseline=tuple(PyTorch(with_mask(through_backend, name)) for name in BACKENDS),
+        head_dim=head_dim,
+        causal=causal,
+        cache=cache,
     )
-    # Its tolerance is a proven bound, and its hard inputs are those that lie far from zero.
-    operation.checker.is_users, operation.checker.distributions = False, Checker.distributions
-    return operation
+    hardeners = tuple(hard_inputs.of_a_case(True, Features(packed=True, sinks=True)))
+    checker = AttentionChecker(
+        signature, PyTorch(reference) if pytorch_name() else reference, tolerance, hardeners, ()
+    )
+    peers = tuple(PyTorch(functools.partial(through_backend, name)) for name in BACKENDS)
+    files = (*_SOURCE_FILES, "operations/attention/*.py")
+    return _Variant(signature.name, ("bf16", "fp16"), checker, None, peers, files)
 
 
 ATTENTION = declare_variants(

@@ -3,19 +3,25 @@
 With random inputs and many keys, every output is near zero and no single key matters.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from gemmery.contracts.operands import Array
+from gemmery.operations.attention.features import Features
+from gemmery.operations.attention.mask import Mask
 
 Inputs = dict[str, Array]
 
 
-def _positions(k: Array, page_table: Array | None) -> Array:
-    """Each key's place in its sequence, in the shape (sequences or pages, tokens, 1)."""
-    first = np.zeros(len(k), np.int64)
+def _shares(k: Array, page_table: Array | None) -> Array:
+    """How far along its sequence each key is, from 0 to 1, in the shape (outer, tokens, 1)."""
+    first, pages = np.zeros(len(k), np.int64), 1
     if page_table is not None:
-        first[page_table] = np.arange(page_table.shape[1]) * k.shape[1]
-    return (first[:, None] + np.arange(k.shape[1]))[..., None]
+        pages = page_table.shape[1]
+        first[page_table] = np.arange(pages) * k.shape[1]
+    return (first[:, None] + np.arange(k.shape[1]))[..., None] / max(pages * k.shape[1], 1)
 
 
 def large_scores(q: Array, k: Array) -> Inputs:
@@ -25,51 +31,96 @@ def large_scores(q: Array, k: Array) -> Inputs:
     return {"q": q, "k": k}
 
 
-def maximum_last(q: Array, k: Array, kv_len: int, page_table: Array | None = None) -> Inputs:
+def maximum_last(q: Array, k: Array, page_table: Array | None = None) -> Inputs:
     """The scores rise steadily for the even heads. For the odd ones they fall, since a kernel may
     start from the last key. Either way, every block of keys has a new maximum.
     """
     q, k = q.copy(), k.copy()
     q[..., 0] = 16 * (-1) ** np.arange(q.shape[2])
-    k[..., 0] = 16 * _positions(k, page_table) / max(kv_len, 1)
+    k[..., 0] = 16 * _shares(k, page_table)
     return {"q": q, "k": k}
 
 
-def last_visible_key(
-    q: Array, k: Array, q_len: int, kv_len: int, page_table: Array | None = None
-) -> Inputs:
-    """Each query is drawn to the key on its diagonal, and to the one after it, which the causal
-    mask must hide.
-    """
-    sequences = k if page_table is None else k[page_table].reshape(len(q), -1, *k.shape[2:])
-    diagonal = np.arange(q_len) + kv_len - q_len
-    targets = sum(sequences[:, np.clip(diagonal + step, 0, kv_len - 1)] for step in (0, 1))
-    return {"q": np.repeat(2 * targets, q.shape[2] // k.shape[2], axis=2)}
+def _drawn_to(mask: Mask, q: Array, k: Array, edges: list[tuple[str, int]]) -> Array:
+    """Queries that point at some keys. Each is named by an edge of the mask and a step from it."""
+    q = q.copy()
+    for sequence in mask.sequences:
+        keys = (np.clip(getattr(sequence, e) + step, 0, mask.capacity - 1) for e, step in edges)
+        targets = sum(k[mask.place(sequence, each)] for each in keys)
+        q[sequence.q_outer, sequence.queries] = np.repeat(2 * targets, q.shape[2] // k.shape[2], 1)
+    return q
 
 
-def every_key_counts(q: Array, v: Array, kv_len: int, page_table: Array | None = None) -> Inputs:
+def last_visible_key(q: Array, k: Array, **given: Any) -> Inputs:
+    """Each query is drawn to the last key that it sees, and to the hidden one after it."""
+    return {"q": _drawn_to(Mask(q, k, **given), q, k, [("ends", -1), ("ends", 0)])}
+
+
+def first_visible_key(q: Array, k: Array, **given: Any) -> Inputs:
+    """Each query is drawn to the first key that it sees, and to the hidden one before it."""
+    return {"q": _drawn_to(Mask(q, k, **given), q, k, [("firsts", 0), ("firsts", -1)])}
+
+
+def every_key_counts(q: Array, v: Array, page_table: Array | None = None) -> Inputs:
     """The weights are equal, and each column of the output depends on one short run of keys."""
     head_dim = v.shape[-1]
-    column = _positions(v, page_table) * head_dim // max(kv_len, 1)
-    marked = column[..., None] == np.arange(head_dim)
+    marked = (_shares(v, page_table) * head_dim).astype(int)[..., None] == np.arange(head_dim)
     return {"q": np.zeros_like(q), "v": np.broadcast_to(marked * float(head_dim), v.shape)}
 
 
-def ragged_lengths(
-    k: Array, v: Array, lengths: Array, kv_len: int, page_table: Array | None = None
-) -> Inputs:
-    """Past each length lie NaNs, and entries of the page table that name no page."""
-    drawn = np.random.default_rng(kv_len).integers(0, kv_len + 1, len(lengths))
-    lengths = np.maximum([kv_len - 1, kv_len // 3, 1, 0, *drawn][: len(lengths)], 0)
-    inputs, ends = {"lengths": lengths}, lengths
-    if page_table is not None:
-        ends = np.zeros(len(k), np.int64)
-        ends[page_table] = lengths[:, None]
-        is_used = np.arange(page_table.shape[1]) * k.shape[1] < lengths[:, None]
-        inputs["page_table"] = np.where(is_used, page_table, 2**31 - 1)
-    past = (_positions(k, page_table) >= ends[:, None, None])[..., None]
-    return inputs | {"k": np.where(past, np.nan, k), "v": np.where(past, np.nan, v)}
+def _ragged_offsets(q: Array, k: Array, kv_len: int, given: dict[str, Any]) -> Inputs:
+    """Other values for the call's offsets, with empty sequences and tokens in no sequence."""
+    random, count = np.random.default_rng(kv_len), given["batch"]
+
+    def lengths_up_to(most: int) -> Array:
+        drawn = [most - 1, most // 3, 1, 0, *random.integers(0, most + 1, count)]
+        return np.maximum(drawn[:count], 0)
+
+    def packing(tokens: int, empty: int) -> Array:
+        ends = np.sort(random.integers(0, tokens + 1, count))
+        offsets = np.array([0, *ends[:-1], max(tokens - 2, *ends[:-1], 1)])
+        if count > 2:
+            offsets[empty + 1] = offsets[empty]
+        return offsets
+
+    lengths = lengths_up_to(kv_len)
+    offsets = {
+        "lengths": lengths,
+        "starts": np.where(np.arange(count) == 4, lengths, random.integers(0, lengths // 2 + 1)),
+        "q_offsets": random.integers(-given["q_len"] // 2, lengths + 1),
+        "cu_seqlens_q": packing(q.shape[1], 1),
+        "cu_seqlens_k": packing(k.shape[1], 0),
+    }
+    return {name: values for name, values in offsets.items() if given.get(name) is not None}
 
 
-OF_ANY_CALL = (large_scores, maximum_last, last_visible_key, every_key_counts)
-OF_A_CACHE = (ragged_lengths,)
+def ragged_lengths(q: Array, k: Array, v: Array, kv_len: int, **given: Any) -> Inputs:
+    """Sequences of any length, whose queries are drawn to the first and last keys that they see.
+
+    Keys and values that no query sees are NaN, and unused entries of the page table name no page.
+    """
+    inputs = _ragged_offsets(q, k, kv_len, given)
+    mask, is_seen = Mask(q, k, **given | inputs), np.zeros(k.shape[:2], bool)
+    for sequence in mask.sequences:
+        is_seen[mask.place(sequence, np.arange(sequence.keys.start, sequence.keys.stop))] = True
+    if (table := given.get("page_table")) is not None:
+        inputs["page_table"] = np.where(is_seen.any(axis=1)[table], table, 2**31 - 1)
+    inputs["q"] = _drawn_to(mask, q, k, [("firsts", 0), ("ends", -1)])
+    hidden = {"k": k, "v": v}
+    return inputs | {n: np.where(is_seen[..., None, None], x, np.nan) for n, x in hidden.items()}
+
+
+def extreme_sinks(sinks: Array) -> Inputs:
+    """Sinks that take all of the weight, none of it, and a share."""
+    return {"sinks": np.resize([3.0, 200.0, -np.inf, -200.0], sinks.shape)}
+
+
+def of_a_case(is_cached: bool, features: Features) -> list[Callable[..., Inputs]]:
+    """The hard inputs that can tell anything about a problem with these features."""
+    has_first_edge = features.window_left >= 0 or features.starts or features.packed
+    return [
+        *(large_scores, maximum_last, last_visible_key, every_key_counts),
+        *[first_visible_key] * has_first_edge,
+        *[ragged_lengths] * (is_cached or has_first_edge),
+        *[extreme_sinks] * features.sinks,
+    ]

@@ -126,10 +126,10 @@ class DeclaredChecker(Checker):
         return tuple(map(self._hard_inputs_by, self.hardeners))
 
     def _hard_inputs_by(self, function: Callable[..., Mapping[str, Array]]) -> HardInputs:
-        names = [tensor.name for tensor in self.signature.tensors if tensor.role != "out"]
         label = getattr(function, "__name__", "a function")
 
         def make(case: Case, inputs: Sequence[Array]) -> list[Array]:
+            names = [each.name for each in self.signature.present(case) if each.role != "out"]
             changed = bound(function, self.arguments(case, inputs))()
             if not isinstance(changed, Mapping) or not changed.keys() <= set(names):
                 raise OperationError(f"{label} must return a dict with some of the keys {names}")

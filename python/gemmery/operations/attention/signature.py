@@ -1,0 +1,98 @@
+"""Attention's operands and scalars, as a problem's features shape them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gemmery.calls.attention import HEAD_DIMS
+from gemmery.contracts.cases import Case
+from gemmery.contracts.operands import Array, Fill, Operand
+from gemmery.contracts.problem_formats import ProblemFormats
+from gemmery.operations.attention.features import FeatureColumns, Features
+from gemmery.operations.attention.mask import Sequence, sequences_of
+from gemmery.operations.declared.signature import DeclaredSignature
+from gemmery.operations.declared.tensors import Tensor
+
+MOST_SEQUENCES = 1 << 20  # in a problem; a call may have more
+
+
+def _constant(values: Array) -> Fill:
+    return lambda random, shape, exact: values
+
+
+@dataclass
+class AttentionSignature(DeclaredSignature):
+    """A problem has an optional input only if its features call for it."""
+
+    head_dim: int = 0  # the largest that the variant takes
+    causal: bool = False
+    cache: str = "none"
+
+    @property
+    def implementation(self) -> str:  # type: ignore[override]
+        variant = f"{self.head_dim}, gemmery::Cache::k{self.cache.capitalize()}"
+        return f"gemmery::CheckedAttention<Arguments, Implementation, {variant}>"
+
+    def headers(self) -> list[str]:
+        return ["common/attention.hpp"]
+
+    @property
+    def formats(self) -> ProblemFormats:
+        return FeatureColumns(self.problem_formats, self.cache != "none")
+
+    def _offsets(self, case: Case) -> dict[str, Array]:
+        return Features.of(case).offsets(case, self.cache != "none")
+
+    def present(self, case: Case) -> list[Tensor]:
+        wanted = {"lse", *self._offsets(case), *["sinks"] * Features.of(case).sinks}
+        return [each for each in super().present(case) if not each.optional or each.name in wanted]
+
+    def omissions(self, case: Case) -> list[Case]:
+        cases = [replace(case, fusion=(*case.fusion, "no_lse"))]
+        if self.cache == "contiguous" and Features.of(case).starts:
+            cases.append(replace(case, fusion=(*case.fusion, "no_lengths")))
+        return cases
+
+    def operands(self, case: Case) -> tuple[Operand, ...]:
+        offsets = self._offsets(case)
+        shapes = {}
+        if "cu_seqlens_q" in offsets:
+            tokens = int(offsets["cu_seqlens_q"][-1])
+            shapes |= dict.fromkeys(("q", "out"), (1, tokens, case.heads, case.head_dim))
+            shapes["lse"] = (1, case.heads, tokens)
+        if "cu_seqlens_k" in offsets:
+            tokens = int(offsets["cu_seqlens_k"][-1])
+            shapes |= dict.fromkeys("kv", (1, tokens, case.kv_heads, case.head_dim))
+        return tuple(
+            replace(each, fill=_constant(offsets[each.name]))
+            if each.name in offsets
+            else replace(each, shape=shapes.get(each.name, each.shape))
+            for each in super().operands(case)
+        )
+
+    def scalars_of(self, case: Case) -> dict[str, float]:
+        features = Features.of(case)
+        stated = {
+            "scale": case.head_dim**-0.5,
+            "left_span": features.window_left + 1,
+            "right_span": features.window_right + 1,
+            "softcap": float(features.softcap),
+        }
+        if self.cache != "none":
+            stated["causal"] = not features.bidirectional
+        return super().scalars_of(case) | stated | dict(case.scalars)
+
+    def sequences(self, case: Case) -> Iterator[Sequence]:
+        """The sequences on which the problem is timed."""
+        given: dict = {"causal": self.causal} | self.scalars_of(case) | self._offsets(case)
+        return sequences_of(case.q_len, case.kv_len, case.by_name["batch"], **given)
+
+    def refusal(self, case: Case) -> str | None:
+        """A problem goes only to the smallest variant that takes its heads."""
+        least = next((size for size in HEAD_DIMS if size >= case.head_dim), None)
+        if least is None:
+            return f"attention needs head_dim <= {HEAD_DIMS[-1]}"
+        if least != self.head_dim:
+            return f"it needs the variant `head_dim: {least}`"
+        if case.by_name["batch"] > MOST_SEQUENCES:
+            return f"a problem may have at most {MOST_SEQUENCES:,} sequences"
+        return super().refusal(case)
