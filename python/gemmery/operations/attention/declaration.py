@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,11 @@ class _Variant(Declared):
         sequences = self._checker.signature.sequences(case)
         pairs = sum(int((each.ends - each.firsts).sum()) for each in sequences)
         return 4 * case.heads * pairs * case.head_dim
+
+    def _launch(self, function: Any, case: Case, sets: Any, array_of: Any) -> Any:
+        # The baseline reads only q, k and v, so q may stand for each absent operand.
+        padded = [[*views, *views[:1] * len(self.signature.tensors)] for views in sets]
+        return super()._launch(function, case, padded, array_of)
 
     def bytes_moved(self, case: Case) -> int:
         signature = self._checker.signature
