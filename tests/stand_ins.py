@@ -15,6 +15,7 @@ from gemmery.archs import arch_named
 from gemmery.bench.devices.discovery import real_device
 from gemmery.bench.worker import Bench
 from gemmery.contracts.method import Method
+from gemmery.operations.gemm.baselines import host
 from gemmery.results.measurement import Measurement, Status
 from gemmery.runtime import DeviceError
 
@@ -38,7 +39,8 @@ def quick_device(arch, ordinal):
     """No test depends on a time, so little is spent on taking them, but on a real GPU."""
     device = real_device(arch, ordinal)
     if device.kind == "cpu":
-        return replace(device, method=Method(1, 0.0005, 0, 3, 0.0005, 0, 2), cache_bytes=1 << 16)
+        method = Method(1, 0.0005, 0, 3, 0.0005, 0, 2)
+        return replace(device, method=method, cache_bytes=1 << 16, bench="stand_ins:QuickBench")
     return replace(device, method=Method(0, 0, 0, 3, 0, 0, 2)) if device.kind == "amd" else device
 
 
@@ -88,7 +90,15 @@ def _await(variable):
         time.sleep(0.02)
 
 
-class LoggingBench(Bench):
+class QuickBench(Bench):
+    """Its GEMM baseline is NumPy alone, which saves each worker the import of PyTorch."""
+
+    def __init__(self, *arguments):
+        host.pytorch_name = str
+        super().__init__(*arguments)
+
+
+class LoggingBench(QuickBench):
     pretending = False
 
     def __init__(self, info, *others):

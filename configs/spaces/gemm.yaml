@@ -110,10 +110,8 @@ spaces:
   - &narrow {<<: *instinct, pipeline: mem, tile_m: 64, tile_n: 64, split_k: [1, 2, 4, 8]}
   - {<<: *narrow, scheduler: [intrawave, interwave], tile_m: 16, tile_k: 128, warp_m: 1, warp_n: 4, warp_tile_m: 16, warp_tile_n: 16, warp_tile_k: 32}
 
-  - family: cpu
-    block_m: 1024
-    block_n: [256, 512]
-    block_k: 256
-    micro_m: [4, 6, 12]
-    micro_vectors: [2, 3, 4]
-  - {family: cpu, block_n: 128, micro_m: [4, 6], micro_vectors: 2}
+  # The cpu: tiles in vector registers, AMX's tile, and no packing for few rows.
+  - {family: cpu, block_n: [128, 512], block_k: [256, 512], micro_m: 6, micro_vectors: [2, 4]}
+  - {family: cpu, block_n: [256, 512], micro_m: 4, micro_vectors: 3}
+  - {family: cpu, block_n: [256, 512], block_k: [512, 1024], micro_m: 32}
+  - {family: cpu, packed: false, block_n: 2048, block_k: 1024, micro_m: 4, micro_vectors: [2, 4]}

@@ -14,3 +14,4 @@ spaces:
   - {<<: *tile, arch: [sm_80, sm_86, sm_89, sm_100, sm_120], pipeline: comp_async, tile_m: 128}
 
   - family: cpu
+  - {family: cpu, block_k: 512, micro_m: 32}

@@ -22,26 +22,58 @@ def test_edge_cases(cpu_build, dtype, layout):
     assert record.taken == 63
 
 
+def try_every_kernel(project, count):
+    assert len(project.libraries()) == count
+    for path in project.libraries():
+        dtype, layout = path.stem.split("_")[1:3]
+        trials = random_trials(dtype, layout, 20)
+        [record] = passed(CpuDevice(describe_cpu()), Binary(str(path)), trials)
+        assert record.taken == 23
+
+
 @pytest.mark.parametrize("isa", supported_instruction_sets()[:-1])
 def test_older_instruction_sets(project, isa):
-    project.write_sweep({"family": "cpu", "block_k": 64}, dtype="fp16", layout=["rcr", "crr"])
+    dtype = "bf16" if "v4" in isa else "fp16"
+    project.write_sweep({"family": "cpu", "block_k": 64}, dtype=dtype, layout=["rcr", "crr"])
     project.scons("kernels", f"isa={isa}")
-    for path, layout in zip(project.libraries(), ("crr", "rcr"), strict=True):
-        binary = Binary(str(path))
-        assert binary.traits[path.stem]["isa"] == isa
-        [record] = passed(CpuDevice(describe_cpu()), binary, random_trials("fp16", layout, 20))
-        assert record.taken == 23
+    assert {Binary(str(p)).traits[p.stem]["isa"] for p in project.libraries()} == {isa}
+    try_every_kernel(project, 2)
+
+
+def test_few_rows_without_packing(project):
+    space = {"family": "cpu", "packed": False, "block_n": 96, "block_k": 64, "micro_m": 3}
+    project.write_sweep(space, dtype=["fp16", "bf16"], layout=["rcr", "rrr"])
+    project.scons("kernels", "-j2")
+    try_every_kernel(project, 4)
+
+
+@pytest.mark.parametrize("on", ["a model", "hardware"])
+def test_amx(project, on):
+    isa = "x86-64-v4-amx" if on == "hardware" else "x86-64-v4-bf16"
+    if isa not in supported_instruction_sets():
+        pytest.skip(f"this processor cannot run {isa}")
+    if on == "a model":
+        model = ROOT / "tests/kernels/amx_model.hpp"
+        shutil.copy(model, project.folder / "kernels/common/cpu/product/amx.hpp")
+        project.edit("kernels/cpu/family.py", '== "x86-64-v4-amx"', f'== "{isa}"')
+    space = {"family": "cpu", "block_m": 64, "block_n": 96, "block_k": 64, "micro_m": 32}
+    project.write_sweep(space, layout=["rcr", "crr"])
+    project.scons("kernels", f"isa={isa}", "-j2")
+    try_every_kernel(project, 2)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 @pytest.mark.parametrize("factor", [1, 0.5, 1.5, 3, 1.0078125, 2**-10, 100])
 def test_every_value_is_widened_and_rounded_as_numpy_does(cpu_build, dtype, factor):
-    """Subnormals, ties, overflow, infinities and NaNs included."""
+    """Subnormals, ties, overflow, infinities and NaNs included. AVX512-BF16 has no subnormals."""
     library = gemmery.load(*cpu_build.libraries(f"gemm_{dtype}_rrr_*"))
     every = np.arange(2**16, dtype=np.uint16).view(numpy_type(dtype)).reshape(1, -1)
     found = library.gemm(np.full((1, 1), factor, every.dtype), every)
     with np.errstate(all="ignore"):
-        expected = (every.astype(np.float32) * np.float32(factor)).astype(every.dtype)
+        exact = every.astype(np.float32) * np.float32(factor)
+        if dtype == "bf16" and "x86-64-v4-bf16" in supported_instruction_sets():
+            exact[np.minimum(abs(exact), abs(every.astype(np.float32))) < 2.0**-126] = 0
+        expected = exact.astype(every.dtype)
         assert np.array_equal(found.astype(np.float32), expected.astype(np.float32), equal_nan=True)
 
 

@@ -1,8 +1,9 @@
 """Lets PyTorch work on the benchmark's own memory and stream, as a reference or a baseline."""
 
 import ctypes
+import functools
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,8 @@ from gemmery.contracts.operation import Launch
 from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES, bytes_of
+
+_RACED_LAUNCHES = 4
 
 
 def pytorch_name() -> str:
@@ -66,3 +69,24 @@ def pytorch_launch(device: Device, prepare: Callable[[], Launch]) -> Launch:
             run(index)
 
     return launch
+
+
+def fastest(device: Device, launches: Sequence[Launch], set_count: int) -> Launch:
+    """The fastest launch, leaving out any backend for which PyTorch raises RuntimeError."""
+    seconds, refusals = {}, []
+    for launch in launches:
+        try:
+            device.stopwatch(functools.partial(launch, 0))()
+        except RuntimeError as error:
+            refusals.append(str(error).partition("\n")[0])
+            continue
+
+        def enqueue(launch: Launch = launch) -> None:
+            for index in range(_RACED_LAUNCHES):
+                launch(index % set_count)
+
+        with device.timer(enqueue) as timer:
+            seconds[launch] = min(timer(), timer())
+    if not seconds:
+        raise UnsupportedError(f"baseline: none of them takes this problem: {refusals[0]}")
+    return min(seconds, key=seconds.__getitem__)

@@ -9,7 +9,7 @@ import numpy as np
 from gemmery.contracts.cases import Case
 from gemmery.contracts.device import Device
 from gemmery.contracts.operation import Baseline, Launch
-from gemmery.operations.gemm.baselines import BASELINES
+from gemmery.operations.gemm.baselines.host import faster_of
 from gemmery.operations.gemm.baselines.layers import arrays_in, numpy_layer, pytorch_layer
 from gemmery.operations.pytorch import pytorch_launch, pytorch_name, pytorch_tensor
 from gemmery.operations.quantized.checker import dequantised
@@ -21,9 +21,10 @@ Sets = Sequence[Sequence[View]]
 
 
 def baselines_for(signature: QuantizedSignature) -> dict[str, Baseline]:
+    with_pytorch = functools.partial(_with_pytorch, signature)
     return {
-        "cpu": Baseline(BASELINES["cpu"].name, functools.partial(_with_numpy, signature)),
-        "nvidia": Baseline(pytorch_name, functools.partial(_with_pytorch, signature)),
+        "cpu": faster_of(functools.partial(_with_numpy, signature), with_pytorch),
+        "nvidia": Baseline(pytorch_name, with_pytorch),
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from gemmery.contracts.cases import Case
 from gemmery.contracts.device import Device
 from gemmery.contracts.operation import Baseline, Launch
-from gemmery.operations.gemm.baselines import BASELINES
+from gemmery.operations.gemm.baselines.host import faster_of
 from gemmery.operations.gemm.fusion import Fusion
 from gemmery.operations.gemm.variant import Variant
 from gemmery.operations.pytorch import pytorch_launch, pytorch_name, pytorch_tensor
@@ -19,12 +19,12 @@ _FP8_KINDS = (("tensor", ""), ("tensor", "fp16"), ("tensor", "bf16"), ("rowcol",
 
 
 def layer_baselines(variant: Variant) -> dict[str, Baseline]:
-    numpy = BASELINES["cpu"]
+    plain = ("fp16", "bf16")
     # PyTorch's fp8 product takes e4m3, and has a bias with these scales.
     has_fp8 = (variant.scales, variant.output) in _FP8_KINDS
-    dtypes = ("fp16", "bf16", "fp8") if has_fp8 else numpy.dtypes
+    dtypes = (*plain, "fp8") if has_fp8 else plain
     on_gpu = Baseline(pytorch_name, functools.partial(_with_pytorch, variant), dtypes)
-    on_cpu = Baseline(numpy.name, functools.partial(_with_numpy, variant), numpy.dtypes)
+    on_cpu = faster_of(functools.partial(_with_numpy, variant), on_gpu.launcher, plain)
     return {"cpu": on_cpu, "nvidia": on_gpu, "amd": on_gpu}
 
 
