@@ -29,6 +29,19 @@ inline Floats power_of_two(Floats exponent) {
   return exponent < -126 ? Floats{} : power * Floats((Words(shifted) + 127) << 23);
 }
 
+// Computes tanh to within about 1e-6 of its value. Near 0 the quotient would cancel.
+inline Floats hyperbolic_tangent(Floats x) {
+  const Floats size = x < 0 ? -x : x, square = x * x, decay = power_of_two(size * -2.88539008f);
+  Floats series = Floats{} + 62.f / 2835;
+  for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f}) series = series * square + term;
+  const Floats quotient = (1 - decay) / (1 + decay);
+  return size < 0.25f ? x * series : x < 0 ? -quotient : quotient;
+}
+
+// The factor that turns a block's score into a logit. A capped score is a tanh.
+inline float logit_scale(const Attention& call) { return call.softcap ? call.softcap : call.scale; }
+inline float logit_scale_log2(const Attention& call) { return logit_scale(call) * 1.44269504f; }
+
 // Combines the lanes pairwise, and leaves the result in all of them.
 template <class Combine>
 inline Floats across_lanes(Floats value, Words lane, Combine combine) {
@@ -72,8 +85,11 @@ struct RowAccumulators {
   }
 };
 
+// Some of one sequence's rows, for one KV head.
 struct Rows {
-  int sequence, kv_head;
+  int index;  // of the sequence
+  Sequence sequence;
+  int kv_head;
   int64_t first;
   int count;
 };
@@ -81,34 +97,39 @@ struct Rows {
 template <class C>
 class Block {
   using Element = typename C::Element;
-  static constexpr int kHeadVectors = C::kHeadDim / kLanes, kKeyVectors = C::kBlockK / kLanes;
+  static constexpr int kHeadDim = round_up(C::kHeadDim, kTileColumns);
+  static constexpr int kHeadVectors = kHeadDim / kLanes, kKeyVectors = C::kBlockK / kLanes;
 
  public:
-  using Accumulators = RowAccumulators<C::kHeadDim>;
+  using Accumulators = RowAccumulators<kHeadDim>;
 
-  // Gives the rows' accumulators over that split of their keys. No row's bits depend on the block's
-  // size.
+  // Gives the rows' accumulators over that split of their keys. The blocks of keys are counted from
+  // the sequence's first, so no row's bits depend on which rows are beside it.
   const Accumulators* attend(const Attention& call, const Rows& rows, int split, int splits) {
-    const int length = call.length(rows.sequence), padded = round_up(rows.count, kTileRows);
+    const Sequence& s = rows.sequence;
+    const int padded = round_up(rows.count, kTileRows);
+    head_dim_ = call.head_dim;
     for (int row = 0; row < padded; ++row) {
       const int64_t index = rows.first + smaller(row, rows.count - 1);
-      const int token = index / call.group(), head = index % call.group();
-      widen(call.q.at(rows.sequence, token, rows.kv_head * call.group() + head), queries_[row]);
-      visible_[row] = call.visible(token, length);
+      const int token = index / call.group();
+      const int head = rows.kv_head * call.group() + index % call.group();
+      widen(call.q.at(s.q_outer, s.q_first + token, head), queries_[row]);
+      seen_[row] = call.seen(s, token, token);
       accumulators_[row].clear();
     }
-    const int end = visible_[padded - 1];
-    const int64_t each = round_up(ceil_div(length, splits), C::kBlockK);
-    for (int64_t key = split * each; key < smaller<int64_t>((split + 1) * each, end);
-         key += C::kBlockK) {
+    const int64_t each = round_up(ceil_div(s.keys.count(), splits), C::kBlockK);
+    const int64_t unseen = (seen_[0].first - s.keys.first) / C::kBlockK * C::kBlockK;
+    const int end = smaller<int64_t>(s.keys.first + (split + 1) * each, seen_[padded - 1].end);
+    for (int64_t key = s.keys.first + larger(split * each, unseen); key < end; key += C::kBlockK) {
       pack(call, rows, key, smaller<int>(C::kBlockK, end - key));
       for (int row = 0; row < padded; row += kTileRows) {
-        const int keys = smaller<int>(C::kBlockK, visible_[row + kTileRows - 1] - key);
-        if (keys <= 0) continue;
+        const int keys = smaller<int>(C::kBlockK, seen_[row + kTileRows - 1].end - key);
+        if (keys <= 0 || seen_[row].first >= key + keys) continue;
         multiply_by_keys(row, keys);
+        if (call.softcap) cap(keys, call.scale / call.softcap);
         for (int i = 0; i < kTileRows; ++i)
-          weigh(scores_[i], accumulators_[row + i], visible_[row + i] - key, keys,
-                call.scale_log2());
+          weigh(scores_[i], accumulators_[row + i], seen_[row + i].first - key,
+                seen_[row + i].end - key, keys, logit_scale_log2(call));
         multiply_by_values(row, keys);
       }
     }
@@ -116,16 +137,22 @@ class Block {
   }
 
  private:
-  static void widen(const uint16_t* from, Floats (&to)[kHeadVectors]) {
-    for (int i = 0; i < kHeadVectors; ++i)
-      to[i] = cpu::load_floats<Element>(from + i * kLanes, kLanes);
+  // The columns past the head's size are zeros.
+  void widen(const uint16_t* from, Floats (&to)[kHeadVectors]) const {
+    if (head_dim_ == kHeadDim)
+      for (int i = 0; i < kHeadVectors; ++i)
+        to[i] = cpu::load_floats<Element>(from + i * kLanes, kLanes);
+    else
+      for (int i = 0; i < kHeadVectors; ++i)
+        to[i] = cpu::load_floats<Element>(from + i * kLanes, head_dim_ - i * kLanes);
   }
 
-  // Nothing past the length is read.
+  // Only the keys that the sequence's queries see are read.
   static const uint16_t* locate(const Attention& call, const HeadVectors<const uint16_t>& cache,
                                 const Rows& rows, int key) {
-    if constexpr (C::kCache != Cache::kPaged) return cache.at(rows.sequence, key, rows.kv_head);
-    const int page = call.page(rows.sequence, key / call.page_size);
+    if constexpr (C::kCache != Cache::kPaged)
+      return cache.at(rows.sequence.kv_outer, key, rows.kv_head);
+    const int page = call.page(rows.index, key / call.page_size);
     return cache.at(page, key % call.page_size, rows.kv_head);
   }
 
@@ -138,9 +165,12 @@ class Block {
       const uint16_t* from[kLanes];
       for (int i = 0; i < kLanes; ++i)
         from[i] = locate(call, call.k, rows, first + smaller(key + i, count - 1));
-      for (int column = 0; column < C::kHeadDim; column += 2 * kLanes) {
+      for (int column = 0; column < head_dim_; column += 2 * kLanes) {
         Words pairs[kLanes];
-        for (int i = 0; i < kLanes; ++i) memcpy(&pairs[i], from[i] + column, sizeof(Words));
+        if (const int left = head_dim_ - column; left >= 2 * kLanes)
+          for (int i = 0; i < kLanes; ++i) memcpy(&pairs[i], from[i] + column, sizeof(Words));
+        else
+          for (int i = 0; i < kLanes; ++i) pairs[i] = cpu::load<Words>(from[i] + column, left);
         cpu::transpose(pairs);
         for (int i = 0; i < kLanes; ++i) {
           keys_[column + 2 * i][key / kLanes] = cpu::widen(Element{}, pairs[i] & 0xffff);
@@ -168,7 +198,7 @@ class Block {
   void multiply_by_keys(int row, int keys) {
     for (int vector = 0; vector * kLanes < keys; vector += kTileVectors) {
       Floats tile[kTileRows][kTileVectors] = {};
-      multiply(tile, queries_ + row, keys_, vector, C::kHeadDim);
+      multiply(tile, queries_ + row, keys_, vector, head_dim_);
       GEMMERY_UNROLL
       for (int i = 0; i < kTileRows * kTileVectors; ++i)
         scores_[i / kTileVectors][vector + i % kTileVectors] =
@@ -177,7 +207,7 @@ class Block {
   }
 
   void multiply_by_values(int row, int keys) {
-    for (int vector = 0; vector < kHeadVectors; vector += kTileVectors) {
+    for (int vector = 0; vector * kLanes < head_dim_; vector += kTileVectors) {
       Floats tile[kTileRows][kTileVectors] = {};
       multiply(tile, scores_, values_, vector, keys);
       GEMMERY_UNROLL
@@ -187,17 +217,25 @@ class Block {
     }
   }
 
-  // Replaces a row's scores by their weights. The row sees the first `visible` of the keys.
+  void cap(int keys, float factor) {
+    for (auto& scores : scores_)
+      for (int i = 0; i * kLanes < keys; ++i) scores[i] = hyperbolic_tangent(scores[i] * factor);
+  }
+
+  // Replaces a row's scores by their weights. The row sees the keys from `first` up to `end`.
   static inline __attribute__((always_inline)) void weigh(Floats (&scores)[kKeyVectors],
-                                                          Accumulators& accumulators, int visible,
-                                                          int keys, float scale_log2) {
+                                                          Accumulators& accumulators, int first,
+                                                          int end, int keys, float scale_log2) {
     Words lane;
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
     const auto maximum = [](Floats a, Floats b) { return b > a ? b : a; };
     const int vectors = ceil_div(keys, kLanes);
-    for (int i = larger(visible, 0) / kLanes; i < vectors; ++i)
-      scores[i] =
-          lane + i * kLanes < uint32_t(larger(visible, 0)) ? scores[i] : Floats{} - INFINITY;
+    // A key before the first wraps around to a large number.
+    if (first > 0 || end < vectors * kLanes)
+      for (int i = 0; i < vectors; ++i)
+        scores[i] = lane + uint32_t(i * kLanes - first) < uint32_t(end - first)
+                        ? scores[i]
+                        : Floats{} - INFINITY;
     Floats largest = Floats{} + accumulators.largest;
     for (int i = 0; i < vectors; ++i) largest = maximum(largest, scores[i]);
     largest = across_lanes(largest, lane, maximum);
@@ -209,11 +247,12 @@ class Block {
   }
 
   Floats queries_[C::kBlockQ][kHeadVectors];
-  Floats keys_[C::kHeadDim][kKeyVectors];
+  Floats keys_[kHeadDim][kKeyVectors];
   Floats values_[C::kBlockK][kHeadVectors];
   Floats scores_[kTileRows][kKeyVectors];
   Accumulators accumulators_[C::kBlockQ];
-  int visible_[C::kBlockQ];
+  Keys seen_[C::kBlockQ];
+  int head_dim_;
 };
 
 }  // namespace gemmery::cpu_attention
