@@ -40,7 +40,11 @@ typedef enum gemmery_status {
   X(GEMMERY_INT16, 12, Int16, "int16", 16, int16_t) \
   X(GEMMERY_INT64, 13, Int64, "int64", 64, int64_t) \
   X(GEMMERY_INT4, 14, Int4, "int4", 4, uint8_t) \
-  X(GEMMERY_E2M1, 15, E2m1, "e2m1", 4, uint8_t)
+  X(GEMMERY_E2M1, 15, E2m1, "e2m1", 4, uint8_t) \
+  X(GEMMERY_BOOL, 16, Bool, "bool", 8, uint8_t) \
+  X(GEMMERY_UINT16, 17, Uint16, "uint16", 16, uint16_t) \
+  X(GEMMERY_UINT32, 18, Uint32, "uint32", 32, uint32_t) \
+  X(GEMMERY_UINT64, 19, Uint64, "uint64", 64, uint64_t)
 /* clang-format on */
 
 #define GEMMERY_CONSTANT_(constant, value, ...) constant = value,

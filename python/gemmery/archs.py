@@ -16,21 +16,22 @@ class Arch:
     shared_bytes: int = 0  # the most shared memory for one block
     fp8: str = ""  # the encoding that its matrix instruction takes: ocp or fnuz
     chiplets: int = 1
+    usual_sms: int = 1  # of its commonest GPU, for code that needs the count at compile time
 
 
 _NEWER = 1000  # a library with PTX runs on every later GPU
 ARCHS = {
     arch.name: arch
     for arch in (
-        Arch("sm_90a", "nvidia", "", range(90, 91), 227 << 10, "ocp"),
-        Arch("sm_80", "nvidia", "", range(80, _NEWER), 163 << 10),
-        Arch("sm_86", "nvidia", "", range(86, _NEWER), 99 << 10),
-        Arch("sm_89", "nvidia", "", range(89, _NEWER), 99 << 10, "ocp"),
-        Arch("sm_100", "nvidia", "", range(100, _NEWER), 227 << 10, "ocp"),
-        Arch("sm_120", "nvidia", "", range(120, _NEWER), 99 << 10, "ocp"),
-        Arch("gfx90a", "amd", shared_bytes=64 << 10),
-        Arch("gfx942", "amd", shared_bytes=64 << 10, fp8="fnuz", chiplets=8),
-        Arch("gfx950", "amd", shared_bytes=160 << 10, fp8="ocp", chiplets=8),
+        Arch("sm_90a", "nvidia", "", range(90, 91), 227 << 10, "ocp", usual_sms=132),
+        Arch("sm_80", "nvidia", "", range(80, _NEWER), 163 << 10, usual_sms=108),
+        Arch("sm_86", "nvidia", "", range(86, _NEWER), 99 << 10, usual_sms=84),
+        Arch("sm_89", "nvidia", "", range(89, _NEWER), 99 << 10, "ocp", usual_sms=128),
+        Arch("sm_100", "nvidia", "", range(100, _NEWER), 227 << 10, "ocp", usual_sms=148),
+        Arch("sm_120", "nvidia", "", range(120, _NEWER), 99 << 10, "ocp", usual_sms=170),
+        Arch("gfx90a", "amd", shared_bytes=64 << 10, usual_sms=104),
+        Arch("gfx942", "amd", shared_bytes=64 << 10, fp8="fnuz", chiplets=8, usual_sms=304),
+        Arch("gfx950", "amd", shared_bytes=160 << 10, fp8="ocp", chiplets=8, usual_sms=256),
         Arch("cpu", "cpu"),
     )
 }

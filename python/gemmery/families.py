@@ -87,6 +87,10 @@ class Family:
         """Ranks kernels by how many sizes they accept, for a family with no `general` one."""
         return 0
 
+    def flags_at(self, point: Point) -> tuple[str, ...]:
+        """The compiler flags that depend on the point. They follow all the others."""
+        return ()
+
     @property
     def name(self) -> str:
         return self.folder.name

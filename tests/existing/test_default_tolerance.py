@@ -14,7 +14,8 @@ def passes(reference, found, **inputs):
         reference, [*tensors, Tensor("out", found.shape, "out", "fp32")], {}
     )
     [expected] = measured(**{name: x.astype(np.float64) for name, x in inputs.items()})
-    return within_tolerance(found, expected.astype(np.float32), measured.tolerances()["out"]).all()
+    tolerance = measured.tolerances("fp32")["out"]
+    return within_tolerance(found, expected.astype(np.float32), tolerance).all()
 
 
 def normal(*shape, seed=0):

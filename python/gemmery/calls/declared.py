@@ -116,6 +116,8 @@ def _run_rotated(
     The library checks the tensors itself, so that C and Python agree.
     """
     places = [(i - shift) % len(arrays) for i in range(len(arrays))]
+    held = (t for each in find_kernels(binary, operation=operation) for t in each.tensors)
+    arrays.takes_uint32 = any(tensor["dtype"] == "uint32" for tensor in held)
     given = [arrays.optional(f"operand {i}", at) for i, at in enumerate(places)]
     declared = _declared_kernel(binary, operation, given)
     if declared is None:

@@ -3,7 +3,7 @@
 import ast
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,10 @@ _FUNCTIONS: dict[str, _Meaning] = {
     "max": (max, "gemmery::larger<int64_t>({}, {})"),
     "ceil_div": (lambda x, y: -(-x // y), "(-gemmery::floor_div(-{}, {}))"),
 }
+_NEXT_POWER_OF_2: _Meaning = (
+    lambda x: 1 << max(int(x) - 1, 0).bit_length(),
+    "(int64_t(1) << (63 - __builtin_clzll(gemmery::larger<int64_t>(2 * {} - 1, 1))))",
+)
 _Tree = int | str | tuple[_Meaning, tuple["_Tree", ...]]
 
 
@@ -59,11 +63,13 @@ def _tree(node: ast.expr) -> _Tree:
             return _chain(_OPERATORS[ast.And], tests)
         case ast.Call(ast.Name(id=name), [_, _] as arguments, []) if name in _FUNCTIONS:
             return _FUNCTIONS[name], tuple(_tree(argument) for argument in arguments)
+        case ast.Call(ast.Name(id="next_power_of_2"), [argument], []):
+            return _NEXT_POWER_OF_2, (_tree(argument),)
         case ast.Call(ast.Name(id="min" | "max" as name), [_, _, *_] as arguments, []):
             return _chain(_FUNCTIONS[name], [_tree(argument) for argument in arguments])
     raise ValueError(
         f"{ast.unparse(node)!r} is not allowed; there are whole numbers, names, + - * // %, "
-        "comparisons, and, or, not, min(a, b), max(a, b) and ceil_div(a, b)"
+        "comparisons, and, or, not, min(a, b), max(a, b), ceil_div(a, b) and next_power_of_2(a)"
     )
 
 
@@ -105,6 +111,38 @@ def evaluate(expression: str | int, values: Mapping[str, int]) -> int:
 
     value: int = _fold(_parsed(expression), value_of, apply)
     return int(value) if isinstance(value, int | np.generic) else value  # A traced size stays one.
+
+
+def solve_sizes(
+    extents: Iterable[tuple[str | int, int]], known: Mapping[str, int]
+) -> dict[str, int]:
+    """Adds the sizes that follow from tensors' extents, each given as an expression and its value.
+
+    An extent gives a size if it is linear in it, as `2 * d` is, and its other sizes are known.
+    """
+    sizes, pending = dict(known), sorted(extents, key=lambda each: len(str(each[0])))
+    for expression, extent in pending * len(pending):
+        if len(unknown := names_in(expression) - sizes.keys()) != 1:
+            continue
+        name = unknown.pop()
+        if expression == name:
+            sizes[name] = extent
+        elif _degree(_parsed(expression), name) == 1:
+            base, at_one = (evaluate(expression, {**sizes, name: x}) for x in (0, 1))
+            if at_one != base:
+                sizes[name] = (extent - base) // (at_one - base)
+    return sizes
+
+
+def _degree(tree: _Tree, name: str) -> int:
+    """The expression's degree as a polynomial in `name`, or at least 2 if it is none."""
+
+    def join(meaning: _Meaning, *parts: int) -> int:
+        if meaning[0] in (operator.add, operator.sub, operator.neg):
+            return max(parts)
+        return sum(parts) * (1 if meaning[0] is operator.mul else 2)
+
+    return int(_fold(tree, lambda leaf: leaf == name, join))
 
 
 def as_cpp(expression: str | int) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gemmery.contracts.cases import Shape
 from gemmery.contracts.operands import Array, Operand
-from gemmery.runtime.dtypes import DTYPES, limits_of, numpy_type
+from gemmery.runtime.dtypes import DTYPES, integer_range, limits_of, numpy_type
 
 _PEAK = 12
 _SMALL_INTEGERS = 7
@@ -33,7 +33,7 @@ class Distribution:
         if self.needs and set(self.needs).isdisjoint(operand.extremes):
             return False
         if not DTYPES[operand.dtype].is_float:
-            is_negative = self.sign < 0 and operand.dtype.startswith("u")
+            is_negative = self.sign < 0 and integer_range(operand.dtype)[0] == 0
             return self.scale in (0, 1, LARGE.scale) and not (self.has_peak or is_negative)
         if abs(self.offset) > 256:
             return DTYPES[operand.dtype].bits >= 32
@@ -60,16 +60,15 @@ class Distribution:
 
     def _integers(self, random: np.random.Generator, shape: Shape, dtype: str, few: bool) -> Array:
         """Integers from the type's whole range, or with `few`, small ones that cannot overflow."""
-        kind = np.iinfo(numpy_type(dtype))
-        low, high = kind.min, kind.max
+        kind, (low, high) = numpy_type(dtype), integer_range(dtype)
         if few or self.offset:  # Sums of these fit the type, but not a float of its width.
-            most = _SMALL_INTEGERS if few else 2 ** (kind.bits * 5 // 8)
-            low, high = max(low, -most) * (self.offset <= 0), most
+            most = _SMALL_INTEGERS if few else 2 ** (kind.itemsize * 5)
+            low, high = max(low, -most) * (self.offset <= 0), min(high, most)
         low, high = (1, high) if self.sign > 0 else (low, -1) if self.sign < 0 else (low, high)
-        values = random.integers(low, high, shape, kind.dtype, endpoint=True)
+        values = random.integers(low, high, shape, kind, endpoint=True)
         if not few:
             at_an_end = random.random(shape) < (1 if self.scale > 1 else _SHARE_AT_THE_ENDS)
-            values[at_an_end] = random.choice(np.array([low, high], kind.dtype), at_an_end.sum())
+            values[at_an_end] = random.choice(np.array([low, high], kind), at_an_end.sum())
         return np.asarray(values * bool(self.scale))
 
 

@@ -35,10 +35,13 @@ DTYPES = {
     "int64": Dtype(13, 64, "int64", "int64_t"),
     "int4": Dtype(14, 4, "int4", "uint8_t"),
     "e2m1": Dtype(15, 4, "float4_e2m1fn", "uint8_t"),
+    "bool": Dtype(16, 8, "bool", "uint8_t"),
+    "uint16": Dtype(17, 16, "uint16", "uint16_t"),
+    "uint32": Dtype(18, 32, "uint32", "uint32_t"),
+    "uint64": Dtype(19, 64, "uint64", "uint64_t"),
 }
 # The frameworks spend a whole byte on an element of a 4-bit type, and the C ABI packs two in one.
 _OUR_NAMES = {dtype.framework_name: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
-_OUR_NAMES["uint32"] = "int32"
 
 
 def dtype_named(operand: str, framework_name: str) -> str:
@@ -59,6 +62,14 @@ def limits_of(dtype: np.dtype[Any]) -> Any:
     import ml_dtypes
 
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
+
+
+def integer_range(dtype: str) -> tuple[int, int]:
+    """The least and the greatest value of an integer type, or of bool."""
+    if dtype == "bool":
+        return 0, 1
+    limits = np.iinfo(numpy_type(dtype))
+    return limits.min, limits.max
 
 
 def has_infinity(dtype: np.dtype[Any]) -> bool:

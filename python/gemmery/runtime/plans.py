@@ -67,6 +67,8 @@ def _contiguous(position: int, dtype: str, shape: Sequence[int]) -> View:
 class Arrays:
     """A call's arrays, as its description sees them."""
 
+    takes_uint32 = False  # Otherwise such an array passes as int32, which has the same bits.
+
     def __init__(self, view: Callable[[str, Any, Any], View], arrays: Sequence[Any]) -> None:
         self._view, self._arrays = view, arrays
         self.addresses: dict[int, int] = {}
@@ -83,6 +85,8 @@ class Arrays:
         if not self.has(position):
             raise OperandError(f"type: {name} is None")
         view = self._view(name, self._arrays[position], self._arrays[0])
+        if view.dtype == "uint32" and not self.takes_uint32:
+            view = view._replace(dtype="int32")
         self.addresses[position] = view.address
         return view._replace(address=(position + 1) * _SPACING + (view.address & ALIGNMENT_BITS))
 

@@ -84,7 +84,8 @@ class _SpaceGrid:
     def kernel(self, point: Indices) -> Kernel:
         resolved = self._family.resolve(self._bound(point))
         name = kernel_name(self._family, resolved)
-        return Kernel(name, self._family, resolved, {}, self._flags)
+        flags = (*self._flags, *self._family.flags_at(resolved))
+        return Kernel(name, self._family, resolved, {}, flags)
 
     def _name(self, point: Indices) -> str | None:
         if not self._admits(self._bound(point)):

@@ -141,7 +141,8 @@ def expand(
             for point in _legal_points(sweep, space, arch, expansion.rejections, counter):
                 any_legal = True
                 name = kernel_name(space.family, point)
-                kernel = Kernel(name, space.family, point, option_sets, flags)
+                own = space.family.flags_at(point)
+                kernel = Kernel(name, space.family, point, option_sets, (*flags, *own))
                 if known := expansion.kernels.get(name):
                     require_same_kernel(known, kernel, source)
                     known.option_sets = known.option_sets | option_sets

@@ -107,7 +107,7 @@ __global__ void compare_wide(const void* output, int dtype, const void* referenc
     bool right = found == expected || (found != found && expected != expected);
     if (!tolerance.exact && magnitude < INFINITY)
       right = error <= tolerance.relative * magnitude + tolerance.absolute;
-    else if (dtype == GEMMERY_INT64)  // a double holds only 53 of its bits
+    else if (dtype == GEMMERY_INT64 || dtype == GEMMERY_UINT64)  // a double holds only 53 bits
       right = static_cast<const int64_t*>(output)[i] == static_cast<const int64_t*>(reference)[i];
     tally.add(right, found, error, magnitude);
   }

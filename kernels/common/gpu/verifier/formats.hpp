@@ -68,6 +68,9 @@ __device__ inline double read_wide(const void* data, int dtype, int64_t i) {
   if (dtype == GEMMERY_INT64) return static_cast<const int64_t*>(data)[i];
   if (dtype == GEMMERY_INT32) return static_cast<const int32_t*>(data)[i];
   if (dtype == GEMMERY_INT16) return static_cast<const int16_t*>(data)[i];
+  if (dtype == GEMMERY_UINT64) return static_cast<const uint64_t*>(data)[i];
+  if (dtype == GEMMERY_UINT32) return static_cast<const uint32_t*>(data)[i];
+  if (dtype == GEMMERY_UINT16) return static_cast<const uint16_t*>(data)[i];
   if (dtype == GEMMERY_INT8) return static_cast<const int8_t*>(data)[i];
   return static_cast<const uint8_t*>(data)[i];
 }

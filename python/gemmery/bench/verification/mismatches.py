@@ -31,7 +31,7 @@ def within_tolerance(found: Array, expected: Array, tolerance: Tolerance | None)
     reference has one, and an infinity where a value within the tolerance would round to it.
     """
     wide = np.float32 if expected.dtype == np.float32 else np.float64
-    if tolerance is None and found.dtype.kind in "iu":
+    if tolerance is None and found.dtype.kind in "iub":
         return np.asarray(found == expected)
     with np.errstate(all="ignore"):
         values, expected = found.astype(wide), expected.astype(wide, copy=False)
@@ -47,7 +47,7 @@ def within_tolerance(found: Array, expected: Array, tolerance: Tolerance | None)
 
 
 def _at_the_limits(found: Array, expected: Array, tolerance: Tolerance | None) -> Array:
-    if found.dtype.kind in "iu":
+    if found.dtype.kind in "iub":
         return np.zeros(found.shape, bool)
     values, largest = found.astype(expected.dtype), float(limits_of(found.dtype).max)
     slack = tolerance.relative * np.abs(expected) + tolerance.absolute if tolerance else 0
@@ -75,8 +75,8 @@ def passing_tolerance(
     with np.errstate(all="ignore"):
         errors, size = np.abs(values - right), root_mean_square(expected)
         share = float((errors / (np.abs(right) + size)).max())
-    if found.dtype.kind in "iu":
-        return Tolerance(0, 1) if errors.max() <= 1 else None
+    if found.dtype.kind in "iub":
+        return Tolerance(0, 1) if errors.max() <= 1 and found.dtype != bool else None
     # Small integers sum exactly, so a mismatch among them is a lost term.
     is_exact = size < 256 * (1 + 2**14 * (float_bits > 16)) and (expected.round() == expected).all()
     own = tolerance or Tolerance(0, 0)

@@ -20,7 +20,7 @@ from gemmery.contracts.device import Device
 from gemmery.contracts.distributions import ORDINARY
 from gemmery.contracts.operands import Array, Operand
 from gemmery.contracts.tolerance import Tolerance
-from gemmery.runtime.dtypes import DTYPES, limits_of, numpy_type
+from gemmery.runtime.dtypes import DTYPES, integer_range, limits_of, numpy_type
 
 _PERTURBATION = 2.0**-20  # the relative change of an input: a few fp32 roundings
 _PERTURBATIONS = 3
@@ -104,7 +104,8 @@ class Review:
     @functools.cached_property
     def _on_wide_integers(self) -> Results:
         """The results with 64-bit inputs, since NumPy's narrow integers wrap where C's do not."""
-        widened = [x.astype(np.int64) if x.dtype.kind in "iu" else x for x in self._inputs]
+        narrow = ("int8", "uint8", "int16", "uint16", "int32")  # C's uint32 wraps too.
+        widened = [x.astype(np.int64) if x.dtype.name in narrow else x for x in self._inputs]
         is_same = all(a.dtype == b.dtype for a, b in zip(widened, self._inputs, strict=True))
         return () if is_same else self._evaluate(widened)
 
@@ -212,9 +213,9 @@ class Review:
 
 
 def _fits(values: Array, dtype: str) -> Array:
-    kind = numpy_type(dtype)
-    limits = limits_of(kind) if DTYPES[dtype].is_float else np.iinfo(kind)
-    return np.asarray((values >= float(limits.min)) & (values <= float(limits.max)))
+    limits = limits_of(numpy_type(dtype)) if DTYPES[dtype].is_float else None
+    least, most = (limits.min, limits.max) if limits else integer_range(dtype)
+    return np.asarray((values >= float(least)) & (values <= float(most)))
 
 
 def _largest(values: Array) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -29,27 +29,33 @@ class MeasuredReference:
 
     reference: Callable[..., Any]
     tensors: Sequence[Tensor]
-    derived: Mapping[str, str]  # further arguments, as expressions of the sizes
-    stated: Mapping[str, Tolerance] = field(default_factory=dict)  # for some of the outputs
+    derived: Mapping[str, Callable[[Mapping[str, Any]], float]]  # further arguments, from the rest
+    # By dtype, the tolerances of some of the outputs.
+    stated: Mapping[str, Mapping[str, Tolerance]] = field(default_factory=dict)
     _last: dict[str, Tolerance] = field(default_factory=dict)
 
-    def tolerances(self) -> Mapping[str, Tolerance]:
-        return {**self._last, **self.stated}
+    def tolerances(self, dtype: str) -> Mapping[str, Tolerance]:
+        return {**self._last, **self.stated.get(dtype, {})}
 
     def __call__(self, **arguments: Any) -> tuple[Any, ...]:
-        arguments = {name: evaluate(x, arguments) for name, x in self.derived.items()} | arguments
-        shapes = {t: [evaluate(x, arguments) for x in t.shape] for t in self.tensors}
-        outputs = [tensor for tensor in self.tensors if tensor.role != "in"]
+        arguments = {name: derive(arguments) for name, derive in self.derived.items()} | arguments
+        tensors = [
+            replace(tensor, dtype=tensor.dtype or arguments["dtype"])
+            for tensor in self.tensors
+            if tensor.role == "out" or arguments[tensor.name] is not None
+        ]
+        shapes = {t: [evaluate(x, arguments) for x in t.shape] for t in tensors}
+        outputs = [tensor for tensor in tensors if tensor.role != "in"]
         inputs = [shape for tensor, shape in shapes.items() if tensor.role != "out"]
         has_few = any(_is_float(t) and math.prod(shapes[t]) < _FEW for t in outputs)
         # These come first, since a reference may work in place.
-        nudged = [self._results(self._nudged(arguments, i)) for i in range(_NUDGES * has_few)]
+        nudged = [self._results(_nudged(tensors, arguments, i)) for i in range(_NUDGES * has_few)]
         results = self._results(arguments)
         self._last = {}
         for index, (output, result) in enumerate(zip(outputs, results, strict=False)):
             if _is_float(output):
                 moves = [_root_mean_square(each[index] - result) / _NUDGE for each in nudged]
-                self._last[output.name] = self._tolerance(output, result, inputs, moves)
+                self._last[output.name] = _tolerance(tensors, output, result, inputs, moves)
         return results
 
     def _results(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -60,42 +66,48 @@ class MeasuredReference:
         arrays = (x if _is_pytorchs(x) else np.asarray(x) for x in results)
         return tuple(x if x.ndim else x.reshape(1) for x in arrays)
 
-    def _nudged(self, arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
-        """Perturbs the inputs. The change in the results shows how large cancelling terms are."""
-        random, nudged = np.random.default_rng(seed), dict(arguments)
-        for tensor in (each for each in self.tensors if each.role != "out"):
-            values = arguments[tensor.name]
-            if _is_float(tensor):
-                factors = np.resize(1 + _NUDGE * random.standard_normal(_PATTERN), values.shape)
-                nudged[tensor.name] = values * (
-                    values.new_tensor(factors) if _is_pytorchs(values) else factors
-                )
-            else:
-                nudged[tensor.name] = values + 0
-        return nudged
 
-    def _tolerance(
-        self, output: Tensor, result: Any, inputs: Sequence[Sequence[int]], moves: Sequence[float]
-    ) -> Tolerance:
-        """The error of a sum grows with the root of its length, and with its typical size."""
-        finite = _finite(result)
-        most = max(map(math.prod, inputs), default=1)
-        # A jump in the function makes a nudge's move huge, so it counts for no more than a sum.
-        size = max(_root_mean_square(finite), *(min(x, 4 * math.sqrt(most)) for x in moves), 0)
-        lines = [max(shape) for shape in inputs if len(shape) > 1]
-        length = max(most / max(math.prod(result.shape), 1), *lines, min(size * size, most))
-        floats = {tensor.dtype for tensor in self.tensors if _is_float(tensor)}
-        unit = 2.0**-49 if floats == {"fp64"} else 2.0**-20
-        # A kernel for 16-bit inputs may round what it holds on the way to that type too.
-        read = {tensor.dtype for tensor in self.tensors if tensor.role != "out"}
-        narrow = floats if "fp32" not in read else read
-        coarse = [4 * Tolerance.one_rounding(x).relative for x in ("fp16", "bf16") if x in narrow]
-        absolute = size * (unit * (16 + math.sqrt(length)) + max(coarse, default=0))
-        dtype = str(output.dtype)
-        if bool(((finite.round() == finite) & (abs(finite) < _EXACT_BELOW)).all()):
-            # However long a sum of whole numbers is, a term that it drops then shows.
-            return Tolerance.one_rounding(dtype, absolute=min(absolute, 0.25))
-        return Tolerance.one_rounding(dtype, 4 * unit, absolute)
+def _nudged(tensors: Sequence[Tensor], arguments: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """Perturbs the inputs. The change in the results shows how large cancelling terms are."""
+    random, nudged = np.random.default_rng(seed), dict(arguments)
+    for tensor in (each for each in tensors if each.role != "out"):
+        values = arguments[tensor.name]
+        if _is_float(tensor):
+            factors = np.resize(1 + _NUDGE * random.standard_normal(_PATTERN), values.shape)
+            nudged[tensor.name] = values * (
+                values.new_tensor(factors) if _is_pytorchs(values) else factors
+            )
+        else:
+            nudged[tensor.name] = values * True  # a copy, of the same type
+    return nudged
+
+
+def _tolerance(
+    tensors: Sequence[Tensor],
+    output: Tensor,
+    result: Any,
+    inputs: Sequence[Sequence[int]],
+    moves: Sequence[float],
+) -> Tolerance:
+    """The error of a sum grows with the root of its length, and with its typical size."""
+    finite = _finite(result)
+    most = max(map(math.prod, inputs), default=1)
+    # A jump in the function makes a nudge's move huge, so it counts for no more than a sum.
+    size = max(_root_mean_square(finite), *(min(x, 4 * math.sqrt(most)) for x in moves), 0)
+    lines = [max(shape) for shape in inputs if len(shape) > 1]
+    length = max(most / max(math.prod(result.shape), 1), *lines, min(size * size, most))
+    floats = {tensor.dtype for tensor in tensors if _is_float(tensor)}
+    unit = 2.0**-49 if floats == {"fp64"} else 2.0**-20
+    # A kernel for 16-bit inputs may round what it holds on the way to that type too.
+    read = {tensor.dtype for tensor in tensors if tensor.role != "out"}
+    narrow = floats if "fp32" not in read else read
+    coarse = [4 * Tolerance.one_rounding(x).relative for x in ("fp16", "bf16") if x in narrow]
+    absolute = size * (unit * (16 + math.sqrt(length)) + max(coarse, default=0))
+    dtype = str(output.dtype)
+    if bool(((finite.round() == finite) & (abs(finite) < _EXACT_BELOW)).all()):
+        # However long a sum of whole numbers is, a term that it drops then shows.
+        return Tolerance.one_rounding(dtype, absolute=min(absolute, 0.25))
+    return Tolerance.one_rounding(dtype, 4 * unit, absolute)
 
 
 def _is_float(tensor: Tensor) -> bool:

@@ -13,6 +13,7 @@ from gemmery.contracts.signature import MOST_SIZES, Scalar
 from gemmery.contracts.tolerance import Tolerance
 from gemmery.errors import unknown
 from gemmery.operations.declared.functions import PyTorch, unknown_arguments
+from gemmery.operations.declared.signature import NO_DEFAULT
 from gemmery.operations.declared.tensors import Free, Indices, Tensor
 from gemmery.operations.pytorch import pytorch_name
 from gemmery.runtime.abi import MOST_DIMENSIONS, SCALAR_DTYPES
@@ -94,8 +95,10 @@ def _in_sizes(given: Mapping[str, Any]) -> Iterator[str]:
     settings = given["settings"] or {}
     if not isinstance(settings, Mapping) or not all(type(n) is int for n in settings.values()):
         yield "settings must be a dict of whole numbers"
-    if list(settings) != list(given["sizes"][len(given["sizes"]) - len(settings) :]):
-        yield f"the settings {list(settings)} must be the last of the sizes, in their order"
+    defaulted = [name for name in settings if settings[name] != NO_DEFAULT]
+    yield from (unknown("size", n, given["sizes"]) for n in settings if n not in given["sizes"])
+    if defaulted != list(given["sizes"][len(given["sizes"]) - len(defaulted) :]):
+        yield f"the settings {defaulted} must be the last of the sizes, in their order"
     extents = [x for tensor in given["tensors"] for x in tensor.shape]
     required = [x for tensor in given["tensors"] if not tensor.optional for x in tensor.shape]
     fixed = [x for x in (*extents, *given["restrictions"]) if not isinstance(x, Free)]

@@ -18,7 +18,7 @@ from gemmery.errors import InputError
 from gemmery.operations.declared.checker import DeclaredChecker, Tolerances
 from gemmery.operations.declared.functions import PyTorch, bound
 from gemmery.operations.declared.mistakes import mistakes_in
-from gemmery.operations.declared.signature import DeclaredSignature
+from gemmery.operations.declared.signature import NO_DEFAULT, DeclaredSignature
 from gemmery.operations.declared.tensors import Tensor
 from gemmery.operations.pytorch import (
     pytorch_launch,
@@ -140,7 +140,8 @@ def declare_operation(
     signature = DeclaredSignature(
         name, tuple(sizes), tuple(tensors), tuple(scalars), tuple(restrictions), tuple(extremes)
     )
-    signature.settings = signature.size_defaults = dict(settings or {})
+    signature.settings = dict(settings or {})
+    signature.size_defaults = {k: x for k, x in signature.settings.items() if x != NO_DEFAULT}
     checker = DeclaredChecker(
         signature, reference, tolerance or {}, tuple(hard_inputs), tuple(edge_cases)
     )

@@ -18,6 +18,7 @@ from gemmery.operations.declared.tensors import Free, Indices, Tensor, Uniform
 from gemmery.runtime.abi import ABSENT, View, declared_arguments
 from gemmery.runtime.dtypes import DTYPES
 
+NO_DEFAULT = -1
 _MOST_COMBINED = 4  # up to this many optional tensors, every combination of them is verified
 
 
@@ -37,6 +38,7 @@ class DeclaredSignature(Signature):
     problem_formats: ProblemFormats = field(default_factory=ProblemFormats)
     size_defaults: Mapping[str, int] = field(default_factory=dict)
     # The sizes that no tensor reveals, such as a stride, with their defaults. A call passes them.
+    # One whose default is NO_DEFAULT must be given.
     settings: Mapping[str, int] = field(default_factory=dict)
 
     implementation = "gemmery::Checked<Arguments, Implementation>"
@@ -126,6 +128,7 @@ class DeclaredSignature(Signature):
         scalars = [
             {"name": s.name, "dtype": s.dtype, "default": s.default}
             | ({"limits": s.limits} if s.limits else {})
+            | ({"is_size": True} if s.name in self.settings else {})
             for s in self._passed
         ]
         return {"tensors": tensors, "scalars": scalars}
@@ -159,8 +162,7 @@ class DeclaredSignature(Signature):
                 f"{str(t.role != 'in').lower()}> {t.name}"
                 for t in self.tensors
             ),
-            f"int64_t {', '.join(self._sizes_in_a_call)}",
-            *(f"int64_t {name}" for name in self.settings),
+            *(f"int64_t {name}" for name in (*self._sizes_in_a_call, *self.settings)),
             *(f"{DTYPES[scalar.dtype].storage} {scalar.name}" for scalar in self.scalars),
         ]
         written = [(i, t.name) for i, t in enumerate(self.tensors) if t.role != "in"]
@@ -191,6 +193,11 @@ class DeclaredSignature(Signature):
             f"gemmery_{self.name}_args scalars_ = {{{defaults}}}",
             'GEMMERY_TRY(gemmery::read_sized(call.args, "the arguments", scalars_))',
             *(f"{scalar.name} = scalars_.{scalar.name}" for scalar in self._passed),
+            *(
+                f'GEMMERY_TRY(gemmery::require({name} >= 0, "a value for {name}"))'
+                for name, default in self.settings.items()
+                if default == NO_DEFAULT
+            ),
         ]
         lines += [f"{tensor.name} = {{}}" for tensor in self.tensors if tensor.optional]
         lines += [if_given(i, f'{name}.read(call, {i}, "{name}")') for i, name in enumerate(names)]

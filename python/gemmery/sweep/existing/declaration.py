@@ -95,7 +95,7 @@ def declare(
     ]
     numbers = [each for each in arguments if each.role == "scalar"]
     derived = {
-        each.name: each.expression.text
+        each.name: each.expression.value
         for each in arguments
         if each.expression and each.expression.names <= set(sizes)
     }
@@ -113,8 +113,8 @@ def declare(
         )
     flops = Vocabulary(sizes).read(fields["flops"]).text if "flops" in fields else 0
     outputs = [tensor.name for tensor in tensors if tensor.role != "in"]
-    measured.stated = _tolerances(fields["tolerance"], outputs) if "tolerance" in fields else {}
-    is_stated = len(measured.stated) == len(outputs)
+    own_bounds = _tolerances(fields["tolerance"], outputs) if "tolerance" in fields else {}
+    measured.stated, is_stated = {operands[0].dtype: own_bounds}, len(own_bounds) == len(outputs)
     asked = listed(fields.get("extremes"))
     extremes = ["large", "tiny", *(one_of(x, "extreme", EXTREMES) for x in asked)]
     try:
@@ -126,7 +126,7 @@ def declare(
             scalars=scalars,
             restrictions=texts,
             reference=PyTorch(measured) if isinstance(given, PyTorch) else measured,
-            tolerance=measured.stated if is_stated else measured.tolerances,
+            tolerance=own_bounds if is_stated else measured.tolerances,
             extremes=extremes,
             edge_cases=_whole_tile_cases(sizes, shapes, texts),
             flops=lambda **sizes: evaluate(flops, sizes),
