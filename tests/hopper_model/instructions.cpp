@@ -45,6 +45,7 @@ Action decode_arithmetic(const Text& text) {
   if (text.has("mov.f32")) return on_float([](float x) { return x; });
   if (text.has("rcp.approx.ftz")) return on_float([](float x) { return flushed(1 / flushed(x)); });
   if (text.has("ex2.approx.ftz")) return on_float([](float x) { return flushed(exp2f(x)); });
+  if (text.has("tanh.approx")) return on_float(tanhf);
   if (text.has("mul.rn.")) return on_pairs(type, std::multiplies<float>());
   if (text.has("sub.rn.")) return on_pairs(type, std::minus<float>());
   if (text.has("cvt.f32.f16")) return [](In o) { *o.place<float>(0) = ::decode(kFp16, o[1]); };

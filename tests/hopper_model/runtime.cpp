@@ -23,9 +23,9 @@ CUresult encode_map(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t rank, 
                           int(rank),
                           type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 1,
                           swizzle == CU_TENSOR_MAP_SWIZZLE_128B,
-                          {1, 1, 1, 1},
+                          {1, 1, 1, 1, 1},
                           {},
-                          {1, 1, 1, 1}};
+                          {1, 1, 1, 1, 1}};
   bool valid = uintptr_t(data) % 16 == 0;
   for (unsigned i = 0; i < rank; ++i) {
     map.extents[i] = extents[i], map.box[i] = box[i], map.strides[i] = i ? strides[i - 1] : 0;

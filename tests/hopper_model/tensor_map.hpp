@@ -6,7 +6,7 @@ namespace model {
 
 // What the model keeps in a CUtensorMap's bytes.
 struct TensorMap {
-  static constexpr int kRank = 4;  // A map with fewer axes has extents of 1.
+  static constexpr int kRank = 5;  // A map with fewer axes has extents of 1.
 
   char* data;
   int rank, element_bytes;
@@ -15,7 +15,7 @@ struct TensorMap {
   int box[kRank];
 
   int line_bytes() const { return box[0] * element_bytes; }
-  int box_bytes() const { return line_bytes() * box[1] * box[2] * box[3]; }
+  int box_bytes() const { return line_bytes() * box[1] * box[2] * box[3] * box[4]; }
 };
 
 static_assert(sizeof(TensorMap) <= sizeof(CUtensorMap));

@@ -103,6 +103,12 @@ GEMMERY_PTX void tma_prefetch(const void* map, int3 at) {
                : "memory");
 }
 
+GEMMERY_PTX void tma_prefetch(const void* map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+               : "memory");
+}
+
 // evict_unchanged is what a load without a hint does. evict_normal is not: with it, operands that
 // several blocks share arrive up to 1.5 times more slowly.
 GEMMERY_PTX uint64_t eviction_policy(bool evict_first) {
@@ -136,6 +142,16 @@ GEMMERY_PTX void tma_load(uint32_t to, const void* map, int4 at, uint32_t barrie
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
       "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// Of five coordinates, `along` is the first.
+GEMMERY_PTX void tma_load(uint32_t to, const void* map, int along, int4 at, uint32_t barrier,
+                          uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+      "l"(map), "r"(along), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "l"(policy)
       : "memory");
 }
 

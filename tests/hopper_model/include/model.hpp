@@ -82,6 +82,19 @@ T atomicAdd(T* to, U value) {
   return std::exchange(*to, *to + value);
 }
 
+template <class T>
+T atomicExch(T* to, T value) {
+  return std::exchange(*to, value);
+}
+
+inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
+  for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(mask, value, bit);
+  return value;
+}
+
+inline unsigned __ballot_sync(unsigned, bool value) { return model::ballot(value); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
+inline int __vimax3_s32(int a, int b, int c) { return a > b && a > c ? a : b > c ? b : c; }
 inline void __syncthreads() { model::sync_block(); }
 inline void __syncwarp() { model::ballot(true); }
 inline bool __all_sync(unsigned, bool value) { return model::ballot(value) == ~0u; }
@@ -93,6 +106,7 @@ inline void __stcg(float4* to, float4 value) { *to = value; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
+#define __float_as_int(value) __builtin_bit_cast(int, float(value))
 #define __logf logf
 #define __int_as_float(bits) __builtin_bit_cast(float, uint32_t(bits))
 
