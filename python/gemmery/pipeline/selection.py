@@ -22,7 +22,7 @@ from gemmery.search.sweep_grids import SweepGrids
 from gemmery.sweep.expansion import Expansion, Kernel, add_general_kernels, expand
 from gemmery.sweep.problems import MOST_PROBLEMS
 from gemmery.sweep.routes import Routing, route
-from gemmery.sweep.sweeps import Sweep, find_sweep, read_sweep
+from gemmery.sweep.sweeps import Sweep, find_sweep, read_sweep, read_sweeps
 
 # These names are reserved in an arch's folder, which also holds the sweeps' folders.
 _KERNELS, _JOURNAL, _VERIFIER = "kernels", "journal.sqlite", "verifier.so"
@@ -114,7 +114,8 @@ def select(
     paths = list(dict.fromkeys(find_sweep(name.strip(), configs) for name in names))
     arch = chosen_arch(settings, progress)
     families = Families(search_path(workspace, "kernels"))
-    sweeps = [read_sweep(path, arch, families, settings.sweep_overrides) for path in paths]
+    overrides = settings.sweep_overrides
+    sweeps = [sweep for path in paths for sweep in read_sweeps(path, arch, families, overrides)]
     for note in dict.fromkeys(note for sweep in sweeps for note in sweep.notes):
         progress.note(note)
     name = "+".join(path.stem for path in paths)

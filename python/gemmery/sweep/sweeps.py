@@ -1,7 +1,7 @@
 """Finds and reads sweep files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch
@@ -26,7 +26,7 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 _KEYS = (
     "format", "description", "extends", "dtype", "layout", "variant", "spaces", "problems",
     "release_name", "release_version", "kernel", "parameters", "restrictions", "start_from",
-    *DECLARATIONS,
+    "also", *DECLARATIONS,
 )  # fmt: skip
 
 
@@ -62,10 +62,41 @@ def find_sweep(name: str, folders: Sequence[Path]) -> Path:
     raise InputError(unknown("sweep", name, (*sorted(named), "or the path of a YAML or JSON file")))
 
 
+def read_sweeps(
+    path: Path, arch: Arch, families: Families, overrides: Mapping[str, str]
+) -> list[Sweep]:
+    """Read a file's sweep, and then those under its key `also` that have kernels for the arch."""
+    notes: list[str] = []
+    fields = _fields(path, (), notes)
+    parts = fields.pop("also").items() if "also" in fields else []
+    sweeps = [_sweep_of(path, fields, notes, arch, families, overrides)]
+    # Sizes and layouts belong to one operation, so only the dtypes carry over.
+    shared = {key: text for key, text in overrides.items() if key == "dtype"}
+    for part in parts:
+        own = _extended(path, part.fields(_KEYS), (), notes := [])
+        if "also" in own:
+            raise own["also"].error("a sweep under `also` cannot have others under it")
+        try:
+            sweeps.append(_sweep_of(path, own, notes, arch, families, shared))
+        except NoKernels as absence:
+            sweeps[0] = replace(sweeps[0], notes=(*sweeps[0].notes, str(absence)))
+    return sweeps
+
+
 def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[str, str]) -> Sweep:
     """Read a sweep for one arch. `overrides` holds the keys that the command line sets."""
     notes: list[str] = []
-    fields = _fields(path, (), notes)
+    return _sweep_of(path, _fields(path, (), notes), notes, arch, families, overrides)
+
+
+def _sweep_of(
+    path: Path,
+    fields: dict[str, Entry],
+    notes: list[str],
+    arch: Arch,
+    families: Families,
+    overrides: Mapping[str, str],
+) -> Sweep:
     for key, text in overrides.items():
         value = text.split(",") if key in ("dtype", "layout") else text
         fields[key] = Entry(value, f"{key}=")
@@ -132,7 +163,9 @@ def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[st
 def _file(entry: Entry) -> Path:
     """Find a file relative to the file that names it, or else among the shipped sweeps."""
     path = Path(entry.source).parent / entry.text()
-    for candidate in (path, DATA / "configs" / entry.text()):
+    candidates = (path, DATA / "configs" / entry.text())
+    # A file may have the name of the shipped sweep that it extends.
+    for candidate in candidates[::-1] if path == Path(entry.source) else candidates:
         if candidate.is_file():
             return candidate
     raise entry.error(f"there is no file {str(path)!r}")
@@ -172,7 +205,16 @@ def _fields(
     version = document.fields().get("format")
     if version is not None and version.positive_number() > SWEEP_FORMAT:
         raise version.error(f"this Gemmery reads up to format {SWEEP_FORMAT}; upgrade it")
-    fields = document.fields(_KEYS)
+    return _extended(path, document.fields(_KEYS), extended_by, notes, has_variant)
+
+
+def _extended(
+    path: Path,
+    fields: dict[str, Entry],
+    extended_by: tuple[Path, ...],
+    notes: list[str],
+    has_variant: bool = False,
+) -> dict[str, Entry]:
     if "extends" not in fields:
         return fields
     base = _file(fields["extends"])

@@ -7,15 +7,23 @@ import yaml
 
 from ...errors import InputError
 from ...files import write_atomically
-from .tally import Seen, Tally
+from .tally import OtherSweep, Row, Seen, Tally
 
 _DESCRIPTION = "The products that a model ran, from gemmery.record."
 _EXTENDS = "spaces/gemm.yaml"
-_KEYS = {"format", "description", "extends", "dtype", "layout", "variant", "problems"}
+_OF_THE_FILE = ("format", "description", "also")
+_KEYS = {"extends", "dtype", "variant", "problems"}  # The products' sweep has a layout too.
 
 
 def _as_text(sweep: object) -> str:
     return yaml.safe_dump(sweep, sort_keys=False, default_flow_style=None, width=sys.maxsize)
+
+
+def _is_as_recorded(sweep: Row) -> bool:
+    return (
+        sweep.keys() == _KEYS | ({"layout"} if sweep["extends"] == _EXTENDS else set())
+        and all("count" in problem.keys() for problem in sweep["problems"])  # noqa: SIM118
+    )
 
 
 def _is_plain_recording(path: Path) -> bool:
@@ -23,13 +31,12 @@ def _is_plain_recording(path: Path) -> bool:
     try:
         sweep = yaml.safe_load(text := path.read_text(encoding="utf-8"))
         return (
-            sweep.keys() == _KEYS
-            and sweep["description"].startswith(_DESCRIPTION)
-            and sweep["extends"] == _EXTENDS
-            and all("count" in problem.keys() for problem in sweep["problems"])  # noqa: SIM118
+            sweep["description"].startswith(_DESCRIPTION)
+            and _is_as_recorded({key: x for key, x in sweep.items() if key not in _OF_THE_FILE})
+            and all(map(_is_as_recorded, sweep.get("also", ())))
             and text == _as_text(sweep)
         )
-    except (AttributeError, TypeError, ValueError, yaml.YAMLError):
+    except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError):
         return False
 
 
@@ -52,24 +59,35 @@ def _problem(seen: Seen, tally: Tally) -> dict[str, object]:
     return {**labels, **keys, "variant": seen.variant, "count": tally.counts[seen]}
 
 
-def write_sweep(path: Path, tally: Tally) -> None:
-    left_out = ", ".join(f"{count} {kind}" for kind, count in tally.left_out.items())
-    if not tally.counts:
-        seen = f"it saw only these: {left_out}" if left_out else "it saw none at all"
-        raise InputError(
-            f"{path} was not written, since the recording has no product in bf16 or fp16; {seen}. "
-            "Call the model inside the `with` block, in one of those types or under autocast"
-        )
+def _products(tally: Tally) -> Row:
     variants = sorted({seen.variant for seen in tally.counts})
-    note = f" These were left out: {left_out}." if left_out else ""
-    sweep = {
-        "format": 1,
-        "description": _DESCRIPTION + note,
+    return {
         "extends": _EXTENDS,
         "dtype": sorted({seen.dtype for seen in tally.counts}),
         "layout": sorted({seen.layout for seen in tally.counts}),
         "variant": [{} if name == "none" else {"layer": name} for name in variants],
         "problems": [_problem(seen, tally) for seen in tally.counts],
     }
+
+
+def _other(extends: str, sweep: OtherSweep) -> Row:
+    problems = list(sweep.problems.values())
+    dtypes = sorted({problem["dtype"] for problem in problems})
+    return {"extends": extends, "dtype": dtypes, "variant": sweep.variants, "problems": problems}
+
+
+def write_sweep(path: Path, tally: Tally) -> None:
+    left_out = ", ".join(f"{count} {kind}" for kind, count in tally.left_out.items())
+    sweeps = [_products(tally)] if tally.counts else []
+    sweeps += [_other(*each) for each in tally.others.items()]
+    if not sweeps:
+        seen = f"it saw only these: {left_out}" if left_out else "it saw none at all"
+        raise InputError(
+            f"{path} was not written, since the recording has no product in bf16 or fp16; {seen}. "
+            "Call the model inside the `with` block, in one of those types or under autocast"
+        )
+    note = f" These were left out: {left_out}." if left_out else ""
+    also = {"also": sweeps[1:]} if sweeps[1:] else {}
     check_destination(path)  # The file may have changed while the model ran.
-    write_atomically(path, _as_text(sweep))
+    text = _as_text({"format": 1, "description": _DESCRIPTION + note, **sweeps[0], **also})
+    write_atomically(path, text)

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from gemmery.operations.attention.features import Features
 from gemmery.operations.attention.reference import reference, tolerance
 from gemmery.operations.attention.signature import AttentionSignature
 from gemmery.operations.declared.functions import PyTorch
-from gemmery.operations.declared.operation import _SOURCE_FILES, Declared
+from gemmery.operations.declared.operation import SOURCE_FILES, Declared
 from gemmery.operations.declared.tensors import Free, Tensor, Uniform
 from gemmery.operations.declared.variants import declare_variants
 from gemmery.operations.pytorch import pytorch_name
@@ -37,11 +36,6 @@ class _Variant(Declared):
         sequences = self._checker.signature.sequences(case)
         pairs = sum(int((each.ends - each.firsts).sum()) for each in sequences)
         return 4 * case.heads * pairs * case.head_dim
-
-    def _launch(self, function: Any, case: Case, sets: Any, array_of: Any) -> Any:
-        # The baseline reads only q, k and v, so q may stand for each absent operand.
-        padded = [[*views, *views[:1] * len(self.signature.tensors)] for views in sets]
-        return super()._launch(function, case, padded, array_of)
 
     def bytes_moved(self, case: Case) -> int:
         signature = self._checker.signature
@@ -118,7 +112,7 @@ def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
         signature, PyTorch(reference) if pytorch_name() else reference, tolerance, hardeners, ()
     )
     peers = tuple(PyTorch(functools.partial(through_backend, name)) for name in BACKENDS)
-    files = (*_SOURCE_FILES, "operations/attention/*.py")
+    files = (*SOURCE_FILES, "operations/attention/*.py")
     return _Variant(signature.name, ("bf16", "fp16"), checker, None, peers, files)
 
 

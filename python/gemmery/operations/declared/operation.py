@@ -29,7 +29,7 @@ from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import View
 
 _RACED_LAUNCHES = 4
-_SOURCE_FILES: tuple[str, ...] = (
+SOURCE_FILES: tuple[str, ...] = (
     "operations/declared/*.py",
     "operations/pytorch.py",
     "calls/expressions.py",
@@ -72,7 +72,7 @@ class Declared(Operation):
         sets: Sequence[Sequence[View]],
         array_of: Callable[[View], object],
     ) -> Launch:
-        read = [i for i, tensor in enumerate(self.signature.tensors) if tensor.role != "out"]
+        read = [i for i, tensor in enumerate(self.signature.present(case)) if tensor.role != "out"]
         arrays = {view: array_of(view) for view in {views[i] for views in sets for i in read}}
         calls = [
             bound(function, self.checker.arguments(case, [arrays[views[i]] for i in read]))
@@ -146,7 +146,7 @@ def declare_operation(
         signature, reference, tolerance or {}, tuple(hard_inputs), tuple(edge_cases)
     )
     peers = (baseline,) if isinstance(baseline, PyTorch) else baseline
-    files = _SOURCE_FILES
+    files = SOURCE_FILES
     # The checker hash of a shipped operation also covers the folder that declares it.
     caller = str(sys._getframe(1).f_globals.get("__package__"))
     if caller.startswith("gemmery.operations."):
