@@ -80,8 +80,11 @@ class Family:
     # whatever the other rows are. None promises nothing.
     summation: Callable[[Point, Mapping[str, str]], str | None] = lambda point, options: None
     advice: str = ""  # shown once, after any of its kernels is wrong or crashes
-    # A rough time in any unit, from a point, its options and a problem's sizes. It guides a search.
+    # A rough time, from a point, its options and a problem's sizes. It guides a search and ranks a
+    # shortlist. The families of one sweep need one unit. The shipped ones use microseconds.
     estimate: Callable[[Point, Options, Mapping[str, int]], float] | None = None
+    # `estimate` also takes NumPy arrays of parameters and options, and broadcasts them.
+    estimates_arrays: bool = False
 
     def reach(self, point: Point) -> int:
         """Ranks kernels by how many sizes they accept, for a family with no `general` one."""

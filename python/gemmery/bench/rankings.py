@@ -102,5 +102,5 @@ def outcomes_for(task: Task, libraries: Sequence[Built]) -> list[Outcome]:
         Outcome(built, options)
         for built in libraries
         if built.kernel.kind == task.kind
-        for options in built.kernel.spellings(dict(task.problem.pins))
+        for options in built.kernel.spellings(dict(task.problem.pins), task.case)
     ]

@@ -74,6 +74,7 @@ def _race(workspace: Path, name: str, original: str) -> str:
     for space in spaces:
         if isinstance(space.get("arch"), list):  # it leaves some GPUs to a faster family
             space["arch"] = "nvidia"
+        space.pop("fallback", None)  # In a race, both run on every problem.
         first.setdefault(space.get("arch", ""), space | {"family": name})
     is_copied = (workspace / "configs" / sweep.name).exists()
     lines = [

@@ -222,6 +222,8 @@ def _table(
     candidates = {candidate for candidate in measured if candidate[0] in names}
     if general:
         candidates.add((min(names & general), ""))  # with default options it takes any shape
+    candidates |= {(name, o) for name, o in measured if o in libraries[name].kernel.fallbacks}
+    names = {name for name, _ in candidates}
     kept = {
         case: {c: timing for c, timing in sorted(timings[case].items()) if c in candidates}
         for case in sorted(timings)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,6 +16,7 @@ from gemmery.search.space import Axis, Candidate, Grid, Indices
 from gemmery.sweep.expansion import (
     Expansion,
     Kernel,
+    expand,
     first_rejection,
     kernel_name,
     require_same_kernel,
@@ -101,6 +103,7 @@ class _SpaceGrid:
 class SweepGrids:
     def __init__(self, sweeps: Sequence[Sweep], arch: Arch, only: str) -> None:
         seen = Expansion()
+        self._problems = tuple(problem for sweep in sweeps for problem in sweep.problems)
         sources = [
             _SpaceGrid(
                 sweep, space, {"arch": arch, "operation": o, "dtype": d, "layout": x}, only, seen
@@ -146,6 +149,13 @@ class SweepGrids:
     def starts(self, sweep: Sweep, arch: Arch) -> tuple[list[Candidate], set[str]]:
         """Map another sweep's candidates into these grids, and name the kernels left out."""
         every = (c for grid in SweepGrids([sweep], arch, "*").grids for c in grid.candidates())
+        if any(space.is_estimated for space in sweep.spaces):
+            listed = expand(
+                [replace(sweep, problems=self._problems or sweep.problems)], arch
+            ).kernels
+            every = (
+                c for c in every if c.kernel in listed and c.options in listed[c.kernel].option_sets
+            )
         theirs = list(itertools.islice(every, MOST_STARTS + 1))
         if len(theirs) > MOST_STARTS:
             raise InputError(

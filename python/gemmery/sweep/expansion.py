@@ -6,16 +6,20 @@ import math
 import re
 import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 from gemmery.archs import Arch
+from gemmery.contracts.cases import Case
 from gemmery.contracts.operation import Operation
 from gemmery.errors import InputError, NoKernels
 from gemmery.families import Family, Options, Point
 from gemmery.progress import Progress
+from gemmery.sweep.routes import Kind, route
+from gemmery.sweep.shortlists import Call, Choice, Contest, choose
 from gemmery.sweep.spaces import Space
 from gemmery.sweep.sweeps import Sweep
 
@@ -35,6 +39,9 @@ class Kernel:
     point: Point
     option_sets: dict[str, Options]  # the run-time options to try, keyed by their text
     flags: tuple[str, ...] = ()  # the family's compiler flags, and then the sweep's
+    # The problems that a shortlist gave to some of those texts. The rest run on every problem.
+    shortlisted: dict[str, set[Call]] = field(default_factory=dict)
+    fallbacks: set[str] = field(default_factory=set)  # the texts that every release ships
 
     @property
     def operation(self) -> Operation:
@@ -73,20 +80,26 @@ class Kernel:
     def layout(self) -> str:
         return str(self.point["layout"])
 
-    def spellings(self, pins: Mapping[str, int] | None = None) -> list[str]:
+    def spellings(
+        self, pins: Mapping[str, int] | None = None, case: Case | None = None
+    ) -> list[str]:
         """List the distinct run-time option strings, with the options in `pins` fixed.
 
         A pinned option that the family lacks is added only if its value is not the default. The
-        kernel then declines the problem.
+        kernel then declines the problem. With a `case`, list only those to time on it.
         """
+        call = case, tuple((pins or {}).items())
+        option_sets = {
+            text: options
+            for text, options in self.option_sets.items()
+            if case is None or text not in self.shortlisted or call in self.shortlisted[text]
+        }
         if not pins:
-            return sorted(self.option_sets)
+            return sorted(option_sets)
         own = [option.name for option in self.family.options]
         defaults = self.operation.signature.pins
         pinned = {name: x for name, x in pins.items() if name in own or x != defaults[name]}
-        return sorted(
-            {self.family.spell_options({**o, **pinned}) for o in self.option_sets.values()}
-        )
+        return sorted({self.family.spell_options({**o, **pinned}) for o in option_sets.values()})
 
 
 @dataclass
@@ -134,21 +147,25 @@ def expand(
     expansion = Expansion()
     globs = only.split(",")
     any_legal = False
+    entrants: list[tuple[Space, dict[str, Kernel]]] = []
     for sweep in sweeps:
         for space in sweep.spaces:
-            option_sets = _option_sets(space)
+            option_sets = {} if space.is_estimated else _option_sets(space)
+            entrants.append((space, entered := {}))
             flags = (*space.family.flags_on(arch), *sweep.flags)
             for point in _legal_points(sweep, space, arch, expansion.rejections, counter):
                 any_legal = True
                 name = kernel_name(space.family, point)
                 own = space.family.flags_at(point)
                 kernel = Kernel(name, space.family, point, option_sets, (*flags, *own))
-                if known := expansion.kernels.get(name):
+                if space.is_estimated:
+                    entered[name] = kernel
+                elif known := expansion.kernels.get(name):
                     require_same_kernel(known, kernel, source)
                     known.option_sets = known.option_sets | option_sets
                 elif len(expansion.kernels) != most and any(fnmatchcase(name, g) for g in globs):
                     expansion.kernels[name] = kernel
-                if len(expansion.kernels) > MOST_KERNELS:
+                if len(expansion.kernels) + len(entered) > MOST_KERNELS:
                     raise InputError(
                         f"{source}: it has more kernels than the limit of {MOST_KERNELS:,}; "
                         "budget= searches a space of any size"
@@ -158,9 +175,61 @@ def expand(
     if not any_legal:
         reasons = "\n  ".join(expansion.explain_rejections())
         raise NoKernels(f"{source}: no point is valid on {arch.name}:\n  {reasons}")
+    _add_shortlists(expansion, sweeps, entrants, globs, most, source)
     if not expansion.kernels:
         raise NoKernels(f"only={only} matches no kernel; the `list` target prints their names")
     return expansion
+
+
+def _add_shortlists(
+    expansion: Expansion,
+    sweeps: Sequence[Sweep],
+    entrants: Sequence[tuple[Space, Mapping[str, Kernel]]],
+    globs: Sequence[str],
+    most: int | None,
+    source: str,
+) -> None:
+    """Add the candidates that the estimates choose, from the kernels of spaces that ask for it."""
+    every = {name: kernel for _, kernels in entrants for name, kernel in kernels.items()}
+    # Each glob has its own shortlists, so a kernel that `only` names is timed on every problem.
+    groups = [names for glob in globs if (names := {n for n in every if fnmatchcase(n, glob)})]
+    if not groups:
+        return
+    routing = route(sweeps, {every[name].kind for names in groups for name in names})
+    if not routing.routes and not expansion.kernels:
+        raise InputError(
+            routing.explain_unserved()
+            if routing.unserved
+            else f"{source}: its kernels depend on its problems; add some, or pass problems="
+        )
+    calls: dict[Kind, dict[Call, None]] = defaultdict(dict)
+    for each in routing.routes:
+        calls[each.kind][each.case, each.problem.pins] = None
+
+    def choices(groups: Iterable[Container[str]]) -> Iterator[tuple[Kernel, Choice]]:
+        for names, kind in itertools.product(groups, calls):
+            contests = {}
+            for space, kernels in entrants:
+                if own := {n: k.point for n, k in kernels.items() if n in names and k.kind == kind}:
+                    contests[Contest(space, own)] = kernels
+            for choice in choose(list(contests), list(calls[kind])) if contests else ():
+                yield contests[choice.contest][choice.kernel], choice
+
+    chosen = list(choices(groups))
+    uses = Counter(kernel.name for kernel, _ in chosen if kernel.name not in expansion.kernels)
+    if most is not None and len(uses) > (room := most - len(expansion.kernels)):
+        chosen = list(choices([{*expansion.kernels, *dict(uses.most_common(room))}]))
+    for kernel, choice in chosen:
+        known = expansion.kernels.setdefault(kernel.name, kernel)
+        require_same_kernel(known, kernel, source)
+        text = kernel.family.spell_options(choice.options)
+        if text not in known.option_sets:
+            known.option_sets = known.option_sets | {text: choice.options}
+            known.shortlisted[text] = set()
+        if text in known.shortlisted:
+            known.shortlisted[text].add(choice.call)
+        if choice.contest.space.fallback:
+            known.fallbacks.add(text)
 
 
 def require_same_kernel(known: Kernel, other: Kernel, source: str) -> None:

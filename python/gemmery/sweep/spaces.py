@@ -13,6 +13,8 @@ from gemmery.sweep.documents import Entry
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _LONGEST_RANGE = 1_000_000
+_ESTIMATED_KEYS = ("shortlist", "fallback")
+_FALLBACK = Parameter("fallback", choices=(False, True))
 ARCH_KEYS = tuple(dict.fromkeys((*ARCHS, *KINDS)))
 
 
@@ -22,6 +24,13 @@ class Space:
     archs: tuple[str, ...]  # names or kinds; none means wherever the family runs
     values: dict[str, Sequence[Value]]  # of the parameters and the options
     rules: tuple[Callable[..., str | None], ...] = ()  # the sweep's restrictions
+    shortlist: int | None = None  # the most kernels that one problem gets
+    fallback: bool = False  # its candidates ship in every release, for problems never tuned
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether the family's estimate decides which problems a candidate is timed on."""
+        return self.fallback or self.shortlist is not None
 
     def applies_to(self, arch: Arch) -> bool:
         wanted = not self.archs or arch.name in self.archs or arch.kind in self.archs
@@ -50,14 +59,26 @@ def read_space(entry: Entry, families: Families) -> Space:
     except InputError as error:
         raise named.error(str(error)) from None
     parameters = (*family.parameters, *family.options)
-    fields = entry.fields(("family", "arch", "restrictions", *(each.name for each in parameters)))
+    names = [each.name for each in parameters]
+    fields = entry.fields(("family", "arch", "restrictions", *_ESTIMATED_KEYS, *names))
     values = read_parameters(entry, fields, parameters, f"the {name} family")
     archs = (
         read_values(fields["arch"], Parameter("arch", choices=ARCH_KEYS))
         if "arch" in fields
         else ()
     )
-    return Space(family, tuple(map(str, archs)), values)
+    # A family's own parameter of such a name comes first.
+    given = {key: fields[key] for key in _ESTIMATED_KEYS if key in fields and key not in names}
+    space = Space(
+        family,
+        tuple(map(str, archs)),
+        values,
+        shortlist=given["shortlist"].positive_number() if "shortlist" in given else None,
+        fallback="fallback" in given and bool(_value(given["fallback"], _FALLBACK)),
+    )
+    if space.is_estimated and family.estimate is None:
+        raise next(iter(given.values())).error(f"it needs an `estimate`, and {name} has none")
+    return space
 
 
 def read_parameters(

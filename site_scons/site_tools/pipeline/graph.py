@@ -227,7 +227,12 @@ class Graph:
         device, tasks = steps.device(), self.selection.tasks()
         problems = digest([(astuple(task.case), astuple(task.problem)) for task in tasks])
         options = digest(
-            [sorted((text, dict(o)) for text, o in k.option_sets.items()) for k in self.kernels]
+            [sorted((text, dict(o)) for text, o in k.option_sets.items()) for k in self.kernels],
+            [
+                (text, sorted(map(str, k.shortlisted[text])), text in k.fallbacks)
+                for k in self.kernels
+                for text in sorted(k.shortlisted)
+            ],
         )
         checker_hashes = sorted(
             {(t.operation.name, checker_hash_of(t.operation)[:12]) for t in tasks}
