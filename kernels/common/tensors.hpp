@@ -97,6 +97,27 @@ struct Strided {
   }
 };
 
+// An input that a call may give in either of two types. In the second, its elements are in `other`.
+template <class First, class Second, int kRank>
+struct TwoTyped : Strided<First, kRank, false> {
+  Strided<Second, kRank, false> other;
+
+  GEMMERY_HOST_DEVICE bool is_other() const { return other.is_given(); }
+  GEMMERY_HOST_DEVICE bool is_given() const { return this->data || is_other(); }
+
+  Status read(const Call& call, int index, const char* name) {
+    const int dtype = call.operands[index].dtype;
+    *this = {};
+    if (dtype == First::kDtype) return Strided<First, kRank, false>::read(call, index, name);
+    if (dtype != Second::kDtype)
+      return fail(GEMMERY_UNSUPPORTED, "dtype: %s is %s, and must be %s or %s", name,
+                  dtype_name(dtype), dtype_name(First::kDtype), dtype_name(Second::kDtype));
+    GEMMERY_TRY(other.read(call, index, name));
+    memcpy(this->extent, other.extent, sizeof other.extent);
+    return GEMMERY_OK;
+  }
+};
+
 // Evenly spaced lines that cover a checked operand. Lines are used rather than one range of bytes,
 // so that two column ranges of one buffer do not count as overlapping.
 inline Lines<char> covering_lines(const Call& call, int index) {

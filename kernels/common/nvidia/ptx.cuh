@@ -36,6 +36,11 @@ GEMMERY_PTX void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+template <int kNanoseconds>
+GEMMERY_PTX void sleep() {
+  asm volatile("nanosleep.u32 %0;" ::"n"(kNanoseconds));
+}
+
 // Named barriers. Barrier 0 is that of __syncthreads, and the threads that only arrive count too.
 
 template <int kThreads>
@@ -402,6 +407,10 @@ GEMMERY_PTX void load_streaming(const void* from, uint32_t (&to)[4], uint64_t po
 
 GEMMERY_PTX void store_release(uint64_t* to, uint64_t value) {
   asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
+}
+
+GEMMERY_PTX void add_releasing(uint64_t* to, uint64_t value) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }
 
 GEMMERY_PTX uint64_t load_acquire(const uint64_t* from) {

@@ -40,8 +40,10 @@ class Workload:
             self.flops, self.bytes_moved = operation.flops(case), operation.bytes_moved(case)
         footprint = max(sum(operand.bytes for operand in operands), 1)
         rotation_bytes = device.info.method.rotations * device.info.cache_bytes
-        self.set_count = count = min(max(2 * -(-rotation_bytes // (2 * footprint)), 2), MOST_SETS)
-        self.needs_flush = count * footprint < rotation_bytes
+        # Only what a launch touches displaces the cache, and that may be a few of many experts.
+        touched = max(min(footprint, self.bytes_moved), 1)
+        self.set_count = count = min(max(2 * -(-rotation_bytes // (2 * touched)), 2), MOST_SETS)
+        self.needs_flush = count * touched < rotation_bytes
         self._eviction_bytes = min(rotation_bytes, 2 * device.info.cache_bytes)
         require_memory(device, count * footprint + 3 * Dataset.bytes_for(operands) + rotation_bytes)
 

@@ -157,8 +157,11 @@ def _declared_kernel(binary: Binary, operation: str, views: Sequence[View | None
     taken = {tuple(tensor["dtype"] for tensor in kernel.tensors): kernel for kernel in held}
     fitting = [
         kernel
-        for dtypes, kernel in taken.items()
-        if all(found in (dtype, "None") for found, dtype in zip(given, dtypes, strict=False))
+        for kernel in taken.values()
+        if all(
+            found in (tensor["dtype"], tensor.get("other_dtype"), "None")
+            for found, tensor in zip(given, kernel.tensors, strict=False)
+        )
     ]
     if held and not fitting:
         raise UnsupportedError(

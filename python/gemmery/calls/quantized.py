@@ -20,7 +20,7 @@ class PackedWeight(NamedTuple):
 
     array: Any  # of bytes
     format: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # (N, K), or for `experts` (experts, N, K)
 
     def to(self, device: Any) -> "PackedWeight":
         """Moves a weight that was packed from PyTorch's tensors to another device."""
@@ -38,6 +38,7 @@ class QuantizedCalls(Caller):
 
         `format` is gptq, awq or compressed-tensors, with the layer's tensors by name and the
         checkpoint's quantization_config. A format such as int4_g128 rounds an (N, K) array instead.
+        For `experts`, pass an (experts, N, K) array, or a list with each expert's tensors.
         """
         from ..quantization.weights import pack_weight
 

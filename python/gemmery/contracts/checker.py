@@ -22,7 +22,9 @@ class HardInputs:
     """Turns a case's random inputs, one for each operand that is read, into harder ones."""
 
     name: str
-    make: Callable[[Case, Sequence[Array]], Sequence[Array]]
+    make: Callable[[Case, Sequence[Array | None]], Sequence[Array | None]]  # None is no change
+    # Whether it needs the input with this name. If not it gets None, since weights can be huge.
+    reads: Callable[[str], bool] = lambda name: True
 
 
 class Checker(ABC):

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 TILE_ROWS, RECORD_DEPTH = 64, 128
 FACTOR_BYTES = 4 * TILE_ROWS
+_CPP_CODES = {"int4": "kUnsigned4", "int8": "kSigned8", "e4m3": "kE4m3", "e2m1": "kE2m1"}
+_CPP_SCALES = {"": "kNoScale", "fp16": "kFp16AndZero", "e8m0": "kE8m0", "e4m3": "kE4m3Scale"}
 
 
 class Format(NamedTuple):
@@ -21,6 +23,11 @@ class Format(NamedTuple):
         # An fp16 scale has a byte beside it for the zero point.
         of_a_group = {"": 0, "fp16": 3}.get(self.scale, 1)
         return TILE_ROWS * (RECORD_DEPTH * self.bits // 8 + RECORD_DEPTH // self.group * of_a_group)
+
+    @property
+    def cpp_type(self) -> str:
+        names = (f"gemmery::packed::{x}" for x in (_CPP_CODES[self.code], _CPP_SCALES[self.scale]))
+        return f"gemmery::packed::Format<{', '.join(names)}, {self.group}>"
 
     def packed_shape(self, n: int, k: int) -> tuple[int, int]:
         return -(-n // TILE_ROWS), FACTOR_BYTES + -(-k // RECORD_DEPTH) * self.record_bytes

@@ -1,7 +1,7 @@
 """Packs any framework's tensors on the host, and returns the result to their device."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,13 +42,27 @@ def source_of(tensors: Any, format: str, config: Mapping[str, Any]) -> Source:
     return read_checkpoint(arrays, name, config)
 
 
+def _stacked(
+    layers: Sequence[tuple[Any, str, tuple[int, ...]]],
+) -> tuple[Any, str, tuple[int, ...]]:
+    """Joins packed layers into the weight of as many experts."""
+    if len(kinds := {(format, shape) for _, format, shape in layers}) != 1:
+        raise OperandError(f"shape: experts need one format and shape, and have {sorted(kinds)}")
+    first, format, shape = layers[0]
+    framework = "torch" if hasattr(first, "detach") else type(first).__module__.partition(".")[0]
+    return sys.modules[framework].stack([each[0] for each in layers]), format, (len(layers), *shape)
+
+
 def pack_weight(
     tensors: Any, format: str | None, config: Mapping[str, Any]
-) -> tuple[Any, str, tuple[int, int]]:
+) -> tuple[Any, str, tuple[int, ...]]:
     """Returns the packed bytes, their format and the weight's shape.
 
     `config` may be a whole `quantization_config`, whose own `format` only names a sub-format.
     """
+    is_list = isinstance(tensors, list) and all(isinstance(x, Mapping) for x in tensors)
+    if is_list or getattr(tensors, "ndim", 2) == 3:
+        return _stacked([pack_weight(layer, format, config) for layer in tensors])
     if config.get("quant_method") and format not in (*READERS, *FORMATS):
         format, config = config["quant_method"], {**config, "format": format}
     source = source_of(tensors, format or "none", config)

@@ -74,13 +74,21 @@ def write_inputs(
         device.upload(address, np.array([value]).astype(numpy_type(dtype)))
 
     if recipe.hardened:
-        arrays = [device.read(view) for view in views]
-        widened = [
-            array.astype(np.float64) if DTYPES[view.dtype].is_float else array
-            for view, array in zip(views, arrays, strict=True)
-        ]
-        for each in zip(operands, views, recipe.hardened.make(case, widened), strict=True):
-            _write(device, *each)
+        _harden(device, case, operands, views, recipe.hardened)
+
+
+def _harden(
+    device: Device, case: Case, operands: Sequence[Operand], views: Sequence[View], hard: HardInputs
+) -> None:
+    def widened(view: View) -> np.ndarray:
+        array = device.read(view)
+        return array.astype(np.float64) if DTYPES[view.dtype].is_float else array
+
+    pairs = list(zip(operands, views, strict=True))
+    given = [widened(view) if hard.reads(operand.name) else None for operand, view in pairs]
+    for (operand, view), values in zip(pairs, hard.make(case, given), strict=True):
+        if values is not None:
+            _write(device, operand, view, values)
 
 
 def _write(device: Device, operand: Operand, view: View, values: np.ndarray) -> None:

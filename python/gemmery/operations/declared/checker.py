@@ -128,14 +128,14 @@ class DeclaredChecker(Checker):
     def _hard_inputs_by(self, function: Callable[..., Mapping[str, Array]]) -> HardInputs:
         label = getattr(function, "__name__", "a function")
 
-        def make(case: Case, inputs: Sequence[Array]) -> list[Array]:
+        def make(case: Case, inputs: Sequence[Array | None]) -> list[Array | None]:
             names = [each.name for each in self.signature.present(case) if each.role != "out"]
             changed = bound(function, self.arguments(case, inputs))()
             if not isinstance(changed, Mapping) or not changed.keys() <= set(names):
                 raise OperationError(f"{label} must return a dict with some of the keys {names}")
             return [changed.get(name, old) for name, old in zip(names, inputs, strict=True)]
 
-        return HardInputs(label, make)
+        return HardInputs(label, make, lambda name: name in bound(function, {name: None}).keywords)
 
     def edge_cases(self, dtype: str, layout: str) -> list[Case]:
         signature, pick = self.signature, random.Random(0).choice

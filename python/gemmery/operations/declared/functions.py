@@ -24,7 +24,7 @@ def unknown_arguments(function: Callable[..., Any], available: Collection[str]) 
     ]
 
 
-def bound(function: Callable[..., Any], available: Mapping[str, object]) -> Callable[[], Any]:
+def bound(function: Callable[..., Any], available: Mapping[str, object]) -> functools.partial[Any]:
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return functools.partial(

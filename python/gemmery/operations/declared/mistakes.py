@@ -140,6 +140,10 @@ def _in_tensor(tensor: Tensor, given: Mapping[str, Any]) -> Iterator[str]:
         yield from _in_expression(expression, given["sizes"])
     for dtype in [tensor.dtype] if tensor.dtype else given["dtypes"]:
         yield from _in_dtype(dtype)
+    if tensor.other_dtype not in (None, "same"):
+        yield from _in_dtype(str(tensor.other_dtype))
+    if tensor.other_dtype and tensor.role != "in":
+        yield "only a tensor with the role 'in' can have an other_dtype"
     if tensor.optional and tensor.role == "inout":
         yield "a tensor with the role 'inout' cannot be optional"
     if not isinstance(tensor.extremes, tuple | list | None):
@@ -184,8 +188,9 @@ def _in_functions(given: Mapping[str, Any]) -> Iterator[str]:
         yield from _in_function(what, getattr(function, "function", function), everything)
     for function in given["hard_inputs"]:
         yield from _in_function("hard input", function, everything)
-    if given["flops"] is not None:
-        yield from _in_function("flops", given["flops"], numbers)
+    for count in ("flops", "bytes_moved"):
+        if given[count] is not None:
+            yield from _in_function(count, given[count], numbers)
     outputs = [tensor.name for tensor in given["tensors"] if tensor.role != "in"]
     if isinstance(given["tolerance"], Mapping):
         yield from (unknown("output", n, outputs) for n in given["tolerance"] if n not in outputs)

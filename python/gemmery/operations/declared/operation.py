@@ -45,6 +45,7 @@ class Declared(Operation):
     _baseline: Callable[..., Any] | tuple[PyTorch, ...] | None
     source_files: tuple[str, ...] = ()
     vendors: Mapping[str, Baseline] | None = None  # libraries to race, if `_baseline` is None
+    _bytes_moved: Callable[..., int] | None = None
 
     @property
     def signature(self) -> DeclaredSignature:
@@ -56,6 +57,11 @@ class Declared(Operation):
 
     def flops(self, case: Case) -> int:
         return int(bound(self._flops, self.checker.arguments(case, ()))()) if self._flops else 0
+
+    def bytes_moved(self, case: Case) -> int:
+        if self._bytes_moved is None:
+            return super().bytes_moved(case)
+        return int(bound(self._bytes_moved, self.checker.arguments(case, ()))())
 
     @property
     def baselines(self) -> Mapping[str, Baseline]:
@@ -132,6 +138,7 @@ def declare_operation(
     extremes: Sequence[str] = EXTREMES,
     edge_cases: Sequence[Mapping[str, int]] = (),
     flops: Callable[..., int] | None = None,
+    bytes_moved: Callable[..., int] | None = None,
     baseline: Callable[..., Any] | PyTorch | tuple[PyTorch, ...] | None = None,
 ) -> Operation:
     """Makes an operation from its sizes, tensors and reference. Raises InputError for a mistake."""
@@ -151,4 +158,4 @@ def declare_operation(
     caller = str(sys._getframe(1).f_globals.get("__package__"))
     if caller.startswith("gemmery.operations."):
         files += (f"operations/{caller.split('.')[2]}/*.py",)
-    return Declared(name, tuple(dtypes), checker, flops, peers, files)
+    return Declared(name, tuple(dtypes), checker, flops, peers, files, None, bytes_moved)

@@ -27,6 +27,22 @@ def _without(tensor: Tensor) -> str:
     return f"no_{tensor.name}"
 
 
+def _retyped(tensor: Tensor) -> str:
+    """The word in a case's `fusion` which says that the tensor has its other dtype."""
+    return f"other_{tensor.name}"
+
+
+def _dtype_in(case: Case, tensor: Tensor) -> str:
+    return tensor.dtypes(case.dtype)[-1 if _retyped(tensor) in case.fusion else 0]
+
+
+def _member_type(tensor: Tensor, dtype: str) -> str:
+    first, *others = (f"gemmery::{each.capitalize()}" for each in tensor.dtypes(dtype))
+    if tensor.other_dtype:
+        return f"gemmery::TwoTyped<{first}, {(others or [first])[0]}, {len(tensor.shape)}>"
+    return f"gemmery::Strided<{first}, {len(tensor.shape)}, {str(tensor.role != 'in').lower()}>"
+
+
 @dataclass
 class DeclaredSignature(Signature):
     name: str
@@ -79,18 +95,22 @@ class DeclaredSignature(Signature):
         return [tensor for tensor in self.tensors if _without(tensor) not in case.fusion]
 
     def omissions(self, case: Case) -> list[Case]:
-        """Every subset of a few optional tensors. Of many, each is omitted alone or kept alone."""
+        """Every subset of a few optional tensors. Of many, each is omitted alone or kept alone.
+
+        Then each tensor that has an other dtype is given in that.
+        """
         words = [_without(tensor) for tensor in self.tensors if tensor.optional]
         count = len(words)
         lengths = range(1, count + 1) if count <= _MOST_COMBINED else (1, count - 1, count)
         subsets = (subset for n in lengths for subset in itertools.combinations(words, n))
-        return [replace(case, fusion=subset) for subset in subsets]
+        retyped = ((_retyped(tensor),) for tensor in self.tensors if tensor.other_dtype)
+        return [replace(case, fusion=subset) for subset in (*subsets, *retyped)]
 
     def operands(self, case: Case) -> tuple[Operand, ...]:
         return tuple(
             Operand(
                 tensor.name,
-                tensor.dtype or case.dtype,
+                _dtype_in(case, tensor),
                 tuple(evaluate(extent, case.by_name) for extent in tensor.shape),
                 role=tensor.role,
                 fill=_fill_for(tensor, case),
@@ -123,6 +143,7 @@ class DeclaredSignature(Signature):
         tensors = [
             {"name": t.name, "dtype": t.dtype or dtype, "shape": t.shape, "role": t.role}
             | ({"optional": True} if t.optional and t.role != "out" else {})
+            | ({"other_dtype": t.dtypes(dtype)[-1]} if t.other_dtype else {})
             for t in self.tensors
         ]
         scalars = [
@@ -157,11 +178,7 @@ class DeclaredSignature(Signature):
     def definition(self, dtype: str, layout: str) -> str:
         """`Arguments` has a member for each tensor, size and scalar, and reads them from a call."""
         members = [
-            *(
-                f"gemmery::Strided<gemmery::{(t.dtype or dtype).capitalize()}, {len(t.shape)}, "
-                f"{str(t.role != 'in').lower()}> {t.name}"
-                for t in self.tensors
-            ),
+            *(f"{_member_type(t, dtype)} {t.name}" for t in self.tensors),
             *(f"int64_t {name}" for name in (*self._sizes_in_a_call, *self.settings)),
             *(f"{DTYPES[scalar.dtype].storage} {scalar.name}" for scalar in self.scalars),
         ]
@@ -235,7 +252,7 @@ def _literal(value: float) -> str:
 def _fill_for(tensor: Tensor, case: Case) -> Fill | None:
     if (function := tensor.fill) is None:
         return None
-    dtype = tensor.dtype or case.dtype
+    dtype = _dtype_in(case, tensor)
 
     def fill(random: np.random.Generator, shape: Shape, exact: bool) -> Array:
         available: dict[str, Any] = {"random": random, "shape": shape, "dtype": dtype}

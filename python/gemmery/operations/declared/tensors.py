@@ -26,6 +26,11 @@ class Tensor:
     fill: Callable[..., Array] | None = None  # by default, any values of its type
     extremes: tuple[str, ...] | None = None  # by default, the operation's
     optional: bool = False  # a call may leave it out; the reference then gets None for an input
+    other_dtype: str | None = None  # that a call may give an input instead; "same" is the sweep's
+
+    def dtypes(self, of_the_sweep: str) -> tuple[str, ...]:
+        other = of_the_sweep if self.other_dtype == "same" else self.other_dtype
+        return tuple(dict.fromkeys(filter(None, (self.dtype or of_the_sweep, other))))
 
 
 class Free(str):

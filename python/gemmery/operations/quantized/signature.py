@@ -17,9 +17,6 @@ from gemmery.quantization.packing import pack
 from gemmery.quantization.weights import source_of
 from gemmery.runtime.abi import View
 
-_CPP_CODES = {"int4": "kUnsigned4", "int8": "kSigned8", "e4m3": "kE4m3", "e2m1": "kE2m1"}
-_CPP_SCALES = {"": "kNoScale", "fp16": "kFp16AndZero", "e8m0": "kE8m0", "e4m3": "kE4m3Scale"}
-
 
 def _origin(random: np.random.Generator, shape: Shape, exact: bool) -> Array:
     return np.array([random.integers(2**31), exact])
@@ -68,12 +65,10 @@ class QuantizedSignature(GemmSignature):
         return [*super().headers(), "common/packed.hpp"]
 
     def members(self, dtype: str) -> list[str]:
-        kind = FORMATS[self.format]
-        names = (f"gemmery::packed::{x}" for x in (_CPP_CODES[kind.code], _CPP_SCALES[kind.scale]))
         return [
             *super().members(dtype),
             "static constexpr bool kPacksWeights = true",
-            f"using Weights = gemmery::packed::Format<{', '.join(names)}, {kind.group}>",
+            f"using Weights = {FORMATS[self.format].cpp_type}",
         ]
 
     def traits(self, dtype: str) -> dict[str, object]:
