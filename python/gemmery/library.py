@@ -7,6 +7,7 @@ from typing import Any
 
 from . import pickles
 from .calls.attention import AttentionCalls
+from .calls.conv import ConvCalls
 from .calls.declared import DeclaredCalls, roles_in
 from .calls.elementwise import ElementwiseCalls
 from .calls.gemm import GemmCalls
@@ -20,6 +21,7 @@ from .runtime.release import Release
 
 class Library(
     AttentionCalls,
+    ConvCalls,
     DeclaredCalls,
     ElementwiseCalls,
     GemmCalls,

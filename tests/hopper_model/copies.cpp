@@ -53,11 +53,12 @@ struct Box {
   void move(uint32_t address, bool loads) const {
     if (address % 128) fault("a box does not start on 128 bytes");
     const int size = map.element_bytes;
-    for (int line = 0; line < map.box_bytes() / map.line_bytes(); ++line) {
+    Box walk = *this;
+    for (int line = 0; line < map.box_bytes() / map.line_bytes(); ++line, walk.next_pixel()) {
       char* start = map.data;
       bool inside = true;
       for (int axis = 1, rest = line; axis < map.kRank; rest /= map.box[axis++]) {
-        const int64_t at = origin[axis] + rest % map.box[axis];
+        const int64_t at = walk.origin[axis] + (map.is_im2col ? tap[axis] : rest % map.box[axis]);
         inside &= at >= 0 && at < map.extents[axis];
         start += at * map.strides[axis];
       }
@@ -73,8 +74,18 @@ struct Box {
     }
   }
 
+  // In im2col mode, a window's corner moves within the map's bounds, and then to the next image.
+  void next_pixel() {
+    for (int axis = 1; map.is_im2col && axis < map.rank; ++axis) {
+      const bool is_image = axis == map.rank - 1;
+      origin[axis] += is_image ? 1 : map.steps[axis - 1];
+      if (is_image || origin[axis] < map.extents[axis] + map.upper[axis - 1]) return;
+      origin[axis] = map.lower[axis - 1];
+    }
+  }
+
   TensorMap map;
-  int origin[TensorMap::kRank] = {};
+  int origin[TensorMap::kRank] = {}, tap[TensorMap::kRank] = {};
 };
 
 Action decode_tensor_copy(const Text& text) {
@@ -83,9 +94,13 @@ Action decode_tensor_copy(const Text& text) {
     return [=](In o) {
       thread->stores.add([box = Box(o, 0, rank), from = o[1 + rank]] { box.move(from, false); });
     };
+  const int offsets = text.has("im2col") ? rank - 2 : 0;
   return [=, multicasts = text.has("multicast")](In o) {
-    const Box box(o, 1, rank);
-    const unsigned blocks = multicasts ? o[3 + rank] : 1 << thread->block->rank;
+    Box box(o, 1, rank);
+    if (box.map.is_im2col != (offsets > 0)) fault("a tensor map has another mode than its load");
+    for (int i = 0; i < offsets; ++i)
+      if ((box.tap[1 + i] = o[3 + rank + i]) >> (rank == 4 ? 8 : 5)) fault("a tap is too far");
+    const unsigned blocks = multicasts ? o[3 + rank + offsets] : 1 << thread->block->rank;
     for (unsigned block = 0; blocks >> block; ++block)
       if (const uint32_t to = in_block(o[0], block); blocks >> block & 1)
         start_load(to, box.map.box_bytes(), in_block(o[2 + rank], block),

@@ -40,8 +40,27 @@ Action on_pairs(int type, Function function) {
   };
 }
 
+// mma.sync's operands are four sums, four registers of A, two of B, and the sums again.
+Action multiply_16x8x16(int type) {
+  return [=](In own) {
+    as_warp(own, [=](const Operands* const* lanes) {
+      const auto element = [&](int line, int k, int operand) {
+        return ::decode(type, lanes[line * 4 + k % 8 / 2]->place<uint16_t>(operand)[k % 2]);
+      };
+      for (int row = 0; row < 16; ++row)
+        for (int column = 0; column < 8; ++column) {
+          float sum = 0;
+          for (int k = 0; k < 16; ++k)
+            sum += element(row % 8, k, 4 + row / 8 + k / 8 * 2) * element(column, k, 8 + k / 8);
+          *lanes[row % 8 * 4 + column / 2]->place<float>(row / 8 * 2 + column % 2) += sum;
+        }
+    });
+  };
+}
+
 Action decode_arithmetic(const Text& text) {
   const int type = text.has(".bf16") ? kBf16 : kFp16;
+  if (text.has("mma.sync.aligned.m16n8k16")) return multiply_16x8x16(type);
   if (text.has("mov.f32")) return on_float([](float x) { return x; });
   if (text.has("rcp.approx.ftz")) return on_float([](float x) { return flushed(1 / flushed(x)); });
   if (text.has("ex2.approx.ftz")) return on_float([](float x) { return flushed(exp2f(x)); });

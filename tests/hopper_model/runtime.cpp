@@ -20,8 +20,8 @@ CUresult encode_map(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t rank, 
                     const cuuint64_t* extents, const cuuint64_t* strides, const cuuint32_t* box,
                     const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle) {
   model::TensorMap map = {static_cast<char*>(data),
-                          int(rank),
-                          type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 1,
+                          uint8_t(rank),
+                          uint8_t(type == CU_TENSOR_MAP_DATA_TYPE_UINT16 ? 2 : 1),
                           swizzle == CU_TENSOR_MAP_SWIZZLE_128B,
                           {1, 1, 1, 1, 1},
                           {},
@@ -34,6 +34,24 @@ CUresult encode_map(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t rank, 
   }
   valid &= map.swizzles ? map.line_bytes() == 128 : map.line_bytes() % 16 == 0;
   memcpy(to, &map, sizeof map);
+  return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult encode_im2col(CUtensorMap* to, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                       const cuuint64_t* extents, const cuuint64_t* strides, const int* lower,
+                       const int* upper, cuuint32_t channels, cuuint32_t pixels,
+                       const cuuint32_t* steps, CUtensorMapInterleave interleave,
+                       CUtensorMapSwizzle swizzle) {
+  const cuuint32_t box[] = {channels, pixels, 1, 1, 1};
+  bool valid = !encode_map(to, type, rank, data, extents, strides, box, steps, interleave, swizzle);
+  auto& map = *reinterpret_cast<model::TensorMap*>(to);
+  map.is_im2col = true;
+  const int most = rank == 4 ? 128 : 16;
+  for (unsigned i = 0; i < rank - 2; ++i) {
+    map.lower[i] = lower[i], map.upper[i] = upper[i], map.steps[i] = steps[i + 1];
+    valid &= std::min(lower[i], upper[i]) >= -most && std::max(lower[i], upper[i]) < most &&
+             steps[i + 1] - 1 < 8 && lower[i] < int64_t(extents[i + 1]) + upper[i];
+  }
   return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -79,6 +97,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                              unsigned long long, cudaDriverEntryPointQueryResult*) {
   std::map<std::string, void*> known = {{"cuTensorMapEncodeTiled", (void*)encode_map},
+                                        {"cuTensorMapEncodeIm2col", (void*)encode_im2col},
                                         {"cuCtxGetCurrent", (void*)give_one},
                                         {"cuCtxGetId", (void*)give_id}};
   return *function = known[name], cudaSuccess;

@@ -293,6 +293,16 @@ struct BlockPlace {
       : worker(block / L::kClusterSize), rank(block % L::kClusterSize) {}
   GEMMERY_HOST_DEVICE int row() const { return rank % L::kClusterRows; }
   GEMMERY_HOST_DEVICE int column() const { return rank / L::kClusterRows; }
+  // Masks of the cluster's blocks, for a multicast.
+  GEMMERY_HOST_DEVICE uint16_t same_row() const {
+    uint16_t mask = 0;
+    for (int column = 0; column < L::kClusterColumns; ++column)
+      mask |= 1 << (column * L::kClusterRows + row());
+    return mask;
+  }
+  GEMMERY_HOST_DEVICE uint16_t same_column() const {
+    return ((1 << L::kClusterRows) - 1) << (column() * L::kClusterRows);
+  }
   GEMMERY_HOST_DEVICE int first_row(int tile_row, const Streaming& streaming) const {
     const int position = tile_row * L::kClusterRows + row();
     return (L::kStreamed ? streaming.row_at(position) : position) * L::kRows;

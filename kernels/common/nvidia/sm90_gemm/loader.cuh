@@ -60,11 +60,7 @@ class Loader {
   __device__ void load(const Work& work, bool last) {
     const int handover =
         last ? larger(work.first_step, work.end_step - arguments_.cache.lookahead_steps) : -1;
-    uint16_t same_row = 0;
-    for (int column = 0; column < L::kClusterColumns; ++column)
-      same_row |= 1 << (column * L::kClusterRows + place_.row());
-    const uint16_t same_column = ((1 << L::kClusterRows) - 1)
-                                 << (place_.column() * L::kClusterRows);
+    const uint16_t same_row = place_.same_row(), same_column = place_.same_column();
     const Span rows = rows_of(work), columns = columns_of(work);
     const TensorMaps& maps = arguments_.maps(maps_, work.member);
     const uint64_t left_policy = ptx::eviction_policy(arguments_.cache.evict_left);
@@ -109,7 +105,7 @@ class Loader {
     for (int i = 0; i < L::kStages; ++i, ring_.advance()) wait_until_empty();
   }
 
- private:
+ protected:
   __device__ static Span clip(int origin, int extent, int limit) {
     return {origin, larger(smaller(extent, limit - origin), 0)};
   }

@@ -1,0 +1,12 @@
+"""The direct_conv family: a thread for each output. It takes the calls that no other kernel does."""
+
+from gemmery.authoring import ARCHS, CONV, Family, Parameter, Tiling
+
+FAMILY = Family(
+    operation=CONV,
+    archs=tuple(name for name in ARCHS if name != "cpu"),
+    general={},
+    parameters=(Parameter("threads", default=256, choices=(64, 128, 256, 512)),),
+    tiling=lambda point: Tiling(threads=point["threads"]),
+    spell=lambda point: "direct_{threads}".format(**point),
+)
