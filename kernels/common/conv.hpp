@@ -109,7 +109,8 @@ struct Conv {
     for (int i = 0, y = down.start(row); i < down.taps && total == total; ++i, y += down.dilation)
       for (int j = 0, at = across.start(column); j < across.taps; ++j, at += across.dilation) {
         const bool inside = down.contains(y) && across.contains(at);
-        const uint16_t *const from = x.at(image, y, at) + first, *const by = weight.at(channel, i, j);
+        const uint16_t *const from = x.at(image, y, at) + first, *const by =
+                                                                     weight.at(channel, i, j);
         for (int c = 0; c < inputs; ++c)
           total += widen(Element{}, inside ? from[c] : uint16_t(0)) * widen(Element{}, by[c]);
       }

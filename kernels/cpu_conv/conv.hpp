@@ -68,7 +68,8 @@ class CpuConv {
 #pragma omp parallel num_threads(threads_)
     {
 #pragma omp for
-      for (int vector = 0; vector < narrow.vectors(); ++vector) narrow.pack_weights(vector, weights);
+      for (int vector = 0; vector < narrow.vectors(); ++vector)
+        narrow.pack_weights(vector, weights);
 #pragma omp for schedule(guided)
       for (int line = 0; line < conv_.batch * height; ++line)
         narrow.compute_row(line / height, line % height, weights);

@@ -52,11 +52,10 @@ struct Im2col {
     const int lower[] = {-across.padding, -down.padding, 0};
     const int upper[] = {last_corner(across), last_corner(down), 0};
     const cuuint32_t steps[] = {1, cuuint32_t(across.stride), cuuint32_t(down.stride), 1, 1};
-    const CUresult result =
-        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kGrouped ? 5 : 4, conv.x.data, extents,
-               strides, lower, upper, 64, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-               CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult result = encode(
+        &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kGrouped ? 5 : 4, conv.x.data, extents, strides,
+        lower, upper, 64, pixels, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return gpu::status_of(result, "cuTensorMapEncodeIm2col");
   }
 
@@ -64,12 +63,12 @@ struct Im2col {
   template <bool kMulticast>
   GEMMERY_PTX static void load(uint32_t to, const void* map, int channel, Corner at, uint16_t right,
                                uint16_t down, uint32_t barrier, uint16_t blocks) {
-#define GEMMERY_IM2COL_(rank, multicast, operands)                                             \
-  asm volatile("cp.async.bulk.tensor." rank                                                    \
-               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" multicast         \
-               " [%0], [%1, {%2, %3, %4, %5" operands ";" ::"r"(to),                           \
-               "l"(map), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.image), "r"(at.group),     \
-               "r"(barrier), "h"(right), "h"(down), "h"(none), "h"(blocks)                     \
+#define GEMMERY_IM2COL_(rank, multicast, operands)                                         \
+  asm volatile("cp.async.bulk.tensor." rank                                                \
+               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" multicast     \
+               " [%0], [%1, {%2, %3, %4, %5" operands ";" ::"r"(to),                       \
+               "l"(map), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.image), "r"(at.group), \
+               "r"(barrier), "h"(right), "h"(down), "h"(none), "h"(blocks)                 \
                : "memory")
     const uint16_t none = 0;
     if constexpr (kGrouped && kMulticast)

@@ -1,5 +1,5 @@
-// The producer of an implicit GEMM. A's rows are the output pixels, B's columns the output channels,
-// and each step of K is 64 input channels of one tap.
+// The producer of an implicit GEMM. A's rows are the output pixels, B's columns the output
+// channels, and each step of K is 64 input channels of one tap.
 #pragma once
 
 #include "common/nvidia/sm90_gemm/loader.cuh"
@@ -17,7 +17,8 @@ struct WindowMaps : TensorMaps {
 template <class Config>
 struct WindowLayout : Layout<Config> {
   using Maps = WindowMaps;
-  using Pixels = Either<Config::kSwap, typename Layout<Config>::Right, typename Layout<Config>::Left>;
+  using Pixels =
+      Either<Config::kSwap, typename Layout<Config>::Right, typename Layout<Config>::Left>;
   using Filters =
       Either<Config::kSwap, typename Layout<Config>::Left, typename Layout<Config>::Right>;
   using Tma = Im2col<Config::kBatching == kBatched>;
@@ -45,8 +46,8 @@ class WindowLoader : public Loader<L> {
   // The taps go round fastest, so the pixels that they share are fetched from memory only once.
   __device__ void load(const Work& work, bool last) {
     const auto rows = this->rows_of(work), columns = this->columns_of(work);
-    const Slice left = slice_of<typename L::Left>(maps_.left, 0, rows, place_.column(),
-                                                  place_.same_row());
+    const Slice left =
+        slice_of<typename L::Left>(maps_.left, 0, rows, place_.column(), place_.same_row());
     const Slice right = slice_of<typename L::Right>(maps_.right, L::kRightOffset, columns,
                                                     place_.row(), place_.same_column());
     const Slice &pixels = L::kSwap ? right : left, &filters = L::kSwap ? left : right;

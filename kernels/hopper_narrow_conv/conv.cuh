@@ -123,17 +123,19 @@ class NarrowConv {
     const Conv& conv = p_.conv;
     const WindowAxis& across = p_.across = conv.across;
     x_ = conv.x, channels_ = conv.groups * conv.inputs;
-    p_.paired = conv.groups == 1 && channels_ <= 4 && across.stride % 2 == 0 && across.dilation == 1;
+    p_.paired =
+        conv.groups == 1 && channels_ <= 4 && across.stride % 2 == 0 && across.dilation == 1;
     if (!conv.down.size || !across.size)
       return fail(GEMMERY_UNSUPPORTED, "shape: this kernel takes no empty image");
-    gpu::Padding padding = {conv.batch, conv.down.size, across.size, 1, channels_,
-                            int(round_up(channels_, 8)), 0, across.size};
+    gpu::Padding padding = {conv.batch, conv.down.size, across.size,
+                            1,          channels_,      int(round_up(channels_, 8)),
+                            0,          across.size};
     if (!p_.paired && x_.aligned()) return GEMMERY_OK;
     if (p_.paired) {
       padding.padded_channels = 4, padding.left = across.padding;
       padding.padded_width = round_up(across.reach(across.outputs), 2);
-      p_.across = {padding.padded_width / 2, across.outputs, (across.taps + 1) / 2,
-                   across.stride / 2, 0, 1};
+      p_.across = {
+          padding.padded_width / 2, across.outputs, (across.taps + 1) / 2, across.stride / 2, 0, 1};
     }
     GEMMERY_TRY(copy_.plan(x_, padding, workspace_));
     channels_ = x_.pixel_stride = round_up(channels_, 8);
@@ -185,7 +187,8 @@ class NarrowConv {
 
   int blocks_on_an_sm() const {
     constexpr int kWarps = round_up(kMostWarps * kLeastBlocks<Config>, 4), kReserved = 1024;
-    return smaller(kWarps / p_.warps, (kMostSharedBytes + kReserved) / (p_.shared_bytes() + kReserved));
+    return smaller(kWarps / p_.warps,
+                   (kMostSharedBytes + kReserved) / (p_.shared_bytes() + kReserved));
   }
 
   int workers(int sms) const {
@@ -230,9 +233,11 @@ class NarrowConv {
     maps.out = maps.x;  // It is prefetched, so it must be valid.
     if (p_.out_by_tma)
       GEMMERY_TRY(encode(maps.out, conv.out, conv.channels(), conv.across.outputs,
-                         conv.down.outputs, {cuuint32_t(8 * p_.warps), kTileWidth, Config::kRows, 1}));
+                         conv.down.outputs,
+                         {cuuint32_t(8 * p_.warps), kTileWidth, Config::kRows, 1}));
     p_.workers = workers(context_.sms);
-    p_.by_tiles_across = Divisor::of(p_.tiles_across), p_.by_tiles_down = Divisor::of(p_.tiles_down);
+    p_.by_tiles_across = Divisor::of(p_.tiles_across),
+    p_.by_tiles_down = Divisor::of(p_.tiles_down);
     p_.by_depth = Divisor::of(p_.depth), p_.by_taps_across = Divisor::of(p_.across.taps);
     p_.by_slid_taps = Divisor::of(p_.slid_taps), p_.by_slots = Divisor::of(p_.slots());
     p_.by_outputs = Divisor::of(conv.outputs);

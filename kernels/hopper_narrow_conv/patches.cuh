@@ -46,8 +46,8 @@ struct Patches {
   bool out_by_tma;
   int warps, slabs, workers, stages;
   int tiles, tiles_across, tiles_down;
-  int depth;               // the octets of input that a warp reads, at each tap
-  int slid_taps, chunks;   // the rows of taps that one pass takes, and the chunks in each
+  int depth;              // the octets of input that a warp reads, at each tap
+  int slid_taps, chunks;  // the rows of taps that one pass takes, and the chunks in each
   int pitch, row_bytes, patch_bytes;
   int stage_bytes, staging_bytes;  // each a multiple of 1024
   Divisor by_tiles_across, by_tiles_down, by_depth, by_taps_across, by_slid_taps, by_slots;

@@ -27,8 +27,8 @@ class Warp {
               lane() % kTileWidth * p.across.stride * p.pitch;
   }
 
-  // Lays the weights out as mma.sync reads them, and notes where each chunk lies in a patch. A block
-  // must synchronise before it multiplies.
+  // Lays the weights out as mma.sync reads them, and notes where each chunk lies in a patch. A
+  // block must synchronise before it multiplies.
   __device__ __forceinline__ void set_up() {
     const Conv& conv = p_.conv;
     for (int i = 0; i < 2; ++i) {

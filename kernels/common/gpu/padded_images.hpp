@@ -57,8 +57,14 @@ class PaddedImages {
     const double vectors = double(shape.images) * shape.height * row / 8;
     if (larger<double>(vectors, row) > kLargestExtent)
       return fail(GEMMERY_UNSUPPORTED, "extent: these unaligned images are too large to copy");
-    arguments_ = {shape, images, nullptr, int(vectors), int(row / 8), Divisor::of(row / 8),
-                  Divisor::of(shape.height), Divisor::of(shape.groups),
+    arguments_ = {shape,
+                  images,
+                  nullptr,
+                  int(vectors),
+                  int(row / 8),
+                  Divisor::of(row / 8),
+                  Divisor::of(shape.height),
+                  Divisor::of(shape.groups),
                   Divisor::of(shape.padded_channels)};
     offset_ = workspace.add(bytes());
     images = {nullptr, shape.height * row, row, pixel};
