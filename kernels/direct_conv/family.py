@@ -1,4 +1,4 @@
-"""The direct_conv family: a thread for each output. It takes the calls that no other kernel does."""
+"""The direct_conv family: a thread for each output, for the calls that other kernels decline."""
 
 from gemmery.authoring import ARCHS, CONV, Family, Parameter, Tiling
 
