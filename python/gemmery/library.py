@@ -10,6 +10,7 @@ from .calls.attention import AttentionCalls
 from .calls.conv import ConvCalls
 from .calls.declared import DeclaredCalls, roles_in
 from .calls.elementwise import ElementwiseCalls
+from .calls.experts import ExpertsCalls
 from .calls.gemm import GemmCalls
 from .calls.layers import LayerCalls
 from .calls.preshuffle import PreshuffleCalls
@@ -24,6 +25,7 @@ class Library(
     ConvCalls,
     DeclaredCalls,
     ElementwiseCalls,
+    ExpertsCalls,
     GemmCalls,
     LayerCalls,
     PreshuffleCalls,

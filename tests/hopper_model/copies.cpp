@@ -129,6 +129,24 @@ void copy_async(In o) {
   thread->copies.add([=, from = *o.place<char*>(1)] { memcpy(to, from, bytes); });
 }
 
+// Its third operand is how many of the 16 bytes are copied. The rest become zeros.
+void copy_async_padded(In o) {
+  if (o[1] % 16) fault("cp.async's source is misaligned");
+  void* const to = memset(in_shared(o[0], 16), 0xff, 16);
+  thread->copies.add(
+      [to, from = *o.place<char*>(1), bytes = o[2]] { memcpy(memset(to, 0, 16), from, bytes); });
+}
+
+// The thread's copies so far land, and it arrives, only when someone waits for the barrier.
+void arrive_after_copies(In o) {
+  Mbarrier& barrier = mbarrier(o[0]);
+  thread->copies.commit();
+  barrier.in_flight.push_back([copies = std::exchange(thread->copies, {}), &barrier]() mutable {
+    copies.wait(0);
+    if (--barrier.pending < 0) fault("an mbarrier got too many arrivals");
+  });
+}
+
 Action decode_mbarrier(const Text& text) {
   if (text.has("mbarrier.init"))
     return
@@ -160,6 +178,8 @@ Action decode_copy(const Text& text) {
   if (text.has("cp.async.bulk.wait_group")) return [](In o) { thread->stores.wait(o[0]); };
   if (text.has("cp.async.commit_group")) return [](In) { thread->copies.commit(); };
   if (text.has("cp.async.wait_group")) return [](In o) { thread->copies.wait(o[0]); };
+  if (text.has("cp.async.mbarrier.arrive.noinc")) return arrive_after_copies;
+  if (text.has("cp.async.c") && text.has(", 16, %2")) return copy_async_padded;
   if (text.has("cp.async.cg") || text.has("cp.async.ca")) return copy_async;
   return decode_mbarrier(text);
 }

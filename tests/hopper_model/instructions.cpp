@@ -126,6 +126,8 @@ Action decode_memory(const Text& text) {
   if (text.has("st.shared.u16"))
     return [](In o) { memcpy(in_shared(o[0], 2), o.place<char>(1), 2); };
   if (text.has("st.release.gpu.global.u64")) return [](In o) { **o.place<uint64_t*>(0) = o[1]; };
+  if (text.has("red.release.gpu.global.add.u64"))
+    return [](In o) { **o.place<uint64_t*>(0) += o[1]; };
   if (text.has("ld.acquire.gpu.global.u64"))
     return [](In o) { *o.place<uint64_t>(0) = **o.place<uint64_t*>(1); };
   if (text.has("ld.acquire.sys.global.u32"))
@@ -145,6 +147,7 @@ Action decode_threads(const Text& text) {
       static uint64_t nanoseconds;
       *o.place<uint64_t>(0) = nanoseconds += 10000;
     };
+  if (text.has("nanosleep")) return [](In) { give_way(); };
   if (text.has("barrier.cluster.arrive")) return [](In) { arrive_in_cluster(); };
   if (text.has("barrier.cluster.wait")) return [](In) { wait_for_cluster(); };
   if (const bool waits = text.has("bar.sync"); waits || text.has("bar.arrive"))
@@ -155,7 +158,7 @@ Action decode_threads(const Text& text) {
 // The model has no caches, no weak ordering and no register file, and its grids never overlap.
 Action decode_ignored(const Text& text) {
   for (const char* part : {"prefetch.tensor", "prefetch.global", "createpolicy", "fence.",
-                           "setmaxnreg", "griddepcontrol", "nanosleep"})
+                           "setmaxnreg", "griddepcontrol"})
     if (text.has(part)) return [](In) {};
   return nullptr;
 }

@@ -1,0 +1,150 @@
+"""The hopper_experts family: one persistent kernel gathers tokens and computes both products."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gemmery.authoring import EXPERTS, Family, Parameter, Point, Tiling, Wgmma
+from gemmery.quantization.formats import FORMATS, RECORD_DEPTH
+
+SHARED_BYTES = 227 * 1024
+SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks
+MOST_STAGES = 32
+OTHER_REGISTERS = 40  # that a consumer needs besides its matrices
+UNPACKING_REGISTERS = 36
+
+
+@dataclass(frozen=True)
+class Block:
+    """What one thread block needs."""
+
+    weights: str
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int
+
+    @property
+    def is_packed(self) -> bool:
+        return self.weights in FORMATS
+
+    @property
+    def consumers(self) -> int:
+        return self.tile_n // 128
+
+    @property
+    def depth(self) -> int:
+        return RECORD_DEPTH if self.is_packed else self.tile_k
+
+    @property
+    def widths(self) -> list[int]:
+        """The numbers of tokens for which there is a main loop."""
+        narrower = (16, 32, 64, 128) if self.is_packed else range(16, self.tile_m, 16)
+        return [*(width for width in narrower if width < self.tile_m), self.tile_m]
+
+    @property
+    def shared_bytes(self) -> int:
+        piece = FORMATS[self.weights].record_bytes if self.is_packed else 64 * self.depth * 2
+        stage = -(-self.tile_n // 64 * piece // 1024) * 1024 + self.tile_m * self.depth * 2
+        return self.stages * (stage + 16) + 4 * self.consumers * 1152 + 4 * (32 + 24)
+
+    @property
+    def needed_registers(self) -> int:
+        return self.tile_m + OTHER_REGISTERS + UNPACKING_REGISTERS * self.is_packed
+
+    @property
+    def producer_registers(self) -> int:
+        return 56 if self.tile_m > 64 else 40
+
+    def launched_registers(self, blocks: int) -> int:
+        return 512 // (blocks * (self.consumers + 1)) // 8 * 8
+
+    def most_registers(self, blocks: int) -> int:
+        """What a consumer can have, once the producers have given up what they do not need."""
+        shared = self.launched_registers(blocks) * (self.consumers + 1) - self.producer_registers
+        return min(shared // self.consumers // 8 * 8, 248)
+
+    @property
+    def resident_blocks(self) -> int:
+        fits_twice = self.needed_registers <= self.most_registers(2)
+        return 2 if fits_twice and self.shared_bytes <= SHARED_BYTES_OF_TWO else 1
+
+    @property
+    def consumer_registers(self) -> int:
+        """What setmaxnreg gives a consumer, or 0 where an even share of the registers is enough."""
+        launched = self.launched_registers(self.resident_blocks)
+        is_enough = launched >= min(self.needed_registers + 24, 248)
+        return 0 if is_enough else self.most_registers(self.resident_blocks)
+
+
+def block_for(point: Point) -> Block:
+    """Turns `stages: full` and `stages: half` into as many as fit."""
+    sizes = (point[name] for name in ("tile_m", "tile_n", "tile_k", "stages"))
+    block = Block(point["operation"].variant_values["weights"], *sizes)
+    budget = {"full": SHARED_BYTES, "half": SHARED_BYTES_OF_TWO}.get(point["stages"])
+    if budget is None:
+        return block
+    blocks = [replace(block, stages=stages) for stages in range(2, MOST_STAGES + 1)]
+    return next((b for b in reversed(blocks) if b.shared_bytes <= budget), blocks[0])
+
+
+def whole_units(tile_m: int) -> str | None:
+    return f"tile_m={tile_m} is not a multiple of 16" if tile_m % 16 else None
+
+
+def registers(**point: Any) -> str | None:
+    block = block_for(point)
+    if block.needed_registers > (most := block.most_registers(1)):
+        return f"a consumer needs about {block.needed_registers} registers, and has {most}"
+    return None
+
+
+def shared_memory(**point: Any) -> str | None:
+    block = block_for(point)
+    if block.stages < 2:
+        return "it needs at least 2 stages"
+    if (needed := block.shared_bytes) > SHARED_BYTES:
+        return f"{block.stages} stages need {needed} bytes, and a block has {SHARED_BYTES}"
+    return None
+
+
+def resolve(point: Point) -> Point:
+    block = block_for(point)
+    return {**point, "stages": block.stages, "tile_k": block.depth}
+
+
+def template_values(point: Point) -> dict[str, object]:
+    block = block_for(point)
+    wgmmas = [Wgmma(width, point["dtype"], block.is_packed) for width in block.widths]
+    return {"block": block, "wgmmas": wgmmas, "format": FORMATS.get(block.weights)}
+
+
+def tiling(point: Point) -> Tiling:
+    block = block_for(point)
+    tile = (block.tile_m, block.tile_n, block.depth)
+    return Tiling(tile, threads=128 * (block.consumers + 1), persistent=True)
+
+
+FAMILY = Family(
+    operation=EXPERTS,
+    archs=("sm_90a",),
+    parameters=(
+        Parameter("tile_m", default=128, most=208),
+        Parameter("tile_n", default=256, choices=(128, 256, 384)),
+        Parameter("tile_k", default=64, choices=(64, 128)),
+        Parameter("stages", default="full", words=("full", "half"), most=MOST_STAGES),
+    ),
+    options=(
+        Parameter("order", default=16, most=1024),
+        Parameter("lag", default="all", words=("all",), most=1 << 20),
+        Parameter("pdl", default=True, choices=(False, True)),
+        Parameter("evict_first", default=True, choices=(False, True)),
+    ),
+    rules=(whole_units, registers, shared_memory),
+    resolve=resolve,
+    spell=lambda point: "hopper_{tile_m}x{tile_n}x{tile_k}_s{stages}".format(**point),
+    template_values=template_values,
+    dynamic_shared_bytes=lambda point: block_for(point).shared_bytes,
+    tiling=tiling,
+    # Each product is summed along K in order, and then each token's slots in order.
+    summation=lambda point, options: "in order",
+)

@@ -1,0 +1,113 @@
+// The order of the tiles. One persistent kernel computes both products, so that memory never idles
+// between them.
+//
+// The slots are sorted by expert, and each expert's are cut into even runs. A tile is one run times
+// some rows of one weight. Blocks take numbered tickets, and a tile of the second product waits
+// only for tiles with lower tickets, which running blocks hold. So the kernel ends however few of
+// its blocks are resident.
+#pragma once
+
+#include "common/experts.hpp"
+#include "common/tile_schedule.hpp"
+
+namespace gemmery::hopper_experts {
+
+constexpr int kRunUnit = 16;  // Every run but an expert's last has a multiple of this many slots.
+enum Product { kGateUp, kDown };
+
+// What the routing kernel notes for each run: all about its expert.
+struct alignas(16) ExpertRuns {
+  int expert, first_position, count, first_run;
+};
+
+struct alignas(16) Tile {
+  int count;  // of its slots; 0 says that no tile is left
+  int first_position, expert, column;
+  int product, run, steps;
+  int is_only_run;
+};
+
+// The sorted slots and the kernels' counters, all in the workspace.
+struct Routes {
+  int* position_of_slot;  // or kSkipped or kOutOfRange
+  int* token_at;          // for each position
+  ExpertRuns* runs;
+  uint64_t* finished_columns;  // of each run's first product
+  int* run_count;
+  uint32_t* tickets;  // that have been taken
+};
+
+struct Schedule {
+  int columns[2], steps[2];  // for each product
+  int band;                  // runs of one expert that are walked together
+  int lag;                   // runs by which the second product follows the first; at least `band`
+
+  // Finds a ticket's tile, of at most kWidth slots.
+  template <int kWidth>
+  __device__ Tile tile_of(unsigned ticket, int run_count, const ExpertRuns* table) const {
+    const unsigned first = columns[kGateUp], both = first + columns[kDown];
+    if (ticket >= run_count * both) return {};
+    const unsigned ahead = smaller(lag, run_count);
+    int product = kGateUp;
+    unsigned index = ticket;
+    if (ticket >= ahead * first + (run_count - ahead) * both) {
+      product = kDown, index = ticket - run_count * first;
+    } else if (ticket >= ahead * first) {
+      const unsigned round = (ticket - ahead * first) / both;
+      product = ticket - ahead * first - round * both >= first;
+      index = product ? ticket - (ahead + round + 1) * first : ticket - round * columns[kDown];
+    }
+
+    const ExpertRuns own = table[index / columns[product]];
+    TileSchedule order;
+    order.rows = (own.count + kWidth - 1) / kWidth, order.columns = columns[product];
+    order.band = smaller(band, order.rows);
+    int row, column;
+    order.place(index - own.first_run * order.columns, row, column);
+    const unsigned units = (own.count + kRunUnit - 1) / kRunUnit;
+    const int share = units / order.rows, longer = units - share * order.rows;
+    const int start = (row * share + smaller(row, longer)) * kRunUnit;
+    const int count = smaller((share + (row < longer)) * kRunUnit, own.count - start);
+    return {count,   own.first_position + start, own.expert,     column,
+            product, own.first_run + row,        steps[product], order.rows == 1};
+  }
+};
+
+template <class Element>
+struct Parameters {
+  Schedule schedule;
+  Routes routes;
+  // The first product's results, as the second loads them: a plane for each 64 features, with a
+  // swizzled line for each position.
+  char* activations;
+  int planes;
+  // The second product's results, by position. `feature_of_unit` has their order.
+  uint16_t* partials;
+  int partial_stride;
+  bool evict_first;
+  Experts<Element> call;
+
+  __device__ char* activations_at(int plane, int position) const {
+    return activations + (int64_t(plane) * call.slots() + position) * 128;
+  }
+
+  __device__ const ExpertWeights& weights_of(int product) const {
+    return product == kDown ? call.down : call.gate_up;
+  }
+
+  // A share is one consumer warpgroup's part of a weight: two blocks of 64 rows. This gives a
+  // block's first row, which may lie beyond the weight.
+  __device__ int first_row(int product, int share, int block) const {
+    if (product == kDown || call.interleaved) return (2 * share + block) * 64;
+    return share * 64 < call.intermediate ? block * call.intermediate + share * 64
+                                          : call.gate_up.rows;
+  }
+};
+
+// A warp stores its 16 rows of both blocks side by side. This gives the first output feature of a
+// unit of eight partials.
+GEMMERY_HOST_DEVICE int feature_of_unit(int unit) {
+  return unit / 16 * 128 + unit / 2 % 2 * 64 + unit / 4 % 4 * 16 + unit % 2 * 8;
+}
+
+}  // namespace gemmery::hopper_experts
