@@ -60,6 +60,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     merge.add_argument("--name", default="", help="default: the releases' own, less the arch")
     merge.add_argument("--version", default="", help="default: the releases' own")
+    export = add(
+        "export",
+        "lay a release out for Hugging Face's `kernels` package",
+        "gemmery export build/sm_90a/bf16_rcr/release --format kernels --output my-kernels",
+    )
+    export.add_argument(
+        "release", type=Path, metavar="RELEASE", help="a release's folder, archive or wheel"
+    )
+    export.add_argument("--format", choices=("kernels",), default="kernels", help="the layout")
+    export.add_argument("--output", required=True, type=Path, metavar="DIR", help="gets build/")
+    export.add_argument("--name", default="", help="default: the release's own")
     for name, page in PAGES.items():
         command = add(name, page.summary)
         command.page = page
@@ -94,6 +105,8 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.command == "merge":
         words = arguments.releases, arguments.output, arguments.name, arguments.version
         return int(command.main(*words))
+    if arguments.command == "export":
+        return int(command.main(arguments.release, arguments.output, arguments.name))
     files = (arguments.old, arguments.new) if arguments.command == "compare" else ()
     return int(command.main(*files, _variables(arguments.words)))
 

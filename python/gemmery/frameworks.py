@@ -17,6 +17,8 @@ from .runtime.plans import call_on_arrays
 
 Launcher = Callable[..., list[Any]]
 launchers: dict[type, Launcher] = {np.ndarray: partial(call_on_arrays, numpy_arrays)}
+repeaters: dict[type, Callable[..., Any]] = {}
+_awaiting_pytorch: dict[str, Any] = {}  # the last library that was loaded under each name
 
 
 def adapter_for(a: object) -> Any:
@@ -42,13 +44,25 @@ def launcher_for(a: object) -> Launcher:
     return partial(call_on_arrays, adapter_for(a))
 
 
+def add_operators(library: Any) -> None:
+    """Defines a release's named operators now, or once PyTorch has been imported."""
+    _awaiting_pytorch[library._release.name] = library
+    if "torch" in sys.modules:
+        _register_with_pytorch()
+
+
 def _register_with_pytorch() -> None:
     # A PyTorch that we cannot work with must still import. The first call on a tensor reports it.
     with suppress(Exception):
         from .pytorch.custom_op import call
+        from .pytorch.named_ops import define_operators
+        from .pytorch.repeats import repeat
         from .pytorch.tensors import PLAIN_TYPES
 
         launchers.update(dict.fromkeys(PLAIN_TYPES, call))
+        repeaters.update(dict.fromkeys(PLAIN_TYPES, repeat))
+        while _awaiting_pytorch:
+            define_operators(_awaiting_pytorch.popitem()[1])
 
 
 class _PyTorchImportHook:

@@ -8,14 +8,16 @@ from typing import Any
 from . import pickles
 from .calls.attention import AttentionCalls
 from .calls.conv import ConvCalls
-from .calls.declared import DeclaredCalls, roles_in
+from .calls.declarations import function_for, read_declarations, with_functions
+from .calls.declared import DeclaredCalls
 from .calls.elementwise import ElementwiseCalls
 from .calls.experts import ExpertsCalls
 from .calls.gemm import GemmCalls
+from .calls.kernels import find_kernels
 from .calls.layers import LayerCalls
 from .calls.preshuffle import PreshuffleCalls
 from .calls.quantized import QuantizedCalls
-from .frameworks import adapter_for, launcher_for, launchers
+from .frameworks import adapter_for, add_operators, launcher_for, launchers, repeaters
 from .runtime.loader import load_release
 from .runtime.release import Release
 
@@ -33,8 +35,15 @@ class Library(
 ):
     """A release, or one kernel, with a method for each call. Threads may share a library."""
 
+    _repeaters = repeaters
+
     def __init__(self, release: Release) -> None:
-        self._release, self._origin, self._roles = release, release.origin, roles_in(release)
+        self._release, self._origin = release, release.origin
+        kernels = (each for part in release.parts.values() for each in find_kernels(part.binary))
+        self._declarations = read_declarations(kernels, release.operations)
+        for each in with_functions(self._declarations, Library):
+            if not hasattr(Library, each.name):
+                setattr(self, each.name, function_for(each, self.run))
         self._parts = {
             target: self if part is release else Library(part)
             for target, part in release.parts.items()
@@ -77,5 +86,8 @@ class Library(
 
 
 def load(path: str | os.PathLike[str]) -> Library:
-    """Loads a release's folder, or one kernel's `.so`."""
-    return Library(load_release(Path(path)))
+    """Loads a release's folder, or one kernel's `.so`. A release adds `torch.ops.<its name>`."""
+    library = Library(load_release(Path(path)))
+    if library._release.name:
+        add_operators(library)
+    return library

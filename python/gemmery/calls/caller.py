@@ -1,6 +1,6 @@
 """The base of the classes that give `Library` its methods, one class for each operation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..runtime.release import Release
@@ -14,6 +14,8 @@ class Caller:
     """
 
     _release: Release
+    # By a framework's type of array, a function that skips the host's work when a call is repeated.
+    _repeaters: Mapping[type, Callable[..., Any]]
 
     def _call(
         self, name: str, arrays: Sequence[Any], written: Sequence[int], settings: tuple[Any, ...]

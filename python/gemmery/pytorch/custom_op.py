@@ -22,6 +22,7 @@ from torch.utils.flop_counter import register_flop_formula
 from ..pickles import OPERATOR_NAMESPACE, library_from
 from ..runtime.errors import OperandError
 from ..runtime.plans import Arrays, describe
+from .backwards import RUNS, with_backward
 from .gradients import GRADIENTS, kept_for_backward
 from .repeats import has_active_mode, repeat
 from .rules import autocast, count_flops
@@ -40,6 +41,9 @@ _is_jit_tracing = torch._C._is_tracing
 _is_functorch_active = torch._C._are_functorch_transforms_active
 _PLAIN_OR_NONE = PLAIN_TYPES | {type(None)}
 _BACKENDS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+# A release holds only some layouts, so a compiler must leave the operands' strides alone.
+_EXACT_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
+TAGS = _EXACT_STRIDES, torch.Tag.pt2_compliant_tag
 
 
 def constant_when_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,6 +91,9 @@ def call(
         if not in_mode and name in GRADIENTS and _wants_gradient(tensors, written):
             compute = functools.partial(call, library, name, tensors, written, settings)
             return [_Differentiable.apply(compute, (library, name, settings), *tensors)]
+        if not in_mode and name in RUNS and _wants_gradient(tensors, written):
+            compute = functools.partial(call, library, name, tensors, written, settings)
+            return with_backward(compute, library, name, tensors, settings)
     _check_for_dispatcher(library, name, tensors, written, settings)
     return _through_operator(library, name, tensors, written, settings)
 
@@ -94,7 +101,7 @@ def call(
 def _wants_gradient(tensors: Sequence[Any], written: Sequence[int]) -> bool:
     return bool(
         torch.is_grad_enabled()
-        and tensors[written[0]] is None
+        and all(tensors[position] is None for position in written)
         and torch._C._any_requires_grad(*tensors)
     )
 
@@ -292,7 +299,7 @@ def _with_autograd(keys: Any, tensors: Sequence[Any], text: str) -> Any:
     if not _needs_gradient(tensors, text):
         return _below_autograd(keys, tensors, text)
     library, name, _, _, settings = recipe = read_recipe(text)
-    if name not in GRADIENTS:
+    if name not in GRADIENTS and name not in RUNS:
         raise OperandError(
             f"grad: an operand requires grad, and only {', '.join(GRADIENTS)} record any; "
             f"call {name} under torch.no_grad()"
@@ -300,6 +307,8 @@ def _with_autograd(keys: Any, tensors: Sequence[Any], text: str) -> Any:
     if _is_functorch_active():
         raise OperandError(f"grad: torch.func cannot differentiate {name}; use torch.autograd")
     compute = functools.partial(_below_autograd, keys, tensors, text)
+    if name in RUNS:
+        return with_backward(compute, library, name, recipe.placed(tensors), settings)
     return [_Differentiable.apply(compute, (library, name, settings), *recipe.placed(tensors))]
 
 
@@ -333,27 +342,24 @@ def _flops_into(read: Sequence[Any], outputs: Sequence[Any], text: str, out_val:
 
 
 def _launch_if_plain(tensors: Sequence[Any], text: str) -> Any:
-    """Launches the call and returns its one output, or None if it needs the dispatcher."""
+    """Launches the call and returns its new outputs, or None if it needs the dispatcher."""
     library, name, given, written, settings = recipe = read_recipe(text)
-    if len(written) > 1 or given[written[0]] or has_active_mode():
+    if any(given[position] for position in written) or has_active_mode():
         return None
-    outputs = launch_if_plain(library, name, recipe.placed(tensors), written, settings)
-    return outputs and outputs[0]
+    return launch_if_plain(library, name, recipe.placed(tensors), written, settings)
 
 
 def _launch_or_dispatch(tensors: Sequence[Any], recipe: str) -> Any:
     """The operator as Python calls it, such as from compiled code. Plain tensors skip dispatch."""
-    output = repeat(recipe, tensors, _launch_if_plain, tensors, recipe) if tensors else None
-    return _dispatch(tensors, recipe) if output is None else [output]
+    outputs = repeat(recipe, tensors, _launch_if_plain, tensors, recipe) if tensors else None
+    return _dispatch(tensors, recipe) if outputs is None else outputs
 
 
 _operators = torch.library.Library(OPERATOR_NAMESPACE, "FRAGMENT")
 
 
 def _define(name: str, schema: str, launch: Any, fake: Any, autograd: Any) -> Any:
-    # A release holds only some layouts, so a compiler must leave the operands' strides alone.
-    exact_strides = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
-    _operators.define(name + schema, tags=(exact_strides, torch.Tag.pt2_compliant_tag))
+    _operators.define(name + schema, tags=TAGS)
     _operators.impl(name, launch, "CompositeExplicitAutograd")
     _operators.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(f"{OPERATOR_NAMESPACE}::{name}", fake, lib=_operators)

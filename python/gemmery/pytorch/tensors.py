@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 
 from ..runtime.abi import Binary, View
 from ..runtime.dtypes import DTYPES, dtype_named
@@ -23,8 +24,8 @@ _is_grad_enabled = torch.is_grad_enabled
 _increment_version = torch.autograd.graph.increment_version
 _get_num_threads = torch.get_num_threads
 # Inductor's own allocators take a third of torch.empty's time.
-_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
-_empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda
 
 
 def framework_type(dtype: str) -> Any:
@@ -149,15 +150,19 @@ def _plan(
     library: Any, name: str, tensors: Sequence[Any], written: Sequence[int], settings: Sequence[Any]
 ) -> Plan:
     adapter, binary = sys.modules[__name__], library._release.binary_for(tensors[0])
-    return Plan(adapter, binary, name, tensors, written, settings)
+    plan = Plan(adapter, binary, name, tensors, written, settings)
+    # A call of `run` shows under its operation's name.
+    shown = plan.call.operation if name.startswith("run") else name
+    plan.label = f"{library._release.name or 'gemmery'}::{shown}"
+    return plan
 
 
 def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
     """Launches a plan, and returns the outputs that it allocated. `gpu` is -1 on the cpu."""
     if gpu < 0:
-        empty, stream = _empty_on_cpu, 0
+        empty, stream = empty_on_cpu, 0
     elif gpu == torch._C._cuda_getDevice():
-        empty, stream = _empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
+        empty, stream = empty_on_gpu, torch._C._cuda_getCurrentRawStream(gpu)
     else:
         with torch.cuda.device(gpu):
             return launch_plan(plan, gpu, addresses)
@@ -175,10 +180,12 @@ def launch_plan(plan: Plan, gpu: int, addresses: list[int]) -> list[Any]:
     call = plan.call
     if gpu < 0 and call.threads != _get_num_threads():
         call.plan(_get_num_threads())
-    if call.workspace_bytes:
-        # The workspace is allocated for each call, since a kept one would race between streams.
-        workspace = empty((call.workspace_bytes,), (1,), torch.uint8)
-        call.launch(stream, workspace.data_ptr())
+    # The workspace is allocated for each call, since a kept one would race between streams.
+    workspace = empty((call.workspace_bytes,), (1,), torch.uint8) if call.workspace_bytes else None
+    address = 0 if workspace is None else workspace.data_ptr()
+    if profiler._is_profiler_enabled and not plans.is_labelled:
+        with torch._C._profiler._RecordFunctionFast(plan.label):
+            call.launch(stream, address)
     else:
-        call.launch(stream, 0)
+        call.launch(stream, address)
     return made

@@ -3,6 +3,7 @@
 import base64
 import gzip
 import hashlib
+import inspect
 import io
 import json
 import re
@@ -14,7 +15,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from gemmery import models
+from gemmery.calls.declarations import (
+    Declaration,
+    function_source,
+    read_declarations,
+    with_functions,
+)
 from gemmery.calls.kernels import read_kernels
+from gemmery.library import Library
 from gemmery.locations import PACKAGE
 from gemmery.release.contents import LICENSES, render
 from gemmery.release.identity import Identity
@@ -25,6 +33,8 @@ _CORE = ("library.py", "frameworks.py", "pickles.py", "runtime", "calls", "pytor
 _MODELS = ("models",)
 _QUANTIZATION = ("quantization", "models/checkpoints.py", "models/packer.py", "models/quantizer.py")
 WHEEL_SOURCES = (*_CORE, *_MODELS, *_QUANTIZATION)
+# An operation with one of these names is called through `run`, since the module needs the name.
+_MODULES_OWN = ("library", "path", "kernels", "run", "load", "accelerate", "Library")
 _EPOCH = 315532800  # 1980, the earliest date that a zip file holds
 
 
@@ -38,16 +48,36 @@ def make_archive(release: Identity, files: Mapping[str, bytes]) -> bytes:
     return gzip.compress(buffer.getvalue(), mtime=0)
 
 
+def package_files(
+    release: Identity, files: Mapping[str, bytes], platform: WheelPlatform
+) -> dict[str, bytes]:
+    """A Python package of the release and the parts of Gemmery that call it."""
+    manifests = [json.loads(files[name]) for name in files if Path(name).name == "manifest.json"]
+    kernels = [kernel for each in manifests for kernel in read_kernels(each.get("kernels", {}))]
+    notes = {name: x for each in manifests for name, x in each.get("operations", {}).items()}
+    members = {"__init__.py": _module(release, read_declarations(kernels, notes)), "py.typed": b""}
+    sources, left_out = _sources_for({kernel.kind for kernel in kernels})
+    members["_gemmery/__init__.py"] = render("parts.py", left_out=left_out).encode()
+    members |= {f"_gemmery/{path.relative_to(PACKAGE)}": path.read_bytes() for path in sources}
+    members |= {f"release/{name}": files[name] for name in sorted(files)}
+    return members | {f"release/{name}": data for name, data in platform.carried.items()}
+
+
+def _module(release: Identity, declarations: Mapping[str, Declaration]) -> bytes:
+    own = {
+        each.name: function_source(each)
+        for each in with_functions(declarations, Library)
+        if each.name not in _MODULES_OWN
+    }
+    methods = (name for name, _ in inspect.getmembers(Library, inspect.isfunction))
+    others = [name for name in methods if name[0] != "_" and name not in own]
+    return render("module.py", release=release, methods=others, functions=own.values()).encode()
+
+
 def make_wheel(release: Identity, files: Mapping[str, bytes], platform: WheelPlatform) -> bytes:
-    """A wheel of the release and the parts of Gemmery that call it, so users need no Gemmery."""
-    package, info = release.name, f"{release.wheel_stem}.dist-info"
-    members = {f"{package}/__init__.py": render("module.py", release=release).encode()}
-    sources, left_out = _sources_for(files)
-    members[f"{package}/_gemmery/__init__.py"] = render("parts.py", left_out=left_out).encode()
-    for source in sources:
-        members[f"{package}/_gemmery/{source.relative_to(PACKAGE)}"] = source.read_bytes()
-    members |= {f"{package}/release/{name}": files[name] for name in sorted(files)}
-    members |= {f"{package}/release/{name}": data for name, data in platform.carried.items()}
+    """A wheel of that package, so that users need no Gemmery."""
+    info, package = f"{release.wheel_stem}.dist-info", package_files(release, files, platform)
+    members = {f"{release.name}/{name}": content for name, content in package.items()}
     members |= {f"{info}/licenses/{name}": files[name] for name in LICENSES}
     for name in ("METADATA", "WHEEL"):
         text = render(name, release=release, platform=platform, licenses=LICENSES)
@@ -70,10 +100,8 @@ def source_files(parts: Iterable[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
 
 
-def _sources_for(files: Mapping[str, bytes]) -> tuple[list[Path], list[str]]:
-    """The source files that the release's kernels need, and the modules that are left out."""
-    manifests = (json.loads(files[name]) for name in files if Path(name).name == "manifest.json")
-    kinds = {kernel.kind for each in manifests for kernel in read_kernels(each.get("kernels", {}))}
+def _sources_for(kinds: set[str]) -> tuple[list[Path], list[str]]:
+    """The source files that these kinds of kernel need, and the modules that are left out."""
     left_out = [
         *(_MODELS if kinds.isdisjoint(models.KERNEL_KINDS) else ()),
         *(_QUANTIZATION if "quantized" not in kinds else ()),

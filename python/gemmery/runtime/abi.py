@@ -136,7 +136,7 @@ class PlannedCall:
     ) -> None:
         if any(len(operand.shape) > MOST_DIMENSIONS for operand in operands):
             raise OperandError(f"rank: an operand has more than {MOST_DIMENSIONS} dimensions")
-        self._binary = binary
+        self._binary, self.operation = binary, operation
         self._arguments = arguments  # the call holds only its address
         # The axes that do not fit an operand's struct go in a second list, after the first.
         tensors = (_Tensor * (2 * len(operands)))(

@@ -39,7 +39,8 @@ def load_release(path: Path) -> Release:
     with _manifest_of(folder) as manifest:
         if "archs" in manifest:
             parts = [_part(folder / target, entry) for target, entry in manifest["archs"].items()]
-            return MergedRelease(parts, _origin(folder, json.dumps(manifest).encode()))
+            origin = _origin(folder, json.dumps(manifest).encode())
+            return MergedRelease(parts, origin, str(manifest.get("name", "")))
     return _release(folder, *_library_in(folder))
 
 

@@ -27,14 +27,18 @@ class Part:
 class MergedRelease(Release):
     """Several architectures' releases, with the best first. Only the parts have a `binary`."""
 
-    def __init__(self, parts: Sequence[Part], origin: Origin) -> None:
-        self._parts, self.origin = tuple(parts), origin
+    def __init__(self, parts: Sequence[Part], origin: Origin, name: str = "") -> None:
+        self._parts, self.origin, self.name = tuple(parts), origin, name
         self.arch = "+".join(part.target for part in parts)
         self.kernels = tuple(dict.fromkeys(name for part in parts for name in part.kernels))
 
     @property
     def parts(self) -> Mapping[str, Release]:
         return {part.target: part.release for part in self._parts if part.release}
+
+    @property
+    def operations(self) -> Mapping[str, Any]:
+        return {name: x for part in self.parts.values() for name, x in part.operations.items()}
 
     def binary_for(self, array: Any) -> Binary:
         torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")

@@ -141,6 +141,7 @@ class Plan:
     """A checked call, which one thread can launch on any arrays of the same geometry."""
 
     scalars: tuple[Any, ...] = ()  # their values for the next launch
+    label = ""  # what a profiler calls its launches
 
     def __init__(
         self,
@@ -170,7 +171,7 @@ class Plan:
                 operation=call.operation, kernel=call.kernel, options=call.options,
             )  # fmt: skip
         self._write_scalars = call.write_scalars
-        self._written_scalars: set[Hashable] = set()  # holds one tuple; copies of the plan share it
+        self._written_scalars: set[Hashable] = set()  # holds one tuple, which must be hashable
         self.slots = [
             (slot, position, offset)
             for slot, (position, offset) in zip(self.call.slots(call.pointers), places, strict=True)
@@ -215,6 +216,7 @@ class PlanCache(threading.local):
     def __init__(self) -> None:
         self.by_key: dict[Hashable, Any] = {}  # a plan, or what `pytorch.repeats` keeps
         self.last_launch: tuple[Plan, Sequence[int]] | None = None  # with its addresses
+        self.is_labelled = False  # whether a profiler already has a name for the next launch
         self._keys: list[Hashable] = []
         self._random = random.Random(0)  # its own, so that the program's sequence is left alone
 

@@ -19,6 +19,8 @@ class Release:
     def __init__(self, binary: Binary, origin: Origin, manifest: Mapping[str, Any]) -> None:
         self.binary, self.origin = binary, origin
         self.arch, self.kernels = binary.arch, tuple(binary.traits)
+        self.name = str(manifest.get("name", ""))  # a single kernel has none
+        self._operations: Mapping[str, Any] = manifest.get("operations", {})
         self.choices = manifest.get("choices", ())  # the tuned problems and their winners
         self.is_batch_invariant = bool(manifest.get("batch_invariant"))
         self._target = str(manifest.get("isa") or binary.arch)
@@ -27,6 +29,11 @@ class Release:
     def parts(self) -> Mapping[str, "Release"]:
         """The single-architecture releases that are loaded, by arch or instruction set."""
         return {self._target: self}
+
+    @property
+    def operations(self) -> Mapping[str, Any]:
+        """The description and the backward of each declared operation that has one, by name."""
+        return self._operations
 
     def part_on(self, device: Any) -> "Release":
         """The part that would serve a PyTorch device."""
