@@ -41,7 +41,7 @@ class Library(
         self._release, self._origin = release, release.origin
         kernels = (each for part in release.parts.values() for each in find_kernels(part.binary))
         self._declarations = read_declarations(kernels, release.operations)
-        for each in with_functions(self._declarations, Library):
+        for each in with_functions(self._declarations):
             if not hasattr(Library, each.name):
                 setattr(self, each.name, function_for(each, self.run))
         self._parts = {

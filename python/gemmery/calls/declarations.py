@@ -71,15 +71,10 @@ def _declaration(kernels: Sequence[Kernel], notes: Mapping[str, Any]) -> Declara
     )
 
 
-def with_functions(declarations: Mapping[str, Declaration], library: type) -> list[Declaration]:
-    """Those that get a function: all but the variants that one of the library's methods serves."""
-    methods = [name for name in dir(library) if name[0] != "_"]
-    return [
-        each
-        for each in declarations.values()
-        if not keyword.iskeyword(each.name)
-        and not (each.kernels[0].variant and any(map(each.kernels[0].kind.startswith, methods)))
-    ]
+def with_functions(declarations: Mapping[str, Declaration]) -> list[Declaration]:
+    """Those that get a function, which are the user's own."""
+    own = (each for each in declarations.values() if not each.kernels[0].has_method)
+    return [each for each in own if not keyword.iskeyword(each.name)]
 
 
 def parameters_of(declared: Declaration) -> list[Parameter]:

@@ -20,6 +20,7 @@ class Kernel(NamedTuple):
     variant: Mapping[str, Any] = {}  # what tells the variants of a kind apart
     tensors: Sequence[Mapping[str, Any]] = ()  # of a declared operation
     scalars: Sequence[Mapping[str, Any]] = ()
+    has_method: bool = False  # whether it is declared by Gemmery, which has its own call for it
 
 
 def read_kernels(traits: Mapping[str, Mapping[str, Any]]) -> list[Kernel]:

@@ -23,6 +23,8 @@ def traits(kernel: Kernel, arch: Arch) -> str:
         "variant": dict(kernel.operation.variant_values),
         **kernel.operation.signature.traits(kernel.dtype),
     }
+    if "tensors" in description and not kernel.operation.checker.is_users:
+        description["has_method"] = True
     return json.dumps(identity | values | {"description": description})
 
 

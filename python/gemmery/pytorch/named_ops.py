@@ -102,7 +102,7 @@ def _known_by_name(library: Any) -> Any:
 
 
 def _operators_of(library: Any) -> dict[str, tuple[str, Function]]:
-    declared = with_functions(library._declarations, type(library))
+    declared = with_functions(library._declarations)
     own = {each.name: _for_declaration(library, each) for each in declared}
     parts = library._release.parts.values()
     if all(kernel.operation in own for part in parts for kernel in find_kernels(part.binary)):

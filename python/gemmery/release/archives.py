@@ -66,7 +66,7 @@ def package_files(
 def _module(release: Identity, declarations: Mapping[str, Declaration]) -> bytes:
     own = {
         each.name: function_source(each)
-        for each in with_functions(declarations, Library)
+        for each in with_functions(declarations)
         if each.name not in _MODULES_OWN
     }
     methods = (name for name, _ in inspect.getmembers(Library, inspect.isfunction))

@@ -31,7 +31,7 @@ def build_variants(releases: Sequence[Release], name: str) -> dict[str, Mapping[
         }
         metadata = {
             "name": identity.name.replace("_", "-"),
-            "id": f"_{identity.name}_{backend}_{digest(hashes)[:12]}",  # the name of the imported module
+            "id": f"_{identity.name}_{backend}_{digest(hashes)[:12]}",  # the module's name
             "version": 1,
             "license": "other",
             "python-depends": [],
