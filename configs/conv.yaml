@@ -12,5 +12,6 @@ spaces:
   - {<<: *wide, tile_n: 128, ping_pong: true, grouped: [false, true]}
   - {family: hopper_conv, tile_m: 64, tile_n: 64, consumers: 1, split_k: [1, 4, 8], reduction: cluster}
   - {family: hopper_narrow_conv, rows: [4, 7], warps: [4, 9]}
-  - family: direct_conv
+  - {family: tile_conv, arch: sm_90a, tile_n: 64}
+  - {family: tile_conv, arch: [amd, sm_80, sm_86, sm_89, sm_100, sm_120], tile_m: [64, 128], tile_n: [64, 128], tile_k: [32, 64]}
   - {family: cpu_conv, block_m: [256, 1024], block_n: [256, 512]}

@@ -63,24 +63,15 @@ class HopperConv : HopperGemm<Config, WindowLayout<Config>> {
     return this->plan_tiles();
   }
 
-  gpu::Padding padding_of_x(int channels, int left, int width) const {
-    const Conv& c = conv_;
-    return {c.batch, c.down.size, c.across.size, c.groups, c.inputs, channels, left, width};
-  }
-
   Status pad_weight(int channels) {
-    const Conv& c = conv_;
-    const int across = c.across.taps;
-    return weight_.plan(conv_.weight,
-                        {c.channels(), c.down.taps, across, 1, c.inputs, channels, 0, across},
-                        workspace_);
+    return weight_.plan(conv_.weight, gpu::padding_of_weight(conv_, channels), workspace_);
   }
 
   Status align_pixels() {
     const int channels = round_up(conv_.inputs, 8);
     const Images& weight = conv_.weight;
     if (!conv_.x.aligned() || (kHasGroups && channels != conv_.inputs))
-      GEMMERY_TRY(x_.plan(conv_.x, padding_of_x(channels, 0, conv_.across.size), workspace_));
+      GEMMERY_TRY(x_.plan(conv_.x, gpu::padding_of_x(conv_, channels), workspace_));
     const bool has_even_taps = weight.row_stride == conv_.across.taps * weight.pixel_stride;
     return weight.aligned() && has_even_taps ? GEMMERY_OK : pad_weight(channels);
   }
@@ -103,7 +94,9 @@ class HopperConv : HopperGemm<Config, WindowLayout<Config>> {
     if (across.padding || width > across.size || across.stride * int64_t(channels) % 8 ||
         !are_whole(c.x) || !are_whole(c.weight)) {
       channels = round_up(c.inputs, across.stride % 2 ? 8 : 4);
-      GEMMERY_TRY(x_.plan(c.x, padding_of_x(channels, across.padding, width), workspace_));
+      gpu::Padding padding = gpu::padding_of_x(c, channels);
+      padding.left = across.padding, padding.padded_width = width;
+      GEMMERY_TRY(x_.plan(c.x, padding, workspace_));
       if (channels != c.inputs || !are_whole(c.weight)) GEMMERY_TRY(pad_weight(channels));
     }
     c.inputs = across.taps * channels;

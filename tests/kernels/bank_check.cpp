@@ -11,7 +11,7 @@
 #include <set>
 #include <utility>
 
-#include "tile/shared_layout.hpp"
+#include "common/gpu/tile_gemm/shared_layout.hpp"
 
 using namespace gemmery::tile;
 using Address = std::function<unsigned(unsigned lane)>;

@@ -92,7 +92,7 @@ def test_the_deeper_instructions_of_gfx950_and_a_kernel_that_pads_nothing(modell
 )
 @pytest.mark.slow
 def test_a_kernel_without_a_barrier_fails(modelled, barriers, pipelines):
-    mainloop = modelled.folder / "kernels/tile/mainloop.hpp"
+    mainloop = modelled.folder / "kernels/common/gpu/tile_gemm/mainloop.hpp"
     mainloop.write_text(re.sub(rf"__syncthreads\(\); +// {barriers}", "//", mainloop.read_text()))
     modelled.write_sweep(TILE | {"pipeline": pipelines})
     run = modelled.gemmery("selftest", "sweep=s", "arch=gfx942", succeeds=False)

@@ -28,7 +28,7 @@ def test_nothing_includes_another_family(folder):
 
 @pytest.mark.parametrize("name", shipped_families())
 def test_no_family_writes_its_own_table_of_options(name):
-    sources = [*(KERNELS / name).glob("*.*"), *(KERNELS / "common/nvidia/sm90_gemm").iterdir()]
+    sources = [*(KERNELS / name).glob("*.*"), *KERNELS.glob("common/*/*_gemm/*")]
     assert not [path.name for path in sources if re.search(r"\bOption\b", path.read_text())]
     family = Families([KERNELS]).named(name)
     assert bool(family.options) == ("options.hpp.j2" in family.template.read_text())

@@ -14,6 +14,14 @@ struct Padding {
   int left, padded_width;                       // in pixels
 };
 
+inline Padding padding_of_x(const Conv& c, int channels) {
+  return {c.batch, c.down.size, c.across.size, c.groups, c.inputs, channels, 0, c.across.size};
+}
+
+inline Padding padding_of_weight(const Conv& c, int channels) {
+  return {c.channels(), c.down.taps, c.across.taps, 1, c.inputs, channels, 0, c.across.taps};
+}
+
 struct PaddingArguments {
   Padding shape;
   Images from;

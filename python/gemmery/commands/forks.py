@@ -15,7 +15,7 @@ from gemmery.locations import DATA, search_path
 # Up to the opening quote of the first string in a family's `spell`.
 _SPELLING = r'((?:def spell\(|spell=lambda )(?:[^"]|""".*?""")*"(?!"))'
 # Several families share these kernels. A fork gets a copy, so that it can edit all of its own.
-_SHARED_KERNELS = ("common/nvidia/sm90_gemm/", "common/cpu/product/")
+_SHARED_KERNELS = ("common/nvidia/sm90_gemm/", "common/gpu/tile_gemm/", "common/cpu/product/")
 
 
 def shipped_families() -> list[str]:

@@ -5,9 +5,9 @@
 #include "common/job.hpp"
 #include "common/tile_schedule.hpp"
 #ifdef __HIP__
-#include "tile/mfma.hpp"
+#include "common/gpu/tile_gemm/mfma.hpp"
 #else
-#include "tile/mma_sync.cuh"
+#include "common/gpu/tile_gemm/mma_sync.cuh"
 #endif
 
 namespace gemmery::tile {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/epilogue.hpp"
-#include "tile/block.hpp"
+#include "common/gpu/tile_gemm/block.hpp"
 
 namespace gemmery::tile {
 

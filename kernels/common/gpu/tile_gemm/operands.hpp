@@ -9,7 +9,7 @@
 #pragma once
 
 #include "common/gpu/repack.hpp"
-#include "tile/block.hpp"
+#include "common/gpu/tile_gemm/block.hpp"
 
 namespace gemmery::tile {
 
@@ -24,6 +24,7 @@ struct Share {
 
 template <class B, bool kIsB>
 class SharedOperand {
+ protected:
   using Element = typename B::Element;
   using Mma = typename B::Mma;
   using Op = Either<kIsB, typename B::OpB, typename B::OpA>;
@@ -128,7 +129,7 @@ class SharedOperand {
                                                                     B::lane());
   }
 
- private:
+ protected:
   GEMMERY_DEVICE static bool has_unit(int round) {
     return (round + 1) * B::kThreads <= kUnits || B::thread() + round * B::kThreads < kUnits;
   }

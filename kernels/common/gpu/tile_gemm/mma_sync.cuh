@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/nvidia/ptx.cuh"
-#include "tile/shared_layout.hpp"
+#include "common/gpu/tile_gemm/shared_layout.hpp"
 
 namespace gemmery::tile {
 

@@ -6,14 +6,14 @@
 // whole one again, and never multiplied.
 #pragma once
 
-#include "tile/operands.hpp"
+#include "common/gpu/tile_gemm/operands.hpp"
 
 namespace gemmery::tile {
 
-template <class B>
+// `Left` loads A. A convolution has its own.
+template <class B, class Left = SharedOperand<B, false>>
 class Mainloop {
   using Mma = typename B::Mma;
-  using Left = SharedOperand<B, false>;
   using Right = Either<(B::kShuffledN > 0), PreshuffledOperand<B>, SharedOperand<B, true>>;
   static constexpr int kStageBytes = Left::kBytes + Right::kBytes;
   static constexpr int kProducts = B::kDown * B::kAcross;
@@ -36,10 +36,12 @@ class Mainloop {
 
  public:
   // The work must have a step. Shared memory must be free, and is in use until the next barrier.
+  template <class... OfLeft>
   GEMMERY_DEVICE Mainloop(const Problem<B>& problem, const Work& work, int row, int column,
-                          float op_scale, char* shared, typename B::Accumulators& accumulators)
+                          float op_scale, char* shared, typename B::Accumulators& accumulators,
+                          const OfLeft&... of_left)
       : problem_(problem),
-        a_(problem, row),
+        a_(problem, row, of_left...),
         b_(problem, column),
         accumulators_(accumulators),
         shared_(shared),

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "common/gpu/signals.hpp"
-#include "tile/epilogue.hpp"
-#include "tile/mainloop.hpp"
+#include "common/gpu/tile_gemm/epilogue.hpp"
+#include "common/gpu/tile_gemm/mainloop.hpp"
 
 namespace gemmery::tile {
 

@@ -1,8 +1,8 @@
 // The host side: checks a call, plans its grid and workspace, and launches it.
 #pragma once
 
+#include "common/gpu/tile_gemm/kernel.hpp"
 #include "common/options.hpp"
-#include "tile/kernel.hpp"
 
 namespace gemmery::tile {
 
