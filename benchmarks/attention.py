@@ -1,107 +1,105 @@
-"""An attention release beside PyTorch's cuDNN backend and FlashAttention-3, by turns, on a GPU.
+"""An attention release beside FlashAttention-3, cuDNN and FlexAttention, by turns, on a GPU.
 
-FlashAttention-3 is the `fa3-fwd` package. Its column is left out where that is not installed.
+Each case's ratio is the fastest peer's time over Gemmery's. Every result is checked against the
+first peer's.
 """
 
 import argparse
 import csv
-import importlib
-import importlib.util
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 import gemmery
+from attention_peers import Attend, Case, cudnn, flash, flex, ours, paged
 from gemmery.locations import DATA
-from graph_timing import captured, microseconds_by_turns
+from graph_timing import Work, captured, microseconds_by_turns
 
-PAGE_SIZE = 16
+PEERS = {"FA3": flash, "cuDNN": cudnn, "Flex": flex}
+# The mean and the lowest ratio that each group of cases should reach.
+TARGETS = {"prefill": (1, 0.95), "short": (1, 0.9), "masked": (1, 0.9), "decode": (1.03, 0.97)}
 ROTATED_BYTES = 500 << 20  # ten times an H100's L2
 MOST_SETS = 64
-Attend = Callable[[Any, Any, Any], Any]
 
 
-def contenders(library: gemmery.Library, case: Mapping[str, int]) -> dict[str, Attend]:
-    causal, is_decode = bool(case["causal"]), case["q_len"] == 1
-
-    def cudnn(*qkv: Any) -> Any:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            by_head = (x.transpose(1, 2) for x in qkv)
-            out = scaled_dot_product_attention(*by_head, is_causal=causal, enable_gqa=True)
-        return out.transpose(1, 2)
-
-    found: dict[str, Attend] = {"cuDNN": cudnn}
-    if importlib.util.find_spec("fa3_fwd_interface"):
-        flash = importlib.import_module("fa3_fwd_interface").flash_attn_func
-        found["FA3"] = lambda *qkv: flash(*qkv, causal=causal, num_splits=0 if is_decode else 1)
-    if not is_decode:
-        return {"ours": lambda q, k, v: library.attention(q, k, v, causal), **found}
-
-    on_gpu = {"dtype": torch.int32, "device": "cuda"}
-    lengths = torch.full((case["batch"],), case["kv_len"], **on_gpu)
-    pages = case["kv_len"] // PAGE_SIZE
-    table = torch.stack([i * pages + torch.randperm(pages, **on_gpu) for i in range(case["batch"])])
-
-    def paged(q: Any, *kv: Any) -> Any:
-        """With no mask, shuffling a sequence's pages leaves its result alone."""
-        k, v = (x.view(-1, PAGE_SIZE, *x.shape[2:]) for x in kv)
-        return library.attention(q, k, v, lengths=lengths, page_table=table)
-
-    ours: Attend = lambda q, k, v: library.attention(q, k, v, lengths=lengths)  # noqa: E731
-    return {"ours": ours, **found, "paged": paged}
+def read_cases(path: Path) -> Iterator[tuple[str, Case]]:
+    with path.open(newline="") as file:
+        for row in csv.DictReader(file):
+            group = row.pop("group")
+            yield group, Case(**{key: int(text) for key, text in row.items() if text})
 
 
-def race(attends: Mapping[str, Attend], case: Mapping[str, int]) -> dict[str, float]:
-    queries = (case["batch"], case["q_len"], case["heads"], case["head_dim"])
-    keys = (case["batch"], case["kv_len"], case["kv_heads"], case["head_dim"])
-    count = min(
-        math.ceil(ROTATED_BYTES / (4 * math.prod(queries) + 4 * math.prod(keys))), MOST_SETS
-    )
-    sets = [
-        [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in (queries, keys, keys)]
+def contenders(case: Case, library: gemmery.Library, peers: Sequence[str]) -> dict[str, Attend]:
+    found = {name: attend for name in peers if (attend := PEERS[name](case))}
+    found["ours"] = ours(case, library)
+    return found | ({"paged": paged(case, library)} if case.q_len < case.kv_len else {})
+
+
+def input_sets(case: Case) -> list[list[Any]]:
+    """Enough sets of q, k and v that none is still in L2 when its turn comes again."""
+    queries, keys, _ = map(math.prod, case.shapes)
+    count = min(math.ceil(ROTATED_BYTES / (4 * queries + 4 * keys)), MOST_SETS)
+    return [
+        [torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in case.shapes]
         for _ in range(count)
     ]
-    expected, small = attends["cuDNN"](*sets[0]), torch.zeros(1, device="cuda")
 
-    def graph_of(attend: Attend) -> Any:
+
+def graphs_of(attends: Mapping[str, Attend], sets: Sequence[Any]) -> dict[str, Work]:
+    """Each call comes behind a small kernel, as in a model."""
+    expected, small = next(iter(attends.values()))(*sets[0]), torch.zeros(1, device="cuda")
+
+    def graph_of(attend: Attend) -> Work:
         torch.testing.assert_close(attend(*sets[0]), expected, rtol=2**-6, atol=2**-6)
         return captured(lambda: [(small.add_(1), attend(*qkv)) for qkv in sets])
 
-    times = microseconds_by_turns([graph_of(attend) for attend in attends.values()])
-    return {name: time / count for name, time in zip(attends, times, strict=True)}
+    return {name: graph_of(attend) for name, attend in attends.items()}
 
 
-def read_cases(path: Path) -> list[tuple[str, dict[str, int]]]:
-    sizes = ("batch", "heads", "kv_heads", "q_len", "kv_len", "head_dim", "causal")
-    with path.open(newline="") as file:
-        return [
-            (row["group"], {key: int(row[key]) for key in sizes}) for row in csv.DictReader(file)
-        ]
+def race(graphs: Mapping[str, Work], calls: int) -> dict[str, float]:
+    times = microseconds_by_turns(list(graphs.values()))
+    return {name: time / calls for name, time in zip(graphs, times, strict=True)}
+
+
+def report(races: Iterable[tuple[str, Case, Mapping[str, float]]]) -> None:
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in us")
+    ratios = defaultdict(list)
+    for group, case, times in races:
+        listed = " ".join(f"{name} {time:.1f}" for name, time in times.items())
+        if not (of_peers := [times[name] for name in PEERS if name in times]):
+            print(f"{case} {listed}: no peer runs it", flush=True)
+            continue
+        ratios[group].append(min(of_peers) / times["ours"])
+        if "paged" in times:
+            ratios["paged, against contiguous"].append(times["ours"] / times["paged"])
+        print(f"{case} {listed}: {ratios[group][-1]:.3f}", flush=True)
+    for group, own in ratios.items():
+        target = " (targets: {:.2f} and {:.2f})".format(*TARGETS[group]) if group in TARGETS else ""
+        print(f"{group}: mean {geometric_mean(own):.3f}, lowest {min(own):.3f}{target}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", type=Path)
     parser.add_argument("--cases", type=Path, default=DATA / "configs/problems/attention_peers.csv")
+    parser.add_argument("--flash", type=Path, help="_vllm_fa3_C.abi3.so, from vLLM 0.26's wheel")
+    parser.add_argument("--no-flex", action="store_true", help="it compiles for every case")
     arguments = parser.parse_args()
-    library, ratios = gemmery.load(arguments.release), defaultdict(list)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in us")
-    for group, case in read_cases(arguments.cases):
-        times = race(contenders(library, case), case)
-        print(*case.values(), *(f"{name} {time:.1f}" for name, time in times.items()), flush=True)
-        for name in times.keys() - {"ours"}:
-            ratios[group, name].append(times[name] / times["ours"])
-    for (group, name), own in sorted(ratios.items()):
-        print(
-            f"{group}: {name}'s time over ours is {geometric_mean(own):.3f}, lowest {min(own):.3f}"
-        )
+    library = gemmery.load(arguments.release)
+    if arguments.flash:
+        torch.ops.load_library(arguments.flash)
+    peers = ["FA3"] * bool(arguments.flash) + ["cuDNN"] + ["Flex"] * (not arguments.no_flex)
+
+    def times_of(case: Case) -> dict[str, float]:
+        attends, sets = contenders(case, library, peers), input_sets(case)
+        return race(graphs_of(attends, sets), len(sets))
+
+    report((group, case, times_of(case)) for group, case in read_cases(arguments.cases))
 
 
 if __name__ == "__main__":

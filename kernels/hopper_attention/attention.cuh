@@ -9,43 +9,46 @@
 
 namespace gemmery::hopper_attention {
 
-// The consumer warpgroups come first, and then the producer's warp.
+// The consumer warpgroups come first, and then the producers' warps.
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     attention_kernel(const __grid_constant__ Parameters parameters,
                      const __grid_constant__ TensorMaps maps) {
   extern __shared__ __align__(1024) char shared_bytes[];
   const SharedMemory<C> shared{shared_bytes};
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+  const int warp = uniform(threadIdx.x / 32), producer = warp - 4 * C::kConsumers;
   if (warp == 0 && ptx::elect_one()) shared.init_barriers();
   if (warp == 1 && ptx::elect_one()) {
     ptx::prefetch_tensor_map(&maps.k);
     ptx::prefetch_tensor_map(&maps.q);
     ptx::prefetch_tensor_map(&maps.v);
   }
-  if (parameters.schedule.splits > 1) gpu::launch_next_grid();
+  gpu::launch_next_grid();
   __syncthreads();
 
-  if (warp >= 4 * C::kConsumers) {
+  if (producer >= 0) {
     if constexpr (C::kConsumers > 1) ptx::shrink_registers<C::kProducerRegisters>();
-    if (warp == 4 * C::kConsumers) Producer<C>(parameters, maps, shared).run();
+    gpu::wait_for_previous_grid();
+    if (producer == 2) {
+      const QueryLoader<C> loader(parameters, maps.q, shared);
+      if (parameters.schedule.shares)
+        loader.template run<EqualShares<C>>();
+      else
+        loader.template run<WholeTiles<C>>();
+    } else if (producer < 2) {
+      KeyLoader<C>(parameters, producer == kKeys ? maps.k : maps.v, shared, Ring(producer)).run();
+    }
   } else {
     if constexpr (C::kConsumers > 1) ptx::grow_registers<C::kConsumerRegisters>();
     Consumer<C>(parameters, shared, warp / 4).run();
   }
 }
 
-// The counter is cleared by a kernel and not by a memset, so that the main kernel's start can
-// overlap it.
-template <class C>
-__global__ void clear_counter(uint32_t* counter) {
-  gpu::launch_next_grid();
-  *counter = 0;
-}
-
 template <class C, class Arguments>
 class HopperAttention {
  public:
+  static constexpr bool kTakesMasks = true;
+
   static Status plan(const Arguments& arguments, const Call& call, Plan& plan) {
     HopperAttention attention;
     GEMMERY_TRY(attention.prepare(arguments, call));
@@ -89,16 +92,14 @@ class HopperAttention {
     GEMMERY_TRY(scheduler_.plan(attention, device_sms, options.splits));
 
     const Schedule& schedule = parameters_.schedule = scheduler_.schedule;
-    if (scheduler_.is_dynamic) counter_offset_ = workspace_.add(sizeof(uint32_t));
-    if (schedule.splits > 1) {
-      values_offset_ = workspace_.add(rows() * schedule.splits * C::kHeadDim * sizeof(float));
-      statistics_offset_ = workspace_.add(rows() * schedule.splits * sizeof(float2));
+    parameters_.scales = Softmax::scales_of(attention);
+    if (scheduler_.is_dynamic) claims_offset_ = workspace_.add(sizeof *schedule.claims);
+    if (schedule.shares) {
+      values_offset_ = workspace_.add(scheduler_.rows_of_slots() * C::kHeadDim * sizeof(float));
+      statistics_offset_ = workspace_.add(scheduler_.rows_of_slots() * sizeof(float2));
+      cuts_offset_ = workspace_.add(schedule.shares * schedule.abreast * sizeof(CutTile));
     }
     return GEMMERY_OK;
-  }
-
-  int64_t rows() const {
-    return int64_t(parameters_.call.batch) * parameters_.call.q_len * parameters_.call.heads;
   }
 
   template <class Given>
@@ -110,29 +111,38 @@ class HopperAttention {
                 "alignment: %s needs an address and strides that are multiples of 16 bytes", name);
   }
 
-  // The axes are (head_dim, heads, tokens, sequences or pages). Loads beyond them give zeros.
-  static Status encode_map(CUtensorMap& map, const HeadVectors<const uint16_t>& tensor, int heads,
-                           int tokens, int outer, int box_heads, int box_tokens) {
-    const auto bytes = [](int64_t stride, int extent) -> cuuint64_t {
-      return 2 * (extent > 1 ? stride : C::kHeadDim);
-    };
-    const cuuint64_t extents[] = {C::kHeadDim, cuuint64_t(heads), cuuint64_t(tokens),
-                                  cuuint64_t(outer)};
-    const cuuint64_t strides[] = {bytes(tensor.head_stride, heads),
-                                  bytes(tensor.token_stride, tokens),
-                                  bytes(tensor.outer_stride, outer)};
-    const cuuint32_t box[] = {kSlabColumns, cuuint32_t(box_heads), cuuint32_t(box_tokens), 1};
-    return nvidia::encode_tensor_map(map, tensor.data, 2, 4, extents, strides, box);
+  // An axis of one element may have any stride, which TMA might refuse.
+  static cuuint64_t bytes_of(int64_t stride, int extent) {
+    return 2 * (extent > 1 ? stride : C::kHeadDim);
   }
 
-  Status encode_maps(TensorMaps& maps) const {
+  // The axes are (head_dim, heads, tokens, sequences). Loads beyond them give zeros.
+  Status encode_queries(CUtensorMap& map) const {
     const Attention& a = parameters_.call;
     const Schedule& s = parameters_.schedule;
-    GEMMERY_TRY(encode_map(maps.q, a.q, a.heads, a.q_len, a.batch, s.packed_heads, s.tokens));
-    maps.k = maps.v = maps.q;  // Without keys, their maps are only prefetched.
-    if (!a.capacity) return GEMMERY_OK;
-    GEMMERY_TRY(encode_map(maps.k, a.k, a.kv_heads, a.page_size, a.pages, 1, s.box_keys));
-    return encode_map(maps.v, a.v, a.kv_heads, a.page_size, a.pages, 1, s.box_keys);
+    const unsigned outer = a.cu_seqlens_q ? 1 : a.batch;
+    const cuuint64_t extents[] = {unsigned(a.head_dim), unsigned(a.heads), unsigned(a.q_len),
+                                  outer};
+    const cuuint64_t strides[] = {bytes_of(a.q.head_stride, a.heads),
+                                  bytes_of(a.q.token_stride, a.q_len),
+                                  bytes_of(a.q.outer_stride, outer)};
+    const cuuint32_t box[] = {kSlabColumns, unsigned(s.packed_heads), unsigned(s.tokens), 1};
+    return nvidia::encode_tensor_map(map, a.q.data, 2, 4, extents, strides, box);
+  }
+
+  // The axes are (head_dim, heads, a box's tokens, its first token, sequences or pages): see
+  // KeyLoader. Without keys every load gives zeros, so any address serves.
+  Status encode_keys(CUtensorMap& map, const HeadVectors<const uint16_t>& tensor) const {
+    const Attention& a = parameters_.call;
+    const unsigned heads = a.capacity ? a.kv_heads : 1, tokens = a.capacity ? a.page_size : 1;
+    const unsigned outer = a.capacity ? a.pages : 1, box_keys = parameters_.schedule.box_keys;
+    const cuuint64_t extents[] = {unsigned(a.head_dim), heads, box_keys, tokens, outer};
+    const cuuint64_t strides[] = {
+        bytes_of(tensor.head_stride, heads), bytes_of(tensor.token_stride, tokens),
+        bytes_of(tensor.token_stride, tokens), bytes_of(tensor.outer_stride, outer)};
+    const cuuint32_t box[] = {kSlabColumns, 1, box_keys, 1, 1};
+    return nvidia::encode_tensor_map(map, a.capacity ? tensor.data : a.q.data, 2, 5, extents,
+                                     strides, box);
   }
 
   Status launch(const Call& call) {
@@ -146,30 +156,34 @@ class HopperAttention {
                                       context.device, C::kSharedBytes);
     }));
     TensorMaps maps;
-    GEMMERY_TRY(encode_maps(maps));
+    GEMMERY_TRY(encode_queries(maps.q));
+    GEMMERY_TRY(encode_keys(maps.k, parameters_.call.k));
+    GEMMERY_TRY(encode_keys(maps.v, parameters_.call.v));
     char* workspace;
     GEMMERY_TRY(workspace_.locate(call, workspace));
     Schedule& schedule = parameters_.schedule;
     parameters_.partials = {reinterpret_cast<float*>(workspace + values_offset_),
-                            reinterpret_cast<float2*>(workspace + statistics_offset_)};
-    if (scheduler_.is_dynamic) {
-      schedule.taken = reinterpret_cast<uint32_t*>(workspace + counter_offset_);
-      GEMMERY_TRY(gpu::launch(clear_counter<C>, {1, 1, call.stream}, schedule.taken));
-    }
-    const unsigned blocks = smaller(schedule.count, context.sms);
-    GEMMERY_TRY(
-        gpu::launch(attention_kernel<C>,
-                    {blocks, C::kThreads, call.stream, scheduler_.is_dynamic, C::kSharedBytes},
-                    parameters_, maps));
-    if (schedule.splits == 1) return GEMMERY_OK;
-    return gpu::launch(combine_splits<C>, {unsigned(rows()), C::kHeadDim / 2, call.stream, true},
-                       parameters_);
+                            reinterpret_cast<float2*>(workspace + statistics_offset_),
+                            reinterpret_cast<CutTile*>(workspace + cuts_offset_)};
+    if (scheduler_.is_dynamic)
+      schedule.claims = reinterpret_cast<unsigned long long*>(workspace + claims_offset_);
+    const unsigned blocks = schedule.shares ? schedule.shares * schedule.abreast
+                                            : smaller<int64_t>(scheduler_.most_tiles, context.sms);
+    GEMMERY_TRY(gpu::launch(attention_kernel<C>,
+                            {blocks, C::kThreads, call.stream, true, C::kSharedBytes}, parameters_,
+                            maps));
+    if (!schedule.shares) return GEMMERY_OK;
+    using Grid = Combining<C>;
+    return gpu::launch(
+        combine_pieces<C>,
+        {blocks * Grid::blocks_of_a_tile(schedule), Grid::kThreads, call.stream, true},
+        parameters_);
   }
 
   Parameters parameters_;
   Scheduler<C> scheduler_;
   WorkspaceLayout workspace_;
-  uint64_t counter_offset_ = 0, values_offset_ = 0, statistics_offset_ = 0;
+  uint64_t claims_offset_ = 0, values_offset_ = 0, statistics_offset_ = 0, cuts_offset_ = 0;
 };
 
 }  // namespace gemmery::hopper_attention

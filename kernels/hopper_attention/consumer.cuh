@@ -1,5 +1,9 @@
 // A consumer warpgroup: scores = Q K', weights = softmax(scores), output += weights V.
 //
+// One loop runs over all the key blocks of all the block's works. A step issues one block's scores
+// and the previous block's output, even where that ends another work. So the tensor cores do not
+// drain between tiles, which is what short sequences need.
+//
 // The exponentials take about half as long as the products, on other units, so both kinds of
 // overlap aim to hide them. With kOverlap, a consumer works out one block's weights while the
 // tensor cores multiply the previous block's by its values. With kPingPong, the consumers take
@@ -20,107 +24,89 @@ class Consumer {
 
  public:
   __device__ Consumer(const Parameters& parameters, Shared shared, int index)
-      : parameters_(parameters), shared_(shared), index_(index) {}
+      : parameters_(parameters), shared_(shared), index_(index), mask_(parameters, index) {}
 
   __device__ __forceinline__ void run() {
+    if (!start_work()) return;
     if (index_ == C::kConsumers - 1) pass_turn();
-    for (uint32_t phase = 0;; phase ^= 1) {
-      ptx::barrier_wait(shared_.queries_full(), phase);
-      // The shuffle tells the compiler that the values are warp-uniform, so the loops use uniform
-      // registers.
-      const int blocks = __shfl_sync(~0u, shared_.work().blocks, 0);
-      if (blocks < 0) break;
-      Output output = {};
-      Softmax softmax;
-      Work work;
-      if (blocks == 0)
-        work = release_queries();
-      else if constexpr (C::kOverlap)
-        work = attend_overlapped(output, softmax, blocks);
-      else
-        work = attend_in_order(output, softmax, blocks);
-      if (C::kCache != Cache::kNone && work.has_bad_index)
-        softmax.sum[0] = softmax.sum[1] = not_a_number();
-      softmax.finish();
-      store(work, output, softmax);
-    }
-    // No block may end with an arrival at a named barrier outstanding.
-    if (index_ == 0) await_turn();
-  }
-
- private:
-  __device__ __forceinline__ Work attend_overlapped(Output& output, Softmax& softmax, int blocks) {
-    const float scale_log2 = parameters_.call.scale_log2();
-    const Mask<C> mask = make_mask();
-    int block = __shfl_sync(~0u, shared_.work().first_block, 0) + blocks - 1;
+    Epilogue<C> epilogue(parameters_, index_);
+    Output output = {};
     Weights weights;
+    float decay[2];
     {
       Scores scores;
-      wait_for(Shared::kKeys, ring_);
-      issue_scores(scores, ring_);
-      ptx::wgmma_wait<0>();
-      release(Shared::kKeys, ring_, scores);
-      mask.apply(scores, block);
-      softmax.absorb(scores, scale_log2);
-      narrow_weights(scores, weights);
+      wait_for(kKeys, ring_);
+      issue_scores(scores);
+      weigh<0>(scores, true, decay);
+      narrow(scores, weights);
     }
+    bool accumulates = false;
 #pragma unroll 1
-    while (--blocks > 0) {
+    for (;;) {
+      const bool starts = --blocks_ == 0;
+      if (starts) {
+        ++number_;
+        if (!start_work()) break;
+      }
       const Position previous = ring_;
       ring_.advance();
       Scores scores;
-      wait_for(Shared::kKeys, ring_);
+      wait_for(kKeys, ring_);
       await_turn();
-      issue_scores(scores, ring_);
-      wait_for(Shared::kValues, previous);
-      issue_output(output, weights, previous);
+      if constexpr (C::kOverlap) issue_scores(scores);
+      issue_output(output, weights, previous, accumulates);
+      if constexpr (!C::kOverlap) {
+        // The scores and the previous weights are never live together, which allows a larger tile.
+        await_output(output, previous);
+        issue_scores(scores);
+      }
       pass_turn();
-      ptx::wgmma_wait<1>();
-      release(Shared::kKeys, ring_, scores);
-      mask.apply(scores, --block);
-      softmax.absorb(scores, scale_log2);
-      pin(scores);
-      ptx::wgmma_wait<0>();
-      release(Shared::kValues, previous, output);
-      narrow_weights(scores, weights);
-      softmax.rescale(output);
+      if (starts) epilogue.take_sums(shared_.work(number_ - 1), softmax_), softmax_ = {};
+      const bool decays = weigh<C::kOverlap>(scores, starts, decay);
+      if constexpr (C::kOverlap) await_output(output, previous);
+      narrow(scores, weights);
+      if (starts) {
+        epilogue.store(shared_.work(number_ - 1), output);
+      } else if (decays) {
+#pragma unroll
+        for (int i = 0; i < C::kHeadDim / 2; ++i) output[i] *= decay[row_of(i)];
+      }
+      accumulates = !starts;
     }
-    const Work work = release_queries();
-    wait_for(Shared::kValues, ring_);
-    issue_output(output, weights, ring_);
-    ptx::wgmma_wait<0>();
-    release(Shared::kValues, ring_, output);
-    ring_.advance();
-    return work;
+    // No block may end with an arrival at a named barrier outstanding.
+    if (index_ == 0) await_turn();
+    issue_output(output, weights, ring_, accumulates);
+    epilogue.take_sums(shared_.work(number_ - 1), softmax_);
+    await_output(output, ring_);
+    epilogue.store(shared_.work(number_ - 1), output);
   }
 
-  // The scores and the previous weights are never live together, which allows a larger tile. A turn
-  // spans one block's second product and the next block's first.
-  __device__ __forceinline__ Work attend_in_order(Output& output, Softmax& softmax, int blocks) {
-    const Mask<C> mask = make_mask();
-    int block = __shfl_sync(~0u, shared_.work().first_block, 0) + blocks - 1;
-    await_turn();
-#pragma unroll 1
-    do {
-      Scores scores;
-      Weights weights;
-      wait_for(Shared::kKeys, ring_);
-      issue_scores(scores, ring_);
-      pass_turn();
-      ptx::wgmma_wait<0>();
-      release(Shared::kKeys, ring_, scores);
-      mask.apply(scores, block--);
-      softmax.absorb(scores, parameters_.call.scale_log2());
-      narrow_weights(scores, weights);
-      softmax.rescale(output);
-      wait_for(Shared::kValues, ring_);
-      if (blocks > 1) await_turn();
-      issue_output(output, weights, ring_);
-      ptx::wgmma_wait<0>();
-      release(Shared::kValues, ring_, output);
-      ring_.advance();
-    } while (--blocks > 0);
-    return release_queries();
+ private:
+  // Returns false if no work is left.
+  __device__ __forceinline__ bool start_work() {
+    ptx::barrier_wait(shared_.queries_full(number_, index_), Shared::queries_phase(number_));
+    blocks_ = uniform(shared_.work(number_).blocks);
+    return blocks_;
+  }
+
+  // Waits for the scores, after which kPending products were issued, and turns them into weights.
+  template <int kPending>
+  __device__ __forceinline__ bool weigh(Scores& scores, bool is_first, float (&decay)[2]) {
+    const Work& work = shared_.work(number_);
+    is_first ? mask_.start(work) : mask_.advance();
+    typename Mask<C>::Bits visible;
+    if (mask_.hides_any()) visible = mask_.visible(work);
+    ptx::wgmma_wait<kPending>();
+    if (ptx::elect_one()) {
+      ptx::barrier_arrive(shared_.empty(kKeys, ring_.stage));
+      if (blocks_ == 1) ptx::barrier_arrive(shared_.queries_empty(number_, index_));
+    }
+    pin(scores);
+    if (parameters_.scales.inner != 0) cap(scores, parameters_.scales.inner);
+    if (mask_.hides_any()) mask_.apply(visible, scores);
+    const bool decays = softmax_.absorb(scores, parameters_.scales, is_first, decay);
+    pin(scores);
+    return decays;
   }
 
   // A descriptor holds, in units of 16 bytes, the address, the distance between slabs where the
@@ -131,8 +117,10 @@ class Consumer {
     return kUpperHalf | ((address & 0x3ffff) / 16 + (offset / 16 + (slab_bytes / 16 << 16)));
   }
 
-  __device__ __forceinline__ void issue_scores(Scores& scores, Position at) const {
-    const uint32_t queries = shared_.queries(index_), keys = shared_.stage(Shared::kKeys, at.stage);
+  __device__ __forceinline__ void issue_scores(Scores& scores) const {
+    uint32_t queries = shared_.queries(number_, index_);
+    ptx::pin(queries);  // Otherwise all its descriptors are kept in registers.
+    const uint32_t keys = shared_.stage(kKeys, ring_.stage);
     ptx::wgmma_fence();
 #pragma unroll
     for (int column = 0; column < C::kHeadDim; column += 16) {
@@ -143,47 +131,41 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void issue_output(Output& output, Weights& weights,
-                                               Position at) const {
-    const uint32_t values = shared_.stage(Shared::kValues, at.stage);
+  __device__ __forceinline__ void issue_output(Output& output, Weights& weights, Position at,
+                                               bool accumulates) const {
+    const uint32_t values = shared_.stage(kValues, at.stage);
+    wait_for(kValues, at);
     pin(output), pin(weights);
     ptx::wgmma_fence();
 #pragma unroll
     for (int key = 0; key < C::kTileK; key += 16)
       C::multiply_values(output, weights + key / 4,
-                         descriptor(values, key * kLineBytes, Shared::kKeySlabBytes));
+                         descriptor(values, key * kLineBytes, Shared::kKeySlabBytes),
+                         key > 0 || accumulates);
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ static void narrow_weights(const Scores& scores, Weights& weights) {
+  __device__ __forceinline__ void await_output(Output& output, Position at) const {
+    ptx::wgmma_wait<0>();
+    if (ptx::elect_one()) ptx::barrier_arrive(shared_.empty(kValues, at.stage));
+    pin(output);
+  }
+
+  __device__ __forceinline__ static void narrow(const Scores& scores, Weights& weights) {
 #pragma unroll
     for (int i = 0; i < C::kTileK / 4; ++i)
       weights[i] = pack(typename C::Element{}, scores[2 * i], scores[2 * i + 1]);
+    pin(weights);
   }
 
   template <class Register, int kCount>
   __device__ __forceinline__ static void pin(Register (&registers)[kCount]) {
 #pragma unroll
-    for (Register& each : registers) ptx::pin(each);
+    for (int i = 0; i < kCount; ++i) ptx::pin(registers[i]);
   }
 
-  __device__ __forceinline__ void wait_for(typename Shared::Ring ring, Position at) const {
+  __device__ __forceinline__ void wait_for(Ring ring, Position at) const {
     ptx::barrier_wait(shared_.full(ring, at.stage), at.phase);
-  }
-
-  // Call this after waiting for the wgmma that read this stage into these accumulators.
-  template <int kCount>
-  __device__ __forceinline__ void release(typename Shared::Ring ring, Position at,
-                                          float (&accumulators)[kCount]) const {
-    if (ptx::elect_one()) ptx::barrier_arrive(shared_.empty(ring, at.stage));
-    pin(accumulators);
-  }
-
-  // The work is read this late so that it takes no registers in the main loop.
-  __device__ __forceinline__ Work release_queries() const {
-    const Work work = shared_.work();
-    ptx::barrier_arrive(shared_.queries_empty());
-    return work;
   }
 
   // Each named barrier joins a consumer with the one before it.
@@ -196,36 +178,14 @@ class Consumer {
       ptx::named_barrier_arrive<256>(index_ == C::kConsumers - 1 ? 1 : 2 + index_);
   }
 
-  __device__ __forceinline__ Row row(const Work& work, int half) const {
-    const Schedule& schedule = parameters_.schedule;
-    const int at = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * half;
-    const int step = schedule.by_packed_heads.divide(at);
-    const int token = work.token + index_ * schedule.tokens + step;
-    return {work.sequence, token, work.head + at - step * schedule.packed_heads,
-            step < schedule.tokens && token < parameters_.call.q_len};
-  }
-
-  __device__ __forceinline__ Mask<C> make_mask() const {
-    const Work& work = shared_.work();
-    const int tokens[] = {row(work, 0).token, row(work, 1).token};
-    return Mask<C>(parameters_, work, work.token + index_ * parameters_.schedule.tokens, tokens);
-  }
-
-  __device__ __forceinline__ void store(const Work& work, const Output& output,
-                                        const Softmax& softmax) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (parameters_.schedule.splits > 1)
-        store_partial_row<C>(parameters_, row(work, half), work.split, half, output, softmax);
-      else
-        store_row<C>(parameters_.call, row(work, half), half, output, softmax);
-    }
-  }
-
   const Parameters& parameters_;
   Shared shared_;
   int index_;
+  unsigned number_ = 0;  // of the work whose scores are next, or were last
+  int blocks_;           // that it has left, the present one included
   Position ring_;
+  Mask<C> mask_;
+  Softmax softmax_;
 };
 
 }  // namespace gemmery::hopper_attention

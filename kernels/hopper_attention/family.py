@@ -1,5 +1,6 @@
-"""The hopper_attention family: a TMA producer, and wgmma consumers that overlap their softmax."""
+"""The hopper_attention family: TMA producers, and wgmma consumers that overlap their softmax."""
 
+import math
 from typing import Any
 
 from gemmery.authoring import ATTENTION, Family, Parameter, Point, Tiling, Wgmma
@@ -7,14 +8,18 @@ from gemmery.authoring import ATTENTION, Family, Parameter, Point, Tiling, Wgmma
 ROWS = 64  # of one consumer warpgroup
 SHARED_MEMORY = 227 * 1024
 MOST_STAGES = 8
+BOOKKEEPING = 1024  # bytes of shared memory, for barriers and the descriptions of work
 # Registers of a consumer thread and a producer thread, by the number of consumer warpgroups.
-REGISTERS = {1: (255, 0), 2: (240, 24), 3: (160, 32)}
+REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32)}
 OTHER_REGISTERS = 28  # that a consumer needs besides its matrices
 
 
-def shared_bytes(head_dim: int, tile_q: int, tile_k: int, stages: int) -> int:
-    """The queries, the rings of keys and of values, their barriers, and the work's description."""
-    return 2 * head_dim * (tile_q + 2 * stages * tile_k) + 8 * (4 * stages + 2) + 36
+def shared_bytes(
+    head_dim: int, tile_q: int, tile_k: int, stages: int, query_stages: int = 1
+) -> int:
+    """The rings of queries, keys and values, in slabs of 64 columns, and then the small things."""
+    line = 128 * math.ceil(head_dim / 64)
+    return line * (query_stages * tile_q + 2 * stages * tile_k) + BOOKKEEPING
 
 
 def head_dim_of(operation: Any) -> int:
@@ -29,9 +34,18 @@ def resolve(point: Point) -> Point:
     return {**point, "stages": max(fitting, default=1)}
 
 
-def shared_bytes_of(point: Point) -> int:
+def sizes_of(point: Point) -> tuple[int, int, int, int]:
     head_dim = head_dim_of(point["operation"])
-    return shared_bytes(head_dim, point["tile_q"], point["tile_k"], resolve(point)["stages"])
+    return head_dim, point["tile_q"], point["tile_k"], resolve(point)["stages"]
+
+
+def query_stages(point: Point) -> int:
+    """The next tile's queries are loaded early, if there is room."""
+    return 2 if shared_bytes(*sizes_of(point), 2) <= SHARED_MEMORY else 1
+
+
+def shared_bytes_of(point: Point) -> int:
+    return shared_bytes(*sizes_of(point), query_stages(point))
 
 
 def whole_steps(tile_k: int) -> str | None:
@@ -69,15 +83,16 @@ def template_values(point: Point) -> dict[str, object]:
         "scores": Wgmma(point["tile_k"], point["dtype"]),
         "values": Wgmma(head_dim_of(point["operation"]), point["dtype"], a_in_registers=True),
         "consumers": consumers,
+        "query_stages": query_stages(point),
         "registers": REGISTERS[consumers],
         "shared_bytes": shared_bytes_of(point),
     }
 
 
 def tiling(point: Point) -> Tiling:
-    """setmaxnreg works on whole warpgroups, so the producer's has three idle warps."""
+    """setmaxnreg works on whole warpgroups, so the three producers are joined by an idle warp."""
     consumers = point["tile_q"] // ROWS
-    threads = 128 * consumers + (128 if consumers > 1 else 32)
+    threads = 128 * consumers + (128 if consumers > 1 else 96)
     tile = (point["tile_q"], head_dim_of(point["operation"]), point["tile_k"])
     return Tiling(tile, threads=threads, persistent=True)
 

@@ -1,4 +1,4 @@
-// Writes a consumer's accumulators to the output, or to partial results if the keys are split.
+// Writes a consumer's accumulators to the output, or to a slot if the tile is cut into pieces.
 #pragma once
 
 #include "hopper_attention/softmax.cuh"
@@ -6,21 +6,33 @@
 namespace gemmery::hopper_attention {
 
 struct Row {
-  int sequence, token, head;
+  int outer, token, head;
   bool exists;
+
+  // `at` counts the rows of one consumer.
+  __device__ __forceinline__ Row(const Schedule& schedule, const Tile& tile, int consumer, int at) {
+    const int step = schedule.by_packed_heads.divide(at);
+    outer = tile.outer, token = tile.token + consumer * schedule.tokens + step;
+    head = tile.head + at - step * schedule.packed_heads;
+    exists = step < schedule.tokens && token >= tile.first_token;
+  }
 };
 
-GEMMERY_DEVICE void store_lse(const Attention& call, const Row& row, float largest, float sum) {
-  if (call.lse.data)
-    *call.lse.at(row.sequence, row.head, row.token) =
-        sum == 0 ? minus_infinity() : largest * call.scale + __logf(sum);
-}
-
-// A row with no key may hold NaN, so it is set to zero rather than multiplied by zero.
-template <class Element>
-GEMMERY_DEVICE uint32_t normalised(float low, float high, float sum) {
-  const float factor = __fdividef(1, sum);
-  return sum == 0 ? 0 : pack(Element{}, low * factor, high * factor);
+// Stores a row's log-sum-exp if `stores` is set, and returns the factor that normalises the row.
+GEMMERY_DEVICE float conclude(const Parameters& parameters, const Row& row, float reference,
+                              float sum, bool stores) {
+  const Attention& call = parameters.call;
+  float factor = sum == 0 ? 0 : __fdividef(1, sum);
+  if (!call.sinks && !call.lse.data) return factor;
+  float lse = sum == 0 ? minus_infinity() : reference * parameters.scales.outer + __logf(sum);
+  if (call.sinks) {
+    const float sink = call.sinks[row.head];
+    const float lesser = sum == 0 ? 0 : power_of_two(-fabsf(sink - lse) * 1.44269504f);
+    factor *= __fdividef(sink > lse ? lesser : 1, 1 + lesser);
+    lse = fmaxf(lse, sink) + __logf(1 + lesser);
+  }
+  if (call.lse.data && stores) *call.lse.at(row.outer, row.head, row.token) = lse;
+  return factor;
 }
 
 // Transposes across lanes: afterwards word i of lane j is what word j of lane i was, within each
@@ -39,79 +51,153 @@ GEMMERY_DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
   }
 }
 
-// Each lane stores 16 bytes at a time, with no shared memory, which the stages have taken.
+// A consumer's end of a work, in two steps, since its sums are known before its last product.
 template <class C>
-GEMMERY_DEVICE void store_row(const Attention& call, const Row& row, int half,
-                              const float (&output)[C::kHeadDim / 2], const Softmax& softmax) {
-  uint4* const to = reinterpret_cast<uint4*>(call.out.at(row.sequence, row.token, row.head));
+class Epilogue {
+  using Output = float[C::kHeadDim / 2];
+
+ public:
+  __device__ Epilogue(const Parameters& parameters, int consumer)
+      : parameters_(parameters), consumer_(consumer) {}
+
+  __device__ __forceinline__ void take_sums(const Work& work, Softmax softmax) {
+    softmax.finish();
 #pragma unroll
-  for (int group = 0; group < C::kHeadDim / 8; group += 4) {
-    uint32_t words[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int at = 4 * (group + i) + 2 * half;
-      words[i] = normalised<typename C::Element>(output[at], output[at + 1], softmax.sum[half]);
+    for (int half = 0; half < 2; ++half) {
+      const Row row = row_at(work, half);
+      const float sum = work.is_valid ? softmax.sum[half] : not_a_number();
+      const bool stores = row.exists && threadIdx.x % 4 == 0;
+      factors_[half] = 1;
+      if (work.slot < 0)
+        factors_[half] = conclude(parameters_, row, softmax.reference[half], sum, stores);
+      else if (stores)
+        parameters_.partials.statistics[place(work, half)] = {softmax.reference[half], sum};
     }
-    transpose_in_quad(words);
-    if (row.exists) to[group + threadIdx.x % 4] = {words[0], words[1], words[2], words[3]};
   }
-  if (row.exists && threadIdx.x % 4 == 0)
-    store_lse(call, row, softmax.largest[half], softmax.sum[half]);
-}
 
-template <class C>
-GEMMERY_DEVICE void store_partial_row(const Parameters& parameters, const Row& row, int split,
-                                      int half, const float (&output)[C::kHeadDim / 2],
-                                      const Softmax& softmax) {
-  if (!row.exists) return;
-  const Attention& call = parameters.call;
-  const int64_t index = (int64_t(row.sequence) * call.q_len + row.token) * call.heads + row.head;
-  const int64_t slot = index * parameters.schedule.splits + split;
-  float* const to = parameters.partials.values + slot * C::kHeadDim + first_column();
+  __device__ __forceinline__ void store(const Work& work, const Output& output) const {
+    if (uniform(work.slot) < 0)
+      store_row(work, 0, output), store_row(work, 1, output);
+    else
+      store_piece(work, 0, output), store_piece(work, 1, output);
+  }
+
+ private:
+  __device__ __forceinline__ Row row_at(const Work& work, int half) const {
+    return Row(parameters_.schedule, work.tile, consumer_, first_row() + 8 * half);
+  }
+
+  __device__ __forceinline__ int place(const Work& work, int half) const {
+    const int rows = parameters_.schedule.packed_heads * parameters_.schedule.tokens;
+    return (work.slot * C::kConsumers + consumer_) * rows + first_row() + 8 * half;
+  }
+
+  // Each lane stores 16 bytes at a time, with no shared memory, which the stages have taken.
+  __device__ __forceinline__ void store_row(const Work& work, int half,
+                                            const Output& output) const {
+    const Attention& call = parameters_.call;
+    const Row row = row_at(work, half);
+    const int lane = thread_index() % 4;
+    uint4* const to = reinterpret_cast<uint4*>(call.out.at(row.outer, row.token, row.head)) + lane;
+    const int runs = row.exists ? call.head_dim / 8 - lane : 0;
+    const float factor = factors_[half];
 #pragma unroll
-  for (int i = 2 * half; i < C::kHeadDim / 2; i += 4)
-    *reinterpret_cast<float2*>(to + column_of(i)) = {output[i], output[i + 1]};
-  if (threadIdx.x % 4 == 0)
-    parameters.partials.statistics[slot] = {softmax.largest[half], softmax.sum[half]};
-}
-
-// A block combines one row's splits, in a fixed order. Each thread has two columns.
-template <class C>
-__global__ void __launch_bounds__(C::kHeadDim / 2)
-    combine_splits(const __grid_constant__ Parameters parameters) {
-  constexpr int kAtOnce = 16;  // splits whose loads are in flight together
-  const Attention& call = parameters.call;
-  const int splits = parameters.schedule.splits;
-  const unsigned token = blockIdx.x / call.heads;
-  const Row row = {int(token / call.q_len), int(token % call.q_len), int(blockIdx.x % call.heads)};
-  const float2* const statistics = parameters.partials.statistics + int64_t(blockIdx.x) * splits;
-  const float2* const values = reinterpret_cast<const float2*>(parameters.partials.values) +
-                               int64_t(blockIdx.x) * splits * (C::kHeadDim / 2) + threadIdx.x;
-  gpu::wait_for_previous_grid();
-
-  float largest = -FLT_MAX, sum = 0, low = 0, high = 0;
+    for (int run = 0; run < C::kHeadDim / 8; run += 4) {
+      uint32_t words[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int at = 4 * (run + i) + 2 * half;
+        words[i] = pack(typename C::Element{}, output[at] * factor, output[at + 1] * factor);
+      }
+      transpose_in_quad(words);
+      if (run < runs) to[run] = {words[0], words[1], words[2], words[3]};
+    }
+    // A row with no key may hold NaN, which a factor of zero does not cancel.
+    if (factor == 0) {
 #pragma unroll 1
-  for (int first = 0; first < splits; first += kAtOnce) {
-    float2 statistic[kAtOnce], value[kAtOnce];
-    float most = largest;
+      for (int run = 0; run < runs; run += 4) to[run] = {};
+    }
+  }
+
+  __device__ __forceinline__ void store_piece(const Work& work, int half,
+                                              const Output& output) const {
+    if (!row_at(work, half).exists) return;
+    float* const to =
+        parameters_.partials.values + int64_t(place(work, half)) * C::kHeadDim + first_column();
+#pragma unroll
+    for (int i = 0; i < C::kHeadDim / 8; ++i)
+      *reinterpret_cast<float2*>(to + 8 * i) = {output[4 * i + 2 * half],
+                                                output[4 * i + 2 * half + 1]};
+  }
+
+  const Parameters& parameters_;
+  int consumer_;
+  float factors_[2];
+};
+
+// The shape of the grid that combines the pieces. Each thread has four columns of one row.
+template <class C>
+struct Combining {
+  static constexpr int kThreadsOfARow = C::kHeadDim / 4;
+  static constexpr int kRowsOfABlock = 4, kThreads = kRowsOfABlock * kThreadsOfARow;
+
+  GEMMERY_HOST_DEVICE static unsigned blocks_of_a_tile(const Schedule& s) {
+    return (C::kConsumers * s.packed_heads * s.tokens + kRowsOfABlock - 1u) / kRowsOfABlock;
+  }
+};
+
+// Combines each cut tile's pieces, in a fixed order.
+template <class C>
+__global__ void __launch_bounds__(Combining<C>::kThreads)
+    combine_pieces(const __grid_constant__ Parameters parameters) {
+  using Grid = Combining<C>;
+  constexpr int kAtOnce = 16;  // pieces whose loads are in flight together
+  const Schedule& s = parameters.schedule;
+  const Partials& partials = parameters.partials;
+  const int block = blockIdx.x / Grid::blocks_of_a_tile(s), rows = s.packed_heads * s.tokens;
+  const int at = blockIdx.x % Grid::blocks_of_a_tile(s) * Grid::kRowsOfABlock +
+                 threadIdx.x / Grid::kThreadsOfARow;
+  const int consumer = at / rows, column = threadIdx.x % Grid::kThreadsOfARow * 4;
+  gpu::launch_next_grid();
+  gpu::wait_for_previous_grid();
+  const CutTile cut = partials.cuts[block];
+  if (!cut.pieces || consumer >= C::kConsumers || column >= parameters.call.head_dim) return;
+  const Row row(s, cut.tile, consumer, at - consumer * rows);
+  if (!row.exists) return;
+
+  float reference = -FLT_MAX, sum = 0;
+  float4 total = {};
+#pragma unroll 1
+  for (int first = 0; first < cut.pieces; first += kAtOnce) {
+    float2 statistic[kAtOnce];
+    float4 value[kAtOnce];
+    float most = reference;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int split = smaller(first + i, splits - 1);
-      statistic[i] = statistics[split], value[i] = values[split * (C::kHeadDim / 2)];
+      const int piece = smaller(first + i, cut.pieces - 1);
+      const int place = (2 * (block + piece * s.abreast) + !piece) * C::kConsumers * rows + at;
+      statistic[i] = partials.statistics[place];
+      value[i] =
+          *reinterpret_cast<float4*>(partials.values + int64_t(place) * C::kHeadDim + column);
       most = fmaxf(most, statistic[i].x);
     }
-    const float decay = power_of_two((largest - most) * call.scale_log2());
-    largest = most, sum *= decay, low *= decay, high *= decay;
+    const float decay = power_of_two((reference - most) * parameters.scales.log2);
+    reference = most, sum *= decay;
+    total = {total.x * decay, total.y * decay, total.z * decay, total.w * decay};
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const float weight = power_of_two((statistic[i].x - most) * call.scale_log2());
-      if (first + i < splits)
-        sum += weight * statistic[i].y, low += weight * value[i].x, high += weight * value[i].y;
+      const float weight = power_of_two((statistic[i].x - most) * parameters.scales.log2);
+      if (first + i < cut.pieces && statistic[i].y != 0) {
+        sum += weight * statistic[i].y;
+        total = {total.x + weight * value[i].x, total.y + weight * value[i].y,
+                 total.z + weight * value[i].z, total.w + weight * value[i].w};
+      }
     }
   }
-  reinterpret_cast<uint32_t*>(call.out.at(row.sequence, row.token, row.head))[threadIdx.x] =
-      normalised<typename C::Element>(low, high, sum);
-  if (threadIdx.x == 0) store_lse(call, row, largest, sum);
+  const float factor = conclude(parameters, row, reference, sum, column == 0);
+  *reinterpret_cast<uint2*>(parameters.call.out.at(row.outer, row.token, row.head) + column) = {
+      pack(typename C::Element{}, total.x * factor, total.y * factor),
+      pack(typename C::Element{}, total.z * factor, total.w * factor)};
 }
 
 }  // namespace gemmery::hopper_attention

@@ -1,97 +1,141 @@
-// The host's division of a call into work, and its estimate of the time.
+// The host's choice of a schedule, and its estimate of the time. It knows only the tensors' shapes,
+// so it takes caches to be full and packed sequences to be equal.
 #pragma once
 
 #include "hopper_attention/layout.cuh"
 
 namespace gemmery::hopper_attention {
 
-constexpr int kMostSplits = 256;  // that the scheduler chooses by itself
-
 template <class C>
 class Scheduler {
  public:
   Schedule schedule = {};
-  bool is_dynamic;  // whether the work is uneven enough for blocks to claim it as they go
+  int64_t most_tiles;
+  bool is_dynamic;  // whether whole tiles are uneven enough for blocks to claim them as they go
   float nanoseconds;
 
-  // If `splits` is 0, the scheduler takes the number with the lowest estimated time.
+  // `splits` is the number of pieces in each tile. If it is 0, the faster schedule is taken.
   Status plan(const Attention& call, int sms, int splits) {
-    const int64_t rows = int64_t(call.batch) * call.heads * call.q_len;
-    if (double(call.batch) * call.heads * call.q_len > INT32_MAX || rows * splits > INT32_MAX)
+    if (double(call.cu_seqlens_q ? 1 : call.batch) * call.heads * call.q_len > INT32_MAX)
       return fail(GEMMERY_UNSUPPORTED, "shape: it has more than 2^31 rows of queries");
     Schedule& s = schedule;
+    queries_ = call.cu_seqlens_q ? ceil_div(call.q_len, call.batch) : call.q_len;
+    keys_ = call.cu_seqlens_k ? ceil_div(call.capacity, call.batch) : call.capacity;
     pack_heads(call);
-    s.streams = call.batch * (call.heads / s.packed_heads);
-    s.section_streams = call.causal ? streams_in_l2(call) : 1;
-    s.keys_are_read_once = s.tiles == 1 && s.packed_heads == call.group();
-    s.by_page_size = Divisor::of(call.page_size);
-    s.box_keys = C::kTileK;
-    if (C::kCache == Cache::kPaged)
-      while (call.page_size % s.box_keys || C::kTileK % s.box_keys) s.box_keys -= 8;
+    divide_keys(call);
+    s.is_ragged = C::kCache != Cache::kNone || call.cu_seqlens_q;
+    s.keys_are_read_once = tiles_ == 1 && s.packed_heads == call.group() && !call.cu_seqlens_k;
+    // Tiles that see all the later keys are equal, and gain nothing from sections.
+    s.section_tiles = call.right == call.kNoLimit ? 0 : kSectionWaves * sms;
+    s.section_keys = kSectionBytes / (4 * call.head_dim) * (call.group() / s.packed_heads);
+    most_tiles = count(call);
+    if (call.cu_seqlens_q)
+      most_tiles =
+          smaller<int64_t>(call.q_len / tile_tokens() + call.batch + 1, call.q_len) * s.packs;
+    const bool is_unmasked = call.left == call.kNoLimit && call.right == call.kNoLimit;
+    is_dynamic = most_tiles > sms && (s.is_ragged || (tiles_ > 1 && !is_unmasked));
+    nanoseconds = time_of_whole_tiles(call, sms);
+    return splits == 1 ? GEMMERY_OK : consider_shares(call, sms, splits);
+  }
 
-    s.splits = larger(splits, 1);
-    nanoseconds = estimate(call, sms, s.splits);
-    for (int waves = 1; waves <= kMostSplitWaves && !splits; ++waves) {
-      const int filling = smaller<int64_t>(waves * sms / (s.streams * s.tiles), kMostSplits);
-      const int blocks = ceil_div(call.capacity, C::kTileK);
-      if (filling < 2 || blocks < 2) continue;
-      const int tried = ceil_div(blocks, ceil_div(blocks, filling));  // No split is empty.
-      if (const float time = estimate(call, sms, tried); time < nanoseconds)
-        nanoseconds = time, s.splits = tried;
-    }
-    s.count = s.streams * s.tiles * s.splits;
-    is_dynamic = s.count > sms && (call.lengths || (call.causal && s.tiles > 1));
-    return GEMMERY_OK;
+  int64_t rows_of_slots() const {
+    return int64_t(2) * schedule.shares * schedule.abreast * tile_tokens() * schedule.packed_heads;
   }
 
  private:
-  static constexpr int kMostSplitWaves = 4;
-  static constexpr double kSectionBytes = 24 << 20;  // about half of L2
+  static constexpr int kMostAbreast = 8;
+  static constexpr double kSectionWaves = 4, kSectionBytes = 20 << 20;  // under half of L2
   // The rates are rough, and a release's dispatch corrects them by the measured times.
   static constexpr double kFlopsOfAnSm = 5000, kBytesOfAnSm = 50, kBytesOfMemory = 3000;  // per ns
-  static constexpr double kLaunch = 3000, kStartOfWork = 1500, kCombining = 2000;         // in ns
+  static constexpr double kLaunch = 4000, kStartOfWork = 300, kCombining = 2000;          // in ns
+
+  int tile_tokens() const { return C::kConsumers * schedule.tokens; }
+  int64_t count(const Attention& call) const { return tiles_ * call.batch * schedule.packs; }
+  int64_t blocks_of(int keys) const {
+    return larger<int64_t>(ceil_div(smaller(keys, schedule.span), C::kTileK), 1);
+  }
 
   // The divisor of the group that gives the fewest tiles, and among those the fewest key loads.
   void pack_heads(const Attention& call) {
+    Schedule& s = schedule;
     int64_t fewest = INT64_MAX;
     for (int heads = smaller(call.group(), kRows); heads > 0; --heads) {
       if (call.group() % heads) continue;
       const int tokens = smaller<int>(kRows / heads, ceil_div(call.q_len, C::kConsumers));
-      const int64_t tiles = ceil_div(call.q_len, C::kConsumers * tokens);
+      const int64_t tiles = ceil_div(queries_, C::kConsumers * tokens);
       if (tiles * (call.group() / heads) >= fewest) continue;
       fewest = tiles * (call.group() / heads);
-      schedule.packed_heads = heads, schedule.tokens = tokens, schedule.tiles = tiles;
+      s.packed_heads = heads, s.tokens = tokens, tiles_ = tiles;
     }
-    schedule.by_packed_heads = Divisor::of(schedule.packed_heads);
+    s.packs = call.heads / s.packed_heads;
+    s.by_packed_heads = Divisor::of(s.packed_heads), s.by_packs = Divisor::of(s.packs);
+    s.by_tile_tokens = Divisor::of(tile_tokens()), s.by_group = Divisor::of(call.group());
   }
 
-  static double bytes_of_a_kv_head(const Attention& call) {
-    return 4. * C::kHeadDim * larger(call.capacity, 1);
+  void divide_keys(const Attention& call) {
+    Schedule& s = schedule;
+    s.span = smaller<int64_t>(int64_t(call.left) + call.right + tile_tokens(), call.capacity);
+    s.box_keys = C::kTileK;
+    if (C::kCache == Cache::kPaged)
+      while (call.page_size % s.box_keys || C::kTileK % s.box_keys) s.box_keys -= 8;
+    s.by_box_keys = Divisor::of(s.box_keys), s.by_page_size = Divisor::of(call.page_size);
   }
 
-  // The sections are about equal, since a short last one would end on long tiles.
-  int streams_in_l2(const Attention& call) const {
-    const int64_t kv_heads = larger(kSectionBytes / bytes_of_a_kv_head(call), 1.);
-    const int64_t most = kv_heads * (call.group() / schedule.packed_heads);
-    return ceil_div(schedule.streams, ceil_div(schedule.streams, most));
+  Status consider_shares(const Attention& call, int sms, int splits) {
+    Schedule& s = schedule;
+    // As many packs go abreast as leave few SMs idle.
+    s.abreast = kMostAbreast;
+    while (s.packs % s.abreast || sms % s.abreast > sms / 32) --s.abreast;
+    const int64_t units = most_tiles / s.abreast * (splits ? splits : blocks_of(call.capacity));
+    const int64_t shares = splits ? units : smaller<int64_t>(sms / s.abreast, units);
+    if (units > INT32_MAX / 2 || shares * s.abreast > INT32_MAX / (2 * kRows * C::kConsumers))
+      return splits ? fail(GEMMERY_UNSUPPORTED, "splits: this call has too many tiles to split")
+                    : GEMMERY_OK;
+    const float time = time_of_shares(call, shares);
+    // A cache may be far from full, and then its causal tiles are too uneven for shares.
+    const bool may_share = !s.is_ragged || tiles_ == 1 || count(call) < sms;
+    if (!splits && (time >= nanoseconds || !may_share)) return GEMMERY_OK;
+    s.shares = shares, s.splits = splits;
+    s.by_shares = Divisor::of(shares), s.by_abreast = Divisor::of(s.abreast);
+    is_dynamic = false, nanoseconds = time;
+    return GEMMERY_OK;
   }
 
-  float estimate(const Attention& call, int sms, int splits) const {
-    const double block = 4. * C::kHeadDim * C::kTileK *
-                         larger(C::kConsumers * kRows / kFlopsOfAnSm, 1 / kBytesOfAnSm);
+  static constexpr double time_of_a_block() {
+    const double computing = C::kConsumers * kRows / kFlopsOfAnSm, loading = 1 / kBytesOfAnSm;
+    return 4. * C::kHeadDim * C::kTileK * (computing > loading ? computing : loading);
+  }
+
+  double time_of_reading(const Attention& call) const {
+    const double keys = smaller<double>(keys_, double(schedule.span) + queries_);
+    return 4. * call.head_dim * call.batch *
+           (call.kv_heads * keys + double(call.heads) * queries_) / kBytesOfMemory;
+  }
+
+  float time_of_whole_tiles(const Attention& call, int sms) const {
     const auto time_of = [&](int keys) {
-      return kStartOfWork + block * ceil_div(ceil_div(keys, C::kTileK), splits);
+      return kStartOfWork + time_of_a_block() * blocks_of(keys);
     };
-    const int64_t count = int64_t(schedule.streams) * schedule.tiles * splits;
-    const int typical =
-        call.visible((call.q_len + C::kConsumers * schedule.tokens) / 2, call.capacity);
-    const double waves = typical < call.capacity ? double(count) / sms : ceil_div(count, sms);
-    const double computing = larger(waves * time_of(typical), time_of(call.capacity));
-    const double reading = bytes_of_a_kv_head(call) * call.batch * call.kv_heads / kBytesOfMemory;
-    const double partials = 8. * C::kHeadDim * call.batch * call.heads * call.q_len * splits;
-    return kLaunch + larger(computing, reading + kStartOfWork) +
-           (splits > 1 ? kCombining + partials / kBytesOfMemory : 0);
+    const int unseen = larger((queries_ - tile_tokens()) / 2 - call.right, 0);  // by a middle tile
+    const double longest = time_of(keys_), typical = time_of(larger(keys_ - unseen, 0));
+    const double waves = typical < longest ? double(count(call)) / sms : ceil_div(count(call), sms);
+    // Uneven lengths leave some SMs idle at the end.
+    const double idling = call.lengths && call.batch > 1 ? longest / 2 : 0;
+    return kLaunch + larger(larger(waves * typical, longest), time_of_reading(call)) + idling;
   }
+
+  float time_of_shares(const Attention& call, int64_t shares) const {
+    const int64_t tiles = count(call) / schedule.abreast;
+    const double computing = time_of_a_block() * ceil_div(tiles * blocks_of(keys_), shares) +
+                             kStartOfWork * ceil_div(tiles, shares);
+    const double pieces = double(shares + smaller(shares, tiles)) * schedule.abreast;
+    const double rows = smaller(queries_, tile_tokens()) * schedule.packed_heads;
+    return kLaunch + larger(computing, time_of_reading(call)) + kCombining +
+           8 * C::kHeadDim * pieces * rows / kBytesOfMemory;
+  }
+
+  int queries_, keys_;  // of a typical sequence
+  int64_t tiles_;       // of one of its packs
 };
 
 }  // namespace gemmery::hopper_attention

@@ -1,16 +1,9 @@
 // The online softmax, on scores as wgmma leaves them.
-//
-// A thread has two rows, eight apart, and shares them with the other three lanes of its quad. Of
-// each eight columns it has two neighbours, so accumulator i lies in row_of(i) and column_of(i).
 #pragma once
 
-#include "hopper_attention/layout.cuh"
+#include "hopper_attention/mask.cuh"
 
 namespace gemmery::hopper_attention {
-
-GEMMERY_DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
-GEMMERY_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
-GEMMERY_DEVICE int first_column() { return threadIdx.x % 4 * 2; }  // to add to column_of
 
 GEMMERY_DEVICE float power_of_two(float exponent) {
   float power;
@@ -18,99 +11,50 @@ GEMMERY_DEVICE float power_of_two(float exponent) {
   return power;
 }
 
-GEMMERY_DEVICE float minus_infinity() { return __int_as_float(0xff800000); }
-
-// Which columns of a key block a thread's rows may see.
-template <class C>
-class Mask {
- public:
-  // `tokens` are those of the thread's rows, and `first_token` is the consumer's.
-  __device__ __forceinline__ Mask(const Parameters& parameters, const Work& work, int first_token,
-                                  const int (&tokens)[2]) {
-    const Attention& call = parameters.call;
-    int clear_keys = call.visible(first_token, work.length);
-    if constexpr (kHasGap) {
-      const int box = C::kCache == Cache::kPaged ? parameters.schedule.box_keys : C::kTileK;
-      gap_start_ = work.whole_keys;
-      gap_ = work.whole_keys + box - work.length;
-      clear_keys = smaller(clear_keys, gap_start_);
-    }
-    first_masked_block_ = __shfl_sync(~0u, unsigned(clear_keys) / C::kTileK, 0);
+template <int kCount>
+GEMMERY_DEVICE void cap(float (&scores)[kCount], float scale) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      ends_[row] = call.visible(tokens[row], work.length);
-      if constexpr (kHasGap) ends_[row] += ends_[row] > gap_start_ ? gap_ : 0;
-    }
+  for (int i = 0; i < kCount; ++i) {
+    float score = scores[i] * scale;
+    asm("tanh.approx.f32 %0, %0;" : "+f"(score));
+    scores[i] = score;
   }
+}
 
-  __device__ __forceinline__ void apply(float (&scores)[C::kTileK / 2], int block) const {
-    if (block < first_masked_block_) return;
-    const int origin = block * C::kTileK + first_column();
-#pragma unroll
-    for (int i = 0; i < C::kTileK / 2; ++i) {
-      bool hidden = column_of(i) >= ends_[row_of(i)] - origin;
-      if constexpr (kHasGap) hidden |= unsigned(column_of(i) + (origin - gap_start_)) < gap_;
-      if (hidden) scores[i] = minus_infinity();
-    }
-  }
-
- private:
-  // The producer moves a cache's last box back, which leaves a gap before the last keys.
-  static constexpr bool kHasGap = C::kCache != Cache::kNone;
-
-  int first_masked_block_, ends_[2];
-  int gap_start_;
-  unsigned gap_;
-};
-
+// Weights are relative to a row's *reference*, which is its largest score when it was last set. It
+// stays until a score passes it by the slack. So most blocks neither find their exact maximum nor
+// rescale the output. Each row decides alone, so that its bits depend on no other.
 struct Softmax {
-  // The maximum starts finite, so that a row which has seen no key yet gets weights of zero and not
-  // NaN.
-  float largest[2] = {-FLT_MAX, -FLT_MAX};
-  float sum[2] = {0, 0};  // of this thread's columns only, until `finish`
-  float decay[2];         // rescales what was accumulated before the last block
+  static constexpr float kSlack = 5;  // in powers of two
+  // One fused multiply-add scales a score and subtracts the reference. That rounds the reference's
+  // product, which above this size would show in the weights.
+  static constexpr float kLargestOffset = 1024;
 
-  // Replaces the scores by their weights.
+  // It starts finite, so that a row which has seen no key yet gets weights of zero and not NaN.
+  float reference[2] = {-FLT_MAX, -FLT_MAX};
+  float sum[2] = {0, 0};  // of this thread's columns only, until `finish`
+
+  static Scales scales_of(const Attention& call) {
+    const float outer = call.softcap ? call.softcap : call.scale, log2 = outer * 1.44269504f;
+    const auto finite = [](float value) { return smaller(larger(value, FLT_MIN), FLT_MAX); };
+    return {call.softcap ? finite(call.scale / call.softcap) : 0, outer, log2,
+            finite(kSlack / log2), finite(kLargestOffset / log2)};
+  }
+
+  // Replaces the scores by their weights. If it returns true, what was accumulated before is to be
+  // multiplied by `decay`.
   template <int kCount>
-  __device__ __forceinline__ void absorb(float (&scores)[kCount], float scale_log2) {
-    // One fused multiply-add scales a score and subtracts the largest. That rounds the largest's
-    // product, which above this size would show in the weights.
-    constexpr float kLargestOffset = 1024;
-    float found[4] = {largest[0], scores[1], largest[1], scores[3]}, offset[2];
-#pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      if (i != 1 && i != 3) found[i % 4] = fmaxf(found[i % 4], scores[i]);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float most = fmaxf(found[2 * row], found[2 * row + 1]);
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
-      decay[row] = power_of_two((largest[row] - most) * scale_log2);
-      largest[row] = most;
-      offset[row] = most * scale_log2;
-    }
-    if (__any_sync(~0u, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargestOffset)) {
-      float subtracted[2] = {};  // Each row decides alone, so that its bits depend on no other.
-#pragma unroll
-      for (int row = 0; row < 2; ++row)
-        if (fabsf(offset[row]) > kLargestOffset) subtracted[row] = largest[row], offset[row] = 0;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= subtracted[row_of(i)];
-    }
-    float added[2];
+  __device__ __forceinline__ bool absorb(float (&scores)[kCount], const Scales& scales,
+                                         bool is_first, float (&decay)[2]) {
+    float offset[2] = {reference[0] * scales.log2, reference[1] * scales.log2};
+    const bool moves = is_first || __any_sync(~0u, may_move(scores, scales));
+    if (moves) move(scores, scales, offset, decay);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = power_of_two(fmaf(scores[i], scale_log2, -offset[row_of(i)]));
-      added[row_of(i)] = i == 0 || i == 2 ? scores[i] : added[row_of(i)] + scores[i];
+      scores[i] = power_of_two(fmaf(scores[i], scales.log2, -offset[row_of(i)]));
+      sum[row_of(i)] += scores[i];
     }
-#pragma unroll
-    for (int row = 0; row < 2; ++row) sum[row] = sum[row] * decay[row] + added[row];
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ void rescale(float (&output)[kCount]) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) output[i] *= decay[row_of(i)];
+    return moves;
   }
 
   __device__ __forceinline__ void finish() {
@@ -118,6 +62,59 @@ struct Softmax {
     for (float& each : sum) {
       each += __shfl_xor_sync(~0u, each, 1);
       each += __shfl_xor_sync(~0u, each, 2);
+    }
+  }
+
+ private:
+  // Hopper has a maximum of three integers, but not of three floats. Integers compare as floats do
+  // against a limit that is not negative. A negative limit or a huge one always gives true.
+  template <int kCount>
+  __device__ __forceinline__ bool may_move(const float (&scores)[kCount],
+                                           const Scales& scales) const {
+    bool may = false;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int limit = __float_as_int(reference[row] + scales.slack);
+      int most[2] = {limit, limit};
+#pragma unroll
+      for (int i = 0; i < kCount / 4; ++i)
+        most[i % 2] = __vimax3_s32(most[i % 2], __float_as_int(scores[4 * i + 2 * row]),
+                                   __float_as_int(scores[4 * i + 2 * row + 1]));
+      may |= larger(most[0], most[1]) > limit;
+      may |= unsigned(limit) > unsigned(__float_as_int(scales.most_limit));
+    }
+    return may;
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void move(float (&scores)[kCount], const Scales& scales,
+                                       float (&offset)[2], float (&decay)[2]) {
+    float found[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+    for (int i = 4; i < kCount; ++i) found[i % 4] = fmaxf(found[i % 4], scores[i]);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      float most = fmaxf(found[2 * row], found[2 * row + 1]);
+      most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
+      most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
+      most = most > reference[row] + scales.slack ? most : reference[row];
+      decay[row] = power_of_two((reference[row] - most) * scales.log2);
+      reference[row] = most, offset[row] = most * scales.log2, sum[row] *= decay[row];
+    }
+    // A row with no key yet has only scores of minus infinity, which any finite offset serves.
+    bool is_huge[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      if (reference[row] == -FLT_MAX) offset[row] = 0;
+      is_huge[row] = fabsf(offset[row]) > kLargestOffset;
+    }
+    if (__any_sync(~0u, is_huge[0] || is_huge[1])) {
+      float subtracted[2] = {};
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        if (is_huge[row]) subtracted[row] = reference[row], offset[row] = 0;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= subtracted[row_of(i)];
     }
   }
 };
