@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import statistics
 import sys
 
 import pytest
@@ -108,8 +109,9 @@ def test_an_estimate_finds_what_is_jagged_and_screens_correct_it():
     def time(candidate, problem):  # in another unit, and the estimate knows nothing of z
         return 1000 * estimate(candidate, problem) * (1 + abs(candidate.point[2] - 11) / 20)
 
-    guided, blind = (searched(time, 48, estimate=each)[0] for each in (estimate, None))
-    assert min(guided.times[0].values()) <= 1050 < min(blind.times[0].values())
+    guided, blind = (searched(time, 48, estimate=each)[0].times[0] for each in (estimate, None))
+    assert min(guided.values()) <= 1050
+    assert statistics.median(guided.values()) < 0.9 * statistics.median(blind.values())
 
 
 @pytest.mark.parametrize(("overlaps", "compiled_first"), [(False, 16), (True, 32)])
@@ -206,4 +208,4 @@ def test_the_recorded_spaces():
     names = ("gemm_rtx3090", "convolution_a100", "dedispersion_mi250x")
     script = ROOT / "benchmarks/search.py"
     outputs = (output_of(sys.executable, script, shared_file(f"search/{n}.csv.gz")) for n in names)
-    assert sum(float(output.split()[-1]) for output in outputs) / 3 >= 0.975
+    assert sum(float(output.split()[-1]) for output in outputs) / 3 >= 0.99

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gemmery.search.gaussian_process import by_expected_improvement
 from gemmery.search.space import (
     Candidate,
     SearchSpace,
@@ -18,7 +19,7 @@ from gemmery.search.space import (
     other_kernels,
     other_options,
 )
-from gemmery.search.surrogate import FEWEST_TO_LEARN_FROM, Surrogate
+from gemmery.search.surrogate import FEWEST_TO_LEARN_FROM, Features, Surrogate
 
 _SAMPLED = 1500  # random candidates that the model ranks in a round
 _PARENTS = 4
@@ -53,6 +54,11 @@ class History:
         self.kernels.setdefault(tried.candidate.kernel, tried.candidate)
         if is_broken:
             self.broken.add(tried.candidate.kernel)
+
+    def usable_times(self, problem: int) -> dict[Candidate, float]:
+        """A kernel that is wrong on one problem wins none, however fast it was on the others."""
+        times = self.times[problem]
+        return {each: math.inf if each.kernel in self.broken else times[each] for each in times}
 
     def leaders(self, problem: int, count: int) -> list[Candidate]:
         """List the best candidate of each of the `count` fastest kernels."""
@@ -94,11 +100,7 @@ class Strategy:
         """Return the model, refitting it within a round only if the screens have doubled."""
         history = self._history
         if self._fitted is None or history.screens > 2 * self._fitted[0]:
-            # A kernel that is wrong on one problem wins none, however fast it was on the others.
-            usable = [
-                {c: math.inf if c.kernel in history.broken else times[c] for c in times}
-                for times in history.times
-            ]
+            usable = [history.usable_times(problem) for problem in range(len(history.times))]
             self._fitted = history.screens, Surrogate(self._space, usable, self._rng)
         return self._fitted[1]
 
@@ -174,8 +176,14 @@ class Strategy:
             return [each for leader in leaders for each in along_one_axis(leader, rng, taken)]
 
         def picks(pool_for: Callable[[int], list[Candidate]], problem: int) -> Iterator[Try]:
-            pool = (each for each in pool_for(problem) if each.kernel not in taken)
-            for candidate in self._ranked(pool, problem):
+            pool = [each for each in dict.fromkeys(pool_for(problem)) if each.kernel not in taken]
+            times = self._history.usable_times(problem)
+            if space.estimate or len(times) < FEWEST_TO_LEARN_FROM or not pool:
+                ranked = self._ranked(pool, problem)
+            else:
+                awaited = [each.candidate for each in pending if each.problem == problem]
+                ranked = by_expected_improvement(Features(space), times, awaited, pool, rng)
+            for candidate in ranked:
                 if candidate.kernel not in taken:
                     taken.add(candidate.kernel)
                     yield Try(candidate, problem)

@@ -46,7 +46,7 @@ def _scaled(value: Value) -> float:
     return math.copysign(math.log2(2 * abs(int(value))), int(value)) if value else 0
 
 
-class _Features:
+class Features:
     """Encodes parameters, one-hot words, pairwise products and problem sizes as columns."""
 
     def __init__(self, space: SearchSpace) -> None:
@@ -72,7 +72,7 @@ class _Features:
             sizes = [_scaled(size) for size in problem.sizes]
             row[: 2 + len(sizes)] = kinds[problem.kind], sum(sizes), *sizes
 
-    def of(self, candidates: Sequence[Candidate], problem: int) -> Table:
+    def of_values(self, candidates: Sequence[Candidate]) -> Table:
         table = np.zeros((len(candidates), len(self._columns)), np.float32)
         rows_of: dict[Grid, list[int]] = defaultdict(list)
         for row, candidate in enumerate(candidates):
@@ -86,6 +86,10 @@ class _Features:
                     value = axis.values[int(index)]
                     word, amount = (value, 1.0) if isinstance(value, str) else ("", _scaled(value))
                     table[rows[column == index], self._columns[axis.name, word]] = amount
+        return table
+
+    def of(self, candidates: Sequence[Candidate], problem: int) -> Table:
+        table = self.of_values(candidates)
         products = table[:, self._pairs].sum(axis=2)
         return np.hstack([table, products, np.tile(self._problems[problem], (len(table), 1))])
 
@@ -98,7 +102,7 @@ class Surrogate:
     """
 
     def __init__(self, space: SearchSpace, history: Sequence[Times], rng: random.Random) -> None:
-        self._features, self._estimate = _Features(space), space.estimate
+        self._features, self._estimate = Features(space), space.estimate
         self._noise = np.random.default_rng(rng.getrandbits(32))
         self._best: dict[int, float] = {}  # each problem's best time, in the estimate's unit
         self._trees: list[Any] = []
