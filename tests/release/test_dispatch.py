@@ -1,6 +1,7 @@
 """Each tuned problem gets its winner, and packaging names the real cause when it cannot."""
 
 import json
+import math
 
 import pytest
 
@@ -107,3 +108,15 @@ def test_a_kernel_that_ships_is_also_tried_on_the_problems_that_reach_furthest()
     assert {scope.case: candidates for scope, candidates in required.items()} == {
         None: both, small: [second], middle: [first], tall: both, wide: both,
     }  # fmt: skip
+
+
+def test_a_shortlisted_candidate_that_was_not_close_gets_the_others_correction():
+    case = GEMM.signature.case("bf16", "rcr", 8, 8, 8)
+    best, close, far, untimed, plain, _ = candidates = [(name, "") for name in "abcdef"]
+    timings = {best: Timing(4, 4, 4), close: Timing(4, 4, 1), far: Timing(9, 9, 1)}
+    timings[plain] = Timing(9, 9, 3)
+    shortlisted = frozenset((best, close, far, untimed))
+    table = Table(GEMM, "bf16", "rcr", candidates, {case: timings}, shortlisted=shortlisted)
+    *known, unknown = table.log_ratios(case)
+    assert [math.exp(each) for each in known] == pytest.approx([1, 4, 2, 2, 3])
+    assert unknown is None
