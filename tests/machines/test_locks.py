@@ -66,3 +66,40 @@ def test_without_a_lock_service_one_machines_builds_still_take_turns(tmp_path, m
     monkeypatch.setattr(fcntl, "flock", only_folders)
     with take_at_once(tmp_path, across_machines=True), pytest.raises(Interrupted):
         take_at_once(tmp_path, across_machines=True).__enter__()
+
+
+def test_builds_get_a_lock_in_the_order_that_they_asked(tmp_path):
+    served, never = [], threading.Event()
+
+    def ask(name, is_waiting):
+        with folder_lock(tmp_path, is_waiting.set, never):
+            served.append(name)
+
+    with folder_lock(tmp_path, print, never):
+        threads = []
+        for name in range(5):
+            threads.append(threading.Thread(target=ask, args=(name, waiting := threading.Event())))
+            threads[-1].start()
+            assert waiting.wait(60)
+    ask("a newcomer", threading.Event())
+    for thread in threads:
+        thread.join()
+    assert served == [*range(5), "a newcomer"]
+
+
+def test_a_suspended_build_loses_its_turn(tmp_path, monkeypatch):
+    monkeypatch.setattr("gemmery.files._IDLE_POLLS", 2)
+    served, never, waiting, resumed = [], *(threading.Event() for _ in range(3))
+
+    def suspended():
+        with folder_lock(tmp_path, lambda: (waiting.set(), resumed.wait()), never):
+            served.append("suspended")
+
+    with folder_lock(tmp_path, print, never):
+        (thread := threading.Thread(target=suspended)).start()
+        assert waiting.wait(60)
+    with folder_lock(tmp_path, lambda: served.append("queued"), never):
+        served.append("later")
+    resumed.set()
+    thread.join()
+    assert served == ["queued", "later", "suspended"]
