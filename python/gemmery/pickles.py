@@ -26,6 +26,7 @@ _HOMES = {
     "Choice": ".runtime.abi",
     "DividedActivation": ".models.packed_layers",
     "FusedStep": ".models.steps",
+    "GenerationMasks": ".models.masks",
     "LayerUse": ".models.summary",
     "LinearRunner": ".models.linears",
     "PackedLinear": ".models.packed_layers",

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import gemmery
-from support import ROOT, Project, output_of
+from support import ROOT, output_of
 from tiny_configs import tiny_config
 
 pytestmark = [
@@ -16,32 +16,6 @@ pytestmark = [
     pytest.mark.needs("torch", "transformers"),
     pytest.mark.xdist_group("attention"),
 ]
-
-
-def packaged(project, space):
-    variant = {"head_dim": 64, "causal": [False, True], "cache": ["none", "contiguous"]}
-    problem = {"batch": 1, "heads": 2, "kv_heads": 1, "q_len": 8, "kv_len": 8, "head_dim": 64}
-    project.write_sweep(space, variant=variant, layout="r", problems=[problem])
-    project.scons("package")
-    return project.path("s/release")
-
-
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return packaged(Project(tmp_path_factory.mktemp("attention")), {"family": "cpu_attention"})
-
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def device_release(request, device, tmp_path_factory):
-    if device == "cpu":
-        return request.getfixturevalue("release")
-    space = {"family": "hopper_attention", "tile_q": 64, "tile_k": 128, "stages": "auto"}
-    return packaged(Project(tmp_path_factory.mktemp("attention"), "sm_90a"), space)
 
 
 @pytest.fixture
@@ -85,14 +59,13 @@ def test_prefill_and_decode_give_what_they_gave(torch, device, device_release, l
     assert len(launches) == 2 * len(operations)
 
 
-def test_masks_gradients_and_other_models_are_left_to_pytorch(torch, library, launches):
+def test_gradients_and_other_models_are_left_to_pytorch(torch, library, launches):
     model, ids = tiny_model(torch)
-    other, padding = copy.deepcopy(model), torch.ones_like(ids)
-    padding[0, :3] = 0
+    other = copy.deepcopy(model)
     gemmery.accelerate(model, library, everywhere=True)
     assert torch.equal(model(ids)[0], other(ids)[0])
     with torch.no_grad():
-        assert torch.equal(model(ids, padding)[0], other(ids, padding)[0])
+        other(ids)
     assert not launches
 
 
@@ -139,8 +112,8 @@ def test_the_summary_says_why_not(torch, release, tmp_path):
     assert "attention_h64_cached was slower (0.50x)" in printed
     model.set_attn_implementation("eager")
     assert "is eager, and not sdpa" in str(gemmery.accelerate(model, library))
-    narrow, _ = tiny_model(torch, hidden=128)
-    assert "heads are 32 wide" in str(gemmery.accelerate(narrow, library))
+    narrow, _ = tiny_model(torch, hidden=144)
+    assert "heads are 36 wide" in str(gemmery.accelerate(narrow, library))
 
 
 def test_a_saved_model_attends_in_a_new_process(torch, library, tmp_path):

@@ -1,5 +1,6 @@
 """`Library.attention`. The kernels check the shapes, so that C and Python agree."""
 
+import functools
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,6 +18,7 @@ _ARRAYS = (
     *("sinks", "cu_seqlens_q", "cu_seqlens_k", "starts", "q_offsets"),
 )
 _OUT, _LSE = 5, 6
+_OF_A_LAYER = ("q", "k", "v", "sinks", "starts", "lengths", "q_offsets")  # and then its output
 _OF_A_CACHE = ("lengths", "page_table", "starts", "q_offsets")
 _ALIGNMENT = 16  # bytes, which TMA needs of an address and of each stride
 _WIDEST_SPAN = 2**30
@@ -93,47 +95,79 @@ def _attention(
     return_lse: bool,
     window_size: tuple[int, int] | None = None,
     softcap: float | None = None,
-    in_a_layer: bool = False,
 ) -> Call:
-    """With `in_a_layer`, the heads' axis of q, k and v comes before the tokens', as in sdpa."""
     given = {name: at for at, name in enumerate(_ARRAYS[: len(arrays)]) if arrays.has(at)}
     scalars = _scalars(causal, scale, window_size, softcap)
     packs_q, packs_k = "cu_seqlens_q" in given, "cu_seqlens_k" in given
     views = {
-        name: _heads(binary, arrays, at, packs_k if at else packs_q, in_a_layer)
+        name: _heads(binary, arrays, at, packs_k if at else packs_q)
         for at, name in enumerate("qkv")
     }
-    q, cache = views["q"], _cache_for(given)
-    batch, q_len, heads, head_dim = *q.shape[:3], int(q.shape[3])
-    # A single query that is not placed sees every key, so either mask serves it.
-    is_single = not packs_q and q_len == 1
-    if in_a_layer and is_single:
-        cache = "contiguous"
-    either = None if is_single else bool(causal)
-    chosen = choose_variant(binary, q.dtype, head_dim, either, cache, kernel)
-
-    for name, at in given.items():
-        if at > 2 and at != _OUT:
-            view = arrays.view(name, at)
-            views[name] = arrays.contiguous(at) if view.shape and view.strides[-1] != 1 else view
+    views |= _small_inputs(arrays, given)
+    q = views["q"]
+    chosen = _variant_for(binary, q, causal, _cache_for(given), kernel)
     views["out"] = _batched(arrays.output("out", _OUT, q.shape[packs_q:], q.dtype), packs_q)
     if return_lse:
-        lse = arrays.output("lse", _LSE, (batch, heads, q_len)[packs_q:], "fp32")
-        views["lse"] = _batched(lse, packs_q)
+        shape = (q.shape[0], q.shape[2], q.shape[1])[packs_q:]
+        views["lse"] = _batched(arrays.output("lse", _LSE, shape, "fp32"), packs_q)
+    return _call_of(chosen, views, scalars)._replace(kernel=kernel, options=options)
 
+
+@describes("layer_attention")
+def _layer_attention(
+    binary: Binary,
+    arrays: Arrays,
+    causal: bool,
+    scale: float | None,
+    window_left: int,
+    softcap: float | None,
+    cache: str,
+) -> Call:
+    """A model's call, in which q, k and v are (batch, heads, tokens, head_dim), as for sdpa."""
+    views = {}
+    for at, name in enumerate("qkv"):
+        view = _heads(binary, arrays, at, is_packed=False)
+        shape, strides = ((x[0], x[2], x[1], x[3]) for x in (view.shape, view.strides))
+        views[name] = view._replace(shape=shape, strides=strides)
+    views |= _small_inputs(arrays, {x: at for at, x in enumerate(_OF_A_LAYER) if arrays.has(at)})
+    q = views["q"]
+    views["out"] = arrays.output("out", len(_OF_A_LAYER), q.shape, q.dtype)
+    scalars = _scalars(causal, scale, (window_left, -1), softcap)
+    return _call_of(_variant_for(binary, q, causal, cache, None), views, scalars)
+
+
+def _variant_for(binary: Binary, q: View, causal: bool, cache: str, forced: str | None) -> Kernel:
+    # A single query sees the same keys under either mask, unless a cache's q_offsets place it.
+    either = None if q.shape[1] == 1 else bool(causal)
+    forced = forced if isinstance(forced, str) else None  # `describe` names any other type.
+    return choose_variant(binary, q.dtype, int(q.shape[3]), either, cache, forced)
+
+
+def _small_inputs(arrays: Arrays, given: dict[str, int]) -> dict[str, View]:
+    """The views of the offsets, the page table and the sinks."""
+    views = {}
+    for name, at in given.items():
+        if name not in ("q", "k", "v", "out"):
+            view = arrays.view(name, at)
+            views[name] = arrays.contiguous(at) if view.shape and view.strides[-1] != 1 else view
+    return views
+
+
+def _call_of(chosen: Kernel, views: dict[str, View], scalars: dict[str, Any]) -> Call:
+    if scalars["scale"] is None:
+        scalars["scale"] = int(views["q"].shape[3]) ** -0.5
     operands = [views.pop(tensor["name"], ABSENT) for tensor in chosen.tensors]
     while operands[-1] is ABSENT:
         operands.pop()
     dtypes = {scalar["name"]: scalar["dtype"] for scalar in chosen.scalars}
-    scalars["scale"] = head_dim**-0.5 if scale is None else float(scale)
     if lacking := [*views, *(x for x in scalars.keys() - {"causal", *dtypes} if scalars[x])]:
         what = "window_size" if lacking[0].endswith("_span") else lacking[0]
         raise UnsupportedError(f"mask: this release is older than {what}=; package it again")
     arguments = declared_arguments(dtypes, {name: scalars[name] for name in dtypes})
-    return Call(chosen.operation, operands, arguments, kernel, options)
+    return Call(chosen.operation, operands, arguments)
 
 
-def _scalars(causal: Any, scale: Any, window_size: Any, softcap: Any) -> dict[str, float]:
+def _scalars(causal: Any, scale: Any, window_size: Any, softcap: Any) -> dict[str, Any]:
     if not isinstance(causal, Real) or causal not in (False, True):
         raise OperandError(f"mask: causal is {causal!r:.60}, and must be True or False")
     for name, number in (("scale", scale), ("softcap", softcap)):
@@ -146,8 +180,8 @@ def _scalars(causal: Any, scale: Any, window_size: Any, softcap: Any) -> dict[st
             f"window_size: it is {sides!r:.60}, and must be (left, right), each -1 or more"
         )
     left, right = (min(int(side) + 1, _WIDEST_SPAN) for side in sides)
-    cap = float(softcap or 0)
-    return {"causal": int(causal), "left_span": left, "right_span": right, "softcap": cap}
+    floats = {"scale": scale if scale is None else float(scale), "softcap": float(softcap or 0)}
+    return {"causal": int(causal), "left_span": left, "right_span": right, **floats}
 
 
 def _cache_for(given: dict[str, int]) -> str:
@@ -170,7 +204,7 @@ def _batched(view: View, is_packed: bool) -> View:
     return view._replace(shape=(1, *view.shape), strides=(0, *view.strides)) if is_packed else view
 
 
-def _heads(binary: Binary, arrays: Arrays, at: int, is_packed: bool, heads_first: bool) -> View:
+def _heads(binary: Binary, arrays: Arrays, at: int, is_packed: bool) -> View:
     """The view of q, k or v, or of a copy if the kernels cannot address it in place."""
     view = arrays.view(name := _ARRAYS[at], at)
     if len(view.shape) != 4 - is_packed:
@@ -183,9 +217,6 @@ def _heads(binary: Binary, arrays: Arrays, at: int, is_packed: bool, heads_first
     )
     if not (view.strides[-1] == 1 and is_aligned and all(stride >= 0 for stride in outer)):
         view = arrays.contiguous(at)
-    if heads_first:
-        shape, strides = ((x[0], x[2], x[1], x[3]) for x in (view.shape, view.strides))
-        view = view._replace(shape=shape, strides=strides)
     return _batched(view, is_packed)
 
 
@@ -194,6 +225,7 @@ def takes_masks(kernel: Kernel) -> bool:
     return any(scalar["name"] == "softcap" for scalar in kernel.scalars)
 
 
+@functools.lru_cache(maxsize=256)
 def choose_variant(
     binary: Binary, dtype: str, head_dim: int, causal: bool | None, cache: str, forced: str | None
 ) -> Kernel:

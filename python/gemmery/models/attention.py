@@ -1,11 +1,5 @@
-"""Runs Hugging Face's attention modules on the release. Dynamo traces this.
+"""Runs Hugging Face's attention modules on the release. Dynamo traces this."""
 
-The modules look their function up by name, so the one for `sdpa` is wrapped. The wrapper passes on
-the calls of every module that has no runner, and the model builds its masks as it always did.
-"""
-
-import functools
-import math
 import sys
 from typing import Any
 
@@ -13,27 +7,26 @@ import torch
 import torch.nn.functional as F
 
 from ..calls.kernels import find_kernels
-from ..pickles import PickledByName, library_from
-from ..pytorch.custom_op import constant_when_compiling
-from ..pytorch.gradients import DTYPE_NAMES
-from ..runtime.errors import DeviceError
-from .bytecode import forward_code, name_of
-from .products import Router, computed_in, is_intercepted, is_served, part_on
+from ..pickles import PickledByName
+from ..pytorch.repeats import repeat
+from ..runtime.errors import UnsupportedError
+from .attention_hooks import LayerCall, eager_home, is_attention, wrap_eager, wrap_sdpa
+from .attention_routes import attend, kind_of, route
+from .deferred_masks import attend_later
+from .masks import Bounds, bounds_of
+from .products import Router, computed_in, is_intercepted, is_served
 from .summary import LayerUse
 
-_IGNORED_TENSORS = (
-    "position_ids",
-    "cache_position",
-)  # Models pass these on, and sdpa ignores them.
+__all__ = ["AttentionRunner", "has_attention", "head_dim_of", "is_attention"]
+
 _HEAD_DIM_NAMES = ("head_dim", "attention_head_size", "head_size")
-_SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 _scaled_dot_product_attention = torch._C._nn.scaled_dot_product_attention
-_ELSEWHERE = "it has a mask, as for padding or a static cache, or dropout or a gradient"
-
-
-def is_attention(module: Any) -> bool:
-    code = forward_code(module)
-    return code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names
+_is_compiling = torch.compiler.is_compiling
+_ELSEWHERE = (
+    "it has dropout, a gradient, a bias, or a mask that is not padding, causal or a window, "
+    "such as one with holes or a custom 4-D one"
+)
+_CAUSAL, _FULL = Bounds(True), Bounds(False)
 
 
 def head_dim_of(module: Any) -> int:
@@ -45,60 +38,55 @@ def has_attention(library: Any) -> bool:
     return any(find_kernels(part.binary, "attention") for part in library._release.parts.values())
 
 
-@functools.lru_cache(maxsize=256)
-def _routed(
-    path: str, checksum: str, everywhere: bool, device: Any, dtype: Any, head_dim: int, kind: str
-) -> tuple[str, str]:
-    """The operation for a decode, causal or full call, or else "" and the reason."""
-    try:
-        part = part_on(library_from(path, checksum), device)
-    except DeviceError:
-        return "", f"the release does not run on {device}"
-    if head_dim not in (64, 128):
-        return "", f"its heads are {head_dim} wide, and not 64 or 128"
-    name = DTYPE_NAMES.get(dtype, "")
-    cache = "contiguous" if kind == "decode" else "none"
-    causal = None if kind == "decode" else kind == "causal"
-    kernels = find_kernels(part.binary, "attention", head_dim=head_dim, causal=causal, cache=cache)
-    if not (operation := next((each.operation for each in kernels if each.dtype == name), "")):
-        return "", f"the release has no {kind} attention of that width for {name or dtype}"
-    logs = [
-        math.log(choice["speedup"])
-        for choice in part.choices
-        if (choice.get("operation"), choice["dtype"]) == (operation, name) and choice.get("speedup")
-    ]
-    if not logs and not everywhere:
-        return "", f"no baseline ran for {operation}"
-    if sum(logs) < 0 and not everywhere:
-        return "", f"{operation} was slower ({math.exp(sum(logs) / len(logs)):.2f}x)"
-    return operation, ""
+def is_well_formed(q: Any, k: Any, v: Any, sinks: Any, scale: float | None) -> bool:
+    """Whether the kernels could compute the call, which must also need no gradient."""
+    if not (is_served(q) and is_served(k) and is_served(v)) or q.dim() != 4 or k.dim() != 4:
+        return False
+    if torch.is_grad_enabled():
+        if q.requires_grad or k.requires_grad or v.requires_grad:
+            return False
+        if sinks is not None and sinks.requires_grad:
+            return False
+    dtype, (batch, heads, _, head_dim) = computed_in(q), q.shape
+    if computed_in(k) != dtype or computed_in(v) != dtype or k.shape != v.shape:
+        return False
+    if not (q.numel() and k.numel()) or k.shape[0] != batch or k.shape[3] != head_dim:
+        return False
+    return heads % k.shape[1] == 0 and (scale is None or scale > 0)
 
 
-@constant_when_compiling
-def _routed_once(*arguments: Any) -> tuple[str, str]:
-    return _routed(*arguments)
+def fits(mask: Any, q: Any, k: Any) -> bool:
+    """Whether the mask has one row for each query, which all the heads share."""
+    return bool(mask.shape == (q.shape[0], 1, q.shape[2], k.shape[2]))
 
 
-def _changes_the_scores(named: dict[str, Any]) -> bool:
-    if named.get("softcap") is not None or named.get("dropout") or named.get("output_attentions"):
-        return True
-    return any([isinstance(x, torch.Tensor) for k, x in named.items() if k not in _IGNORED_TENSORS])  # noqa: C419
+def without_a_mask(call: LayerCall) -> tuple[Any, Any, Bounds | None]:
+    """The keys, the values and the bounds. PyTorch aligns its causal mask to the first key."""
+    q, k, v, _, causal = call[:5]
+    if not causal or (queries := q.shape[2]) == 1:
+        return k, v, _FULL
+    if k.shape[2] > queries:
+        return k[:, :, :queries], v[:, :, :queries], _CAUSAL
+    return k, v, _CAUSAL if k.shape[2] == queries else None
 
 
 class AttentionRunner(PickledByName):
-    def __init__(self, router: Router) -> None:
-        self.router = router
-        _wrap_sdpa()
+    """Serves one module. `declined` collects why PyTorch ran eager calls that had a mask."""
+
+    def __init__(
+        self, router: Router, module: Any = None, declined: dict[str, None] | None = None
+    ) -> None:
+        self.router, self.eager_home = router, eager_home(module)
+        self.declined = {} if declined is None else declined
+        self._wrap()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restores a pickled runner, and wraps sdpa in the process that loads it."""
-        vars(self).update(state)
-        _wrap_sdpa()
+        """Restores a pickled runner, and wraps attention in the process that loads it."""
+        vars(self).update({"declined": {}, "eager_home": ""} | state)
+        self._wrap()
 
-    def _route(self, device: Any, dtype: Any, head_dim: int, kind: str) -> tuple[str, str]:
-        routed = _routed_once if torch.compiler.is_dynamo_compiling() else _routed
-        path, checksum = self.router.library._origin
-        return routed(path, checksum, self.router.everywhere, device, dtype, head_dim, kind)
+    def _wrap(self) -> tuple[bool, bool]:
+        return wrap_sdpa(), bool(self.eager_home) and wrap_eager(self.eager_home)
 
     def use(self, name: str, module: Any, like: Any) -> LayerUse:
         """The module's entry in the summary, for its weights' device and dtype, or `like`'s."""
@@ -108,64 +96,83 @@ class AttentionRunner(PickledByName):
         kind = "causal" if getattr(module, "is_causal", True) else "full"
         product = f"{kind} attention with heads of {head_dim}"
         chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
-        if chosen != "sdpa":
+        has_sdpa, has_eager = self._wrap()
+        if chosen != "sdpa" and not (chosen == "eager" and has_eager):
             return LayerUse(name, product, (), f"the model's attention is {chosen}, and not sdpa")
-        if not _wrap_sdpa():
+        if chosen == "sdpa" and not has_sdpa:
             return LayerUse(name, product, (), "the program has registered an sdpa of its own")
-        decode, prefill = (
-            self._route(weight.device, weight.dtype, head_dim, each) for each in ("decode", kind)
-        )
-        first, last = 1 if decode[0] else 2, sys.maxsize if prefill[0] else 1
+        call = self.router.library, self.router.everywhere, weight.device, weight.dtype, head_dim
+        decode, prefill = (route(*call, each, has_eager, False) for each in ("decode", kind))
+        first, last = 1 if decode.cache else 2, sys.maxsize if prefill.cache else 1
         rows = ((first, last),) if first <= last else ()
-        reasons = dict.fromkeys(filter(None, (decode[1], prefill[1], rows and _ELSEWHERE)))
-        return LayerUse(name, product, rows, "; or ".join(map(str, reasons)))
+        reasons = dict.fromkeys((decode.reason, prefill.reason))
+        for each in ("decode", kind) if rows else ():
+            if (reason := route(*call, each, True, True).reason) and reason not in reasons:
+                reasons[f"it is padded or has a static cache, and {reason}"] = None
+        reasons[_ELSEWHERE * bool(rows)] = None
+        return LayerUse(name, product, rows, "; or ".join(filter(None, reasons)))
 
-    def run(self, q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
-        """Attends over (batch, heads, tokens, head_dim), or returns None if PyTorch must."""
-        if not (is_served(q) and is_served(k) and is_served(v)) or is_intercepted():
-            return None
+    def attend(self, call: LayerCall) -> Any:
+        """The output, with its tokens before its heads, or None if PyTorch must run the call."""
         if F.scaled_dot_product_attention is not _scaled_dot_product_attention:
             return None
-        if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        q, k, v, mask, _, scale, softcap, sinks = call
+        if sinks is not None:
+            sinks = sinks.float()
+        if _is_compiling():
+            return self._trace(call, sinks)
+        if mask is None:
+            k, v, bounds = without_a_mask(call) if is_served(q) else (k, v, None)
+        else:
+            bounds = self._bounds_of(call)
+        if bounds is None:
             return None
-        dtype, (batch, heads, q_len, head_dim) = computed_in(q), q.shape
-        if computed_in(k) != dtype or computed_in(v) != dtype or k.shape != v.shape:
+        causal, window_left, starts, lengths, q_offsets, _ = bounds
+        tensors = [x for x in (q, k, v, sinks, starts, lengths, q_offsets) if x is not None]
+        absent = sinks is None, starts is None, lengths is None
+        site = self.router, causal, window_left, scale, softcap, absent
+        try:
+            return repeat(site, tensors, self._run, (q, k, v, sinks), bounds, scale, softcap)
+        except UnsupportedError as error:  # A family of the user's may decline any call.
+            self.declined[str(error)] = None
             return None
-        if k.dim() != 4 or not (q.numel() and k.numel()):
-            return None
-        if k.shape[0] != batch or heads % k.shape[1] or not (scale is None or scale > 0):
-            return None
-        kind = "decode" if q_len == 1 else "causal" if causal else "full"
-        # PyTorch aligns its causal mask to the start, so the two agree only on a square.
-        if kind == "causal" and k.shape[2] != q_len:
-            return None
-        if not self._route(q.device, dtype, int(head_dim), kind)[0]:
-            return None
-        lengths = q.new_full((batch,), k.shape[2], dtype=torch.int32) if kind == "decode" else None
-        q, k, v = [x.to(dtype).transpose(1, 2) for x in (q, k, v)]
-        return self.router.library.attention(q, k, v, kind == "causal", scale, lengths=lengths)
 
+    def _run(self, tensors: Any, bounds: Bounds, scale: Any, softcap: Any) -> Any:
+        if is_intercepted() or not is_well_formed(*tensors, scale):
+            return None
+        out = attend(self.router.library, self.router.everywhere, tensors, bounds, scale, softcap)
+        return None if isinstance(out, str) else out
 
-def _wrap_sdpa() -> bool:
-    """Wraps transformers' own sdpa, and no other. Returns whether the wrapper is in use."""
-    from transformers import AttentionInterface
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+    def _could_run(self, call: LayerCall) -> bool:
+        """Whether the call is worth the reading of its mask."""
+        q, k, v, _, _, scale, _, sinks = call
+        if is_intercepted() or not is_well_formed(q, k, v, sinks, scale):
+            return False
+        library, everywhere = self.router.library, self.router.everywhere
+        start = library, everywhere, q.device, computed_in(q), int(q.shape[3]), kind_of(q, True)
+        return bool(route(*start, True, True).cache or route(*start, True, False).cache)
 
-    sdpa = AttentionInterface()["sdpa"]
+    def _bounds_of(self, call: LayerCall) -> Bounds | None:
+        q, k, _, mask = call[:4]
+        if not hasattr(mask, "_gemmery_read") and not self._could_run(call):
+            return None
+        if isinstance(bounds := bounds_of(mask), str):
+            self.declined[bounds] = None
+            return None
+        return bounds if fits(mask, q, k) else None
 
-    def attend(
-        module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **named: Any
-    ) -> Any:
-        runner = getattr(module, "_gemmery", None)
-        is_bare = attention_mask is None and not rest and not _changes_the_scores(named)
-        if is_bare and isinstance(runner, AttentionRunner):
-            causal = named.get("is_causal")
-            causal = getattr(module, "is_causal", True) if causal is None else causal
-            out = runner.run(query, key, value, causal, named.get("scaling"))
-            if out is not None:
-                return out, None
-        return sdpa(module, query, key, value, attention_mask, *rest, **named)
-
-    if name_of(sdpa) == _SDPA:
-        AttentionInterface.register("sdpa", attend)
-    return name_of(ALL_ATTENTION_FUNCTIONS["sdpa"]) == name_of(attend)
+    def _trace(self, call: LayerCall, sinks: Any) -> Any:
+        q, k, v, mask, _, scale, softcap, _ = call
+        if mask is None:
+            k, v, bounds = without_a_mask(call)
+        elif getattr(mask, "_gemmery_origin", None) is None or not fits(mask, q, k):
+            return None
+        elif (bounds := getattr(mask, "_gemmery_bounds", None)) is None:
+            if torch.compiler.is_exporting() or not self._could_run(call):
+                return None
+            dtype, router = computed_in(q), self.router
+            tensors = q.to(dtype), k.to(dtype), v.to(dtype), sinks
+            return attend_later(router.library, router.everywhere, tensors, mask, scale, softcap)
+        if not isinstance(bounds, Bounds):
+            return None
+        return self._run((q, k, v, sinks), bounds, scale, softcap)

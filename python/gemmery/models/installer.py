@@ -20,12 +20,14 @@ from .linears import (
     obstacle_in,
     product_of,
 )
+from .masks import hook_generation, unhook_generation
 from .packed_layers import PackedLinear, activation_like, needs_packing
 from .products import Product, Route, Router, part_on, route_in
 from .summary import EVERY_COUNT, LayerUse, Summary
 
 
 def _detach(module: Any) -> None:
+    unhook_generation(module)
     if vars(module).pop("_gemmery", None) is not None:
         module.__class__ = original_class(module)
 
@@ -76,7 +78,7 @@ def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
     return LayerUse(name, described, routes[dtype].rows, _reason_for(routes[dtype]))
 
 
-def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
+def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterator[LayerUse]:
     fused: dict[Any, LayerUse] = {}  # by linear
     serves_attention = has_attention(router.library)
     like, tested = activation_like(model), _tested_by_type(model)
@@ -91,7 +93,7 @@ def _install_in(model: Any, router: Router) -> Iterator[LayerUse]:
 
     for name, module in model.named_modules():
         if serves_attention and is_attention(module):
-            runner = AttentionRunner(router)
+            runner = AttentionRunner(router, module, declined)
             if head_dim_of(module):  # Otherwise the summary could not say who runs it.
                 module._gemmery = runner
             yield runner.use(name, module, like)
@@ -137,14 +139,17 @@ def install(
     if packing:
         packing.apply()
     not_rounded = packing.not_rounded if packing else {}
+    declined: dict[str, None] = {}
     layers = tuple(
         replace(use, product=f"{use.product}, not rounded since {not_rounded[use.name]}")
         if use.name in not_rounded
         else use
-        for use in _install_in(model, Router(library, everywhere))
+        for use in _install_in(model, Router(library, everywhere), declined)
     )
     # A summary that is kept must not keep the model's memory.
     changed = weakref.WeakSet(module for module in model.modules() if "_gemmery" in vars(module))
+    if has_attention(library):
+        changed |= filter(hook_generation, model.modules())
 
     def undo() -> None:
         if packing:
@@ -155,4 +160,4 @@ def install(
     least, note = LEAST_TRAINED_FLOPS.get(activation_like(model).device.type), ""
     if least and model.training and not everywhere:
         note = f"PyTorch also runs eager calls below {least / 1e9:g} GFLOP that need a gradient."
-    return Summary(layers, undo, note)
+    return Summary(layers, undo, note, declined)

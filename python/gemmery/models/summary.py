@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from ..pytorch.coverage import Ranges
@@ -34,6 +34,8 @@ class Summary:
     layers: tuple[LayerUse, ...]
     undo: Callable[[], None] = field(compare=False)
     note: str = ""  # what holds for every layer
+    # Why PyTorch has run attention that had a mask, so far. It grows as the model runs.
+    declined: Collection[str] = field(default=(), compare=False)
 
     @property
     def accelerated(self) -> tuple[str, ...]:
@@ -57,4 +59,5 @@ class Summary:
                 lines.append(f"    The release runs {_spelled(rows)}.")
             if reason:
                 lines.append(f"    PyTorch runs {'the rest' if rows else 'it'}: {reason}.")
+        lines += [f"PyTorch has run attention, since {reason}." for reason in self.declined]
         return "\n".join([*lines, self.note]).rstrip()

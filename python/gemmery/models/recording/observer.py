@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_all_only
 
 from ...pytorch.custom_op import operator, read_recipe
 from ...pytorch.gradients import DTYPE_NAMES, order_of
+from ..attention_hooks import LayerCall, observers
 from ..chains import chain_of
 from ..linears import is_plain_linear, product_of
 from ..products import Product, computed_in, is_served
 from ..steps import Chain, FusedStep
+from .attention import add_attention, watch_attention
 from .tally import Seen, Tally
 
 aten = torch.ops.aten
@@ -51,6 +53,7 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
         if module not in self._names:
             for name, each in module.named_modules():
                 self._names.setdefault(each, name or type(module).__name__)
+                watch_attention(each)
         self._calls.stack.append((module, arguments))
 
     def leaving(self, module: Any, arguments: tuple[Any, ...], result: Any) -> None:
@@ -59,6 +62,9 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
             if result is not None and self._is_in_linear():
                 self._add_layer(module, arguments[0])
             stack.pop()
+
+    def attending(self, module: Any, call: LayerCall) -> None:
+        add_attention(self._tally, call, self._names.get(module, ""))
 
     def _is_in_linear(self) -> bool:
         module, arguments = self._calls.stack[-1] if self._calls.stack else (None, ())
@@ -136,4 +142,6 @@ def observe() -> Iterator[Tally]:
         stack.enter_context(register_module_forward_pre_hook(observer.entering))
         stack.enter_context(register_module_forward_hook(observer.leaving, always_call=True))
         stack.enter_context(observer)
+        observers.append(observer.attending)
+        stack.callback(observers.remove, observer.attending)
         yield tally

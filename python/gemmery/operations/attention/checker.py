@@ -50,7 +50,7 @@ class AttentionChecker(DeclaredChecker):
     is_users: bool = False
 
     def arguments(self, case: Case, inputs: Sequence[object]) -> dict[str, object]:
-        fixed = {"causal": self.signature.causal, "features": Features.of(case)}
+        fixed = {"causal": self.signature.causal, "case": case}
         return fixed | super().arguments(case, inputs)
 
     @functools.cached_property

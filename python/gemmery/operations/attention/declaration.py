@@ -12,7 +12,7 @@ from gemmery.contracts.operation import Operation
 from gemmery.contracts.parameters import Parameter
 from gemmery.contracts.signature import Scalar
 from gemmery.operations.attention import hard_inputs
-from gemmery.operations.attention.baseline import BACKENDS, through_backend
+from gemmery.operations.attention.baseline import BACKENDS, through_backend, unfused
 from gemmery.operations.attention.checker import AttentionChecker
 from gemmery.operations.attention.features import Features
 from gemmery.operations.attention.reference import reference, tolerance
@@ -111,7 +111,8 @@ def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
     checker = AttentionChecker(
         signature, PyTorch(reference) if pytorch_name() else reference, tolerance, hardeners, ()
     )
-    peers = tuple(PyTorch(functools.partial(through_backend, name)) for name in BACKENDS)
+    fused = (functools.partial(through_backend, name) for name in BACKENDS)
+    peers = tuple(map(PyTorch, (*fused, unfused)))
     files = (*SOURCE_FILES, "operations/attention/*.py")
     return _Variant(signature.name, ("bf16", "fp16"), checker, None, peers, files)
 

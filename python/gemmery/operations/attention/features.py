@@ -3,6 +3,7 @@
 A problem file has a column for each feature. A case holds them as words, as in `:left127:sinks`.
 """
 
+import functools
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,7 @@ class Features:
     uneven: bool = False
 
     @classmethod
+    @functools.lru_cache(maxsize=256)
     def of(cls, case: Case) -> "Features":
         needs = _needs_in([word for word in case.fusion if not word.startswith("no_")])
         return cls(**{key: int(text) for key, text in needs.items()})  # type: ignore[arg-type]

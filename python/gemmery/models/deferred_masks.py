@@ -1,0 +1,100 @@
+"""Two operators through which compiled code decides, as it runs, who takes a masked attention.
+
+A mask that is made inside a graph may turn out to have holes. One operator reads it, once for all
+the layers, and the other runs the release or else PyTorch. Reading waits for the device, which a
+CUDA graph cannot do. So the `everywhere` overloads stay out of Inductor's CUDA graphs, while the
+default ones are captured, and then run PyTorch's attention.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ..pickles import OPERATOR_NAMESPACE, library_from
+from ..runtime.errors import UnsupportedError
+from .attention_routes import attend
+from .masks import Bounds, bounds_of, read_mask
+
+
+def _read(mask: Any, is_an_input: bool) -> Any:
+    """Returns a new tensor that carries the reading, since an operator can return nothing else."""
+    token = mask.new_empty(1)
+    is_kept = is_an_input and "_gemmery_origin" in vars(mask)
+    token._gemmery_bounds = bounds_of(mask) if is_kept else read_mask(mask)
+    return token
+
+
+def _in_pytorch(q: Any, k: Any, v: Any, sinks: Any, mask: Any, scale: Any, softcap: Any) -> Any:
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if sinks is None and not softcap:
+        mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    scores = (q @ k.mT).float() * (scale or q.shape[3] ** -0.5)
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    total = scores.logsumexp(dim=3, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks[:, None, None])
+    return (scores - total.masked_fill(total == -math.inf, 0)).exp().to(v.dtype) @ v
+
+
+def _attend(q: Any, k: Any, v: Any, sinks: Any, mask: Any, token: Any, *settings: Any) -> Any:
+    path, checksum, everywhere, scale, softcap = settings
+    # A token that a CUDA graph returned has lost its attribute.
+    bounds = vars(token).get("_gemmery_bounds") or read_mask(mask)
+    if isinstance(bounds, Bounds):
+        library = library_from(path, checksum)
+        try:
+            out = attend(library, everywhere, (q, k, v, sinks), bounds, scale, softcap)
+        except UnsupportedError as error:
+            out = str(error)
+        if not isinstance(out, str):
+            return out
+    out = _in_pytorch(q, k, v, sinks, mask, scale, softcap).transpose(1, 2)
+    return _fake_attend(q).copy_(out)
+
+
+def _fake_attend(q: Any, *rest: Any) -> Any:
+    return q.new_empty((q.shape[0], q.shape[2], q.shape[1], q.shape[3]))
+
+
+_operators = torch.library.Library(OPERATOR_NAMESPACE, "FRAGMENT")
+
+
+def _define(name: str, schema: str, run: Any, fake: Any) -> tuple[Any, Any]:
+    """The default overload, and the one for `everywhere`."""
+    unsafe = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+    for overload, tags in ((name, ()), (f"{name}.everywhere", unsafe)):
+        _operators.define(overload + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        _operators.impl(overload, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{OPERATOR_NAMESPACE}::{overload}", fake, lib=_operators)
+    packet = getattr(getattr(torch.ops, OPERATOR_NAMESPACE), name)
+    return packet.default, packet.everywhere
+
+
+_READ = _define(
+    "read_mask", "(Tensor mask, bool is_an_input) -> Tensor", _read, lambda x, _: x.new_empty(1)
+)
+_ATTEND = _define(
+    "masked_attention",
+    "(Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor mask, Tensor token, "
+    "str path, str checksum, bool everywhere, float? scale, float? softcap) -> Tensor",
+    _attend,
+    _fake_attend,
+)
+
+
+def attend_later(
+    library: Any, everywhere: bool, tensors: tuple[Any, ...], mask: Any, scale: Any, softcap: Any
+) -> Any:
+    """Puts the two operators into the graph that Dynamo is tracing."""
+    overload = 1 if everywhere else 0
+    if mask._gemmery_origin == "eager":  # A token left on an input would outlive this call.
+        token = _READ[overload](mask, True)
+    elif (token := getattr(mask, "_gemmery_token", None)) is None:
+        token = mask._gemmery_token = _READ[overload](mask, False)
+    path, checksum = library._origin
+    return _ATTEND[overload](*tensors, mask, token, path, checksum, everywhere, scale, softcap)

@@ -1,0 +1,191 @@
+"""Accelerated Hugging Face models against fp32, with padding, caches and torch.compile."""
+
+import copy
+
+import pytest
+import yaml
+
+import gemmery
+from tiny_configs import tiny_config
+
+pytestmark = [
+    pytest.mark.exhaustive,
+    pytest.mark.needs("torch", "transformers"),
+    pytest.mark.xdist_group("attention"),
+]
+
+LAYERS, PROMPT, NEW = 2, 11, 4
+MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+DECODERS = {
+    "llama": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 6},
+    "phi3": {"sliding_window": 6},
+    "gemma2": MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": MIXED | {"query_pre_attn_scalar": 64},
+    "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+}
+
+
+@pytest.fixture
+def models(torch, device, device_release):
+    """Makes an accelerated model, its fp32 original with eager attention, and the summary."""
+    import transformers
+
+    def make(kind):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        settings = (
+            {"head_dim": 32, "eos_token_id": None} | DECODERS[kind] if kind in DECODERS else {}
+        )
+        config = tiny_config(
+            kind, 128, 64, num_hidden_layers=LAYERS, num_attention_heads=4, initializer_range=0.08,
+            **settings,
+        )  # fmt: skip
+        maker = transformers.AutoModelForCausalLM if kind in DECODERS else transformers.AutoModel
+        model = maker.from_config(config).bfloat16().eval().to(device)
+        for name, parameter in model.named_parameters():
+            if name.endswith("sinks"):
+                parameter.data.normal_(1, 1)
+        exact = copy.deepcopy(model).float()
+        exact.set_attn_implementation("eager")
+        summary = gemmery.accelerate(model, gemmery.load(device_release), everywhere=True)
+        return model, exact, summary
+
+    with torch.no_grad():
+        yield make
+
+
+def batch(torch, device, side="left"):
+    ids = torch.randint(1, 64, (3, PROMPT), device=device)
+    mask = (torch.arange(PROMPT) >= torch.tensor([[0], [3], [9]])).long().to(device)
+    return ids, mask if side == "left" else mask.flip(1)
+
+
+def assert_close(found, expected):
+    """Each token is held to the bound, since a mask's fault may touch only a few."""
+    errors = (found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < 0.04
+
+
+def compiled(torch, function, device, **settings):
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=True, backend=backend, **settings)
+
+
+def check_generation(torch, model, exact, device, **settings):
+    ids, mask = batch(torch, device)
+    made = model.generate(
+        ids, attention_mask=mask, max_new_tokens=NEW, do_sample=False, output_logits=True,
+        return_dict_in_generate=True, **settings,
+    )  # fmt: skip
+    mask = torch.nn.functional.pad(mask, (0, NEW - 1), value=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    expected = exact(made.sequences[:, :-1], mask, positions).logits[:, -NEW:]
+    assert_close(torch.stack(made.logits, dim=1), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_left_padded_batch_generates(torch, models, device, launches, kind, cache):
+    model, exact, summary = models(kind)
+    check_generation(torch, model, exact, device, cache_implementation=cache, disable_compile=True)
+    assert len(launches) == LAYERS * NEW
+    assert not summary.declined
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_compiled_model_generates(torch, models, device, launches, kind, cache):
+    model, exact, _ = models(kind)
+    model.forward = compiled(torch, model.forward, device)
+    check_generation(torch, model, exact, device, cache_implementation=cache, disable_compile=True)
+    assert len(launches) == LAYERS * NEW
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_generate_captures_its_own_graphs(torch, models, device, launches, kind):
+    from transformers import CompileConfig
+
+    model, exact, _ = models(kind)
+    for _ in range(3):
+        launches.clear()
+        settings = {"cache_implementation": "static", "compile_config": CompileConfig(True)}
+        check_generation(torch, model, exact, device, **settings)
+        assert len(launches) >= LAYERS
+    assert kind != "llama" or len(launches) < LAYERS * NEW  # The others were replayed.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("kind", ["bert", "mistral", "gpt_oss"])
+def test_a_padded_batch(torch, models, device, launches, kind, side):
+    model, exact, _ = models(kind)
+    ids, mask = batch(torch, device, side)
+    with torch.inference_mode():
+        assert_close(model(ids, mask)[0][mask > 0], exact(ids, mask)[0][mask > 0])
+    assert len(launches) == LAYERS
+
+
+@pytest.mark.slow
+def test_a_vision_transformer(torch, models, device, launches):
+    model, exact, _ = models("vit")
+    pixels = torch.randn(1, 3, 224, 224, device=device).bfloat16()
+    assert_close(model(pixels)[0], exact(pixels.float())[0])
+    assert launches == ["attention_h64"] * LAYERS
+
+
+@pytest.mark.parametrize("kind", [pytest.param("bert", marks=pytest.mark.slow), "gpt_oss"])
+def test_a_compiled_model_finds_holes_as_it_runs(torch, models, device, launches, kind):
+    model, exact, _ = models(kind)
+    forward, (ids, mask) = compiled(torch, model, device), batch(torch, device, "right")
+    for has_holes in (False, True, False):
+        launches.clear()
+        mask[0, 2:8] = not has_holes
+        assert_close(forward(ids, mask)[0][mask > 0], exact(ids, mask)[0][mask > 0])
+        assert len(launches) == (0 if has_holes else LAYERS)
+
+
+@pytest.mark.slow
+def test_other_masks_go_to_pytorch(torch, models, device, launches):
+    from transformers.masking_utils import create_causal_mask
+
+    model, exact, summary = models("llama")
+    ids, holes = batch(torch, device)[0][:1], torch.arange(PROMPT, device=device)[None] % 3 != 1
+    embeddings = model.model.embed_tokens(ids)
+    edited = create_causal_mask(model.config, embeddings, None, None, allow_is_causal_skip=False)
+    model(ids, edited)
+    assert len(launches) == LAYERS
+    edited[..., :5] = True
+    for named, reason in (
+        ({"attention_mask": holes}, "has holes"),
+        ({"attention_mask": edited}, "a prefix"),
+        ({"attention_mask": edited.clone()}, "not one that transformers made"),
+        ({"position_ids": torch.arange(PROMPT, device=device)[None] % 4}, "packed positions"),
+    ):
+        launches.clear()
+        summary.declined.clear()
+        exact.set_attn_implementation("sdpa")
+        found, expected = (each(ids, use_cache=False, **named).logits for each in (model, exact))
+        assert_close(found, expected)
+        assert not launches
+        assert reason in str(summary).splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_recording_has_attention(torch, models, device, tmp_path):
+    model, _, summary = models("gemma2")
+    summary.undo()
+    ids, mask = batch(torch, device)
+    for _ in range(2):  # The second recording replaces the first.
+        with gemmery.record(tmp_path / "model.yaml"):
+            model.generate(ids, attention_mask=mask, max_new_tokens=NEW, do_sample=False)
+    [sweep] = yaml.safe_load((tmp_path / "model.yaml").read_text())["also"]
+    assert sweep["variant"] == [{"head_dim": 64, "cache": "contiguous"}]
+    keys = ("q_len", "kv_len", "window_left", "softcap", "count")
+    assert [tuple(map(problem.get, keys)) for problem in sweep["problems"]] == [
+        (11, 11, 5, 1, 1), (11, 11, None, 1, 1), (1, 8, None, 1, 3), (1, 16, None, 1, 3),
+    ]  # fmt: skip
