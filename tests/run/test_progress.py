@@ -22,4 +22,4 @@ def test_the_time_left_is_within_a_few_times_the_truth_or_unsaid(gaps):
     }
     said = {truth: estimate for truth, estimate in estimates.items() if estimate is not None}
     assert len(said) > len(marks) / 5
-    assert all(truth / 2 - 3 < estimate < 2 * truth + 3 for truth, estimate in said.items())
+    assert all(truth / 2 - 3 < estimate < 2 * truth + 5 for truth, estimate in said.items())

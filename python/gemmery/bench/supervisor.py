@@ -1,40 +1,32 @@
 """Starts a worker, watches it, and replaces it when it dies or hangs."""
 
 import io
-import os
 import pickle
-import signal
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
 
 from gemmery.bench.method import Candidate, Inputs
-from gemmery.bench.placement import pinned_environment
-from gemmery.bench.sanitizers import NeedsRestart, summary_of
+from gemmery.bench.sanitizers import NeedsRestart
 from gemmery.bench.verification.session import Running
 from gemmery.bench.verification.trials import Scope
+from gemmery.bench.worker_process import WorkerProcess
 from gemmery.contracts.cases import Case
 from gemmery.contracts.checker import OperationError
 from gemmery.contracts.device import DeviceInfo
 from gemmery.contracts.operation import Operation
 from gemmery.errors import BuildError, Interrupted
 from gemmery.files import device_lock_folder, folder_lock
-from gemmery.locations import PACKAGE
 from gemmery.plugins import imports, reads
 from gemmery.results.measurement import Measurement, Status
 
 SETUP_SECONDS = 1800  # the limit for Gemmery's own work, which timeout= does not cover
-_LONGEST_REPORT = 1 << 18  # the bytes of a dead worker's output that are read
 _MOST_LIBRARIES = 2000  # a process never unloads one, and has a limit on its mappings
 
 
@@ -73,62 +65,23 @@ def pickled(message: object, stand_in: Callable[[object], str | None] = lambda p
     return buffer.getvalue()
 
 
-class _Process:
-    def __init__(self, device: DeviceInfo, variables: dict[str, str]) -> None:
-        self.connection, theirs = Pipe()
-        self.reads: dict[str, str] = {}  # what the current operation's code has read
-        self.output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end)
-        environment = os.environ | pinned_environment(device, os.environ) | variables
-        paths = (str(PACKAGE.parent), environment.get("PYTHONPATH"))
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        program = "from gemmery.bench.worker import main; main()"
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, str(theirs.fileno()), str(os.getpid())],
-            pass_fds=[theirs.fileno()],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=self.output,
-            stderr=self.output,
-            start_new_session=True,  # Ctrl-C must not look like a kernel's crash
-        )
-        theirs.close()
-
-    def with_reads(self, result: Any) -> Any:
-        """Attach the worker's reads to a measurement, or to each in a list."""
-        if isinstance(result, list):
-            return list(map(self.with_reads, result))
-        return replace(result, reads=self.reads) if isinstance(result, Measurement) else result
-
-    def cause_of_death(self) -> str:
-        code = self.process.wait()
-        self.output.seek(max(self.output.seek(0, os.SEEK_END) - _LONGEST_REPORT, 0))
-        output = self.output.read().decode(errors="replace")
-        if report := summary_of(output):
-            return report
-        last_line = output[-1000:].strip().splitlines()[-1:]
-        cause = (
-            f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-        )
-        return ": ".join([cause, *last_line])
-
-    def end(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.connection.close()
-        self.output.close()
-
-
 class Supervisor:
     """Runs calls in a worker process. Use it from one thread, since the worker dies with that."""
 
     def __init__(
-        self, device: DeviceInfo, verifier: Path, timeout: float, stop: threading.Event
+        self,
+        device: DeviceInfo,
+        verifier: Path,
+        timeout: float,
+        stop: threading.Event,
+        started: WorkerProcess | None = None,
     ) -> None:
         self.device = device
         self.name = f"device {device.ordinal} ({device.model})"
         self.timeout = timeout  # the seconds that one launch of a kernel may take
         self._verifier, self._stop = verifier, stop
-        self._worker: _Process | None = None
+        self._worker: WorkerProcess | None = None
+        self._started = started  # a process to use as the first worker
         self._prepared: tuple[str, str, Case, Inputs] | None = None
         self._refusal: Measurement | None = None
         self._loaded: set[Path] = set()
@@ -212,10 +165,9 @@ class Supervisor:
         if function not in ("screen", "final_round"):  # other calls may free the problem
             self._prepared = None
         if self._worker is None:
-            self._worker = _Process(self.device, self._variables)
-            pinned = replace(self.device, ordinal=0)  # the worker sees only this device
-            greeting = pinned, self._verifier, imports.search_path
-            self._exchange(self._worker, greeting, SETUP_SECONDS)
+            self._worker = self._started or WorkerProcess(self.device, self._variables)
+            self._started = None
+            self._exchange(self._worker, (self._verifier, imports.search_path), SETUP_SECONDS)
         try:
             return self._exchange(self._worker, (function, arguments), timeout)
         except NeedsRestart as need:
@@ -228,7 +180,7 @@ class Supervisor:
             self.prepare(*self._last_problem)
         return self.call(function, *arguments, timeout=timeout)
 
-    def _exchange(self, worker: _Process, message: object, timeout: float) -> Any:
+    def _exchange(self, worker: WorkerProcess, message: object, timeout: float) -> Any:
         running = None
         deadline = time.monotonic() + timeout
         status, detail = Status.TIMEOUT, f"no result within {timeout:g} s"
@@ -262,7 +214,7 @@ class Supervisor:
         raise failure
 
     def _stop_worker(self) -> None:
-        if self._worker is not None:
-            self._worker.end()
-        self._worker = self._prepared = None
+        if worker := self._worker or self._started:
+            worker.end()
+        self._worker = self._started = self._prepared = None
         self._loaded.clear()

@@ -6,11 +6,12 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from gemmery.bench.devices.discovery import open_device
+from gemmery.bench.devices.discovery import open_device, warm_up
 from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.reads import OPERATION_READS
 from gemmery.bench.sanitizers import NeedsRestart, open_binary
@@ -179,9 +180,14 @@ def main() -> None:
             os._exit(1)  # the context may be broken, and tearing it down may hang
 
     benches: list[Bench] = []  # one, once it has been made
-    info, verifier, imports.search_path[:] = connection.recv()
+    info = connection.recv()
+    bench_type = pkgutil.resolve_name(info.bench)
+    with suppress(GemmeryError):  # Opening the device fails again, and is reported then.
+        warm_up(info)
+    announce(None)
+    verifier, imports.search_path[:] = connection.recv()
     OPERATION_READS.start(info.bench, lambda reads: connection.send(("reads", reads)))
-    reply(lambda: benches.append(pkgutil.resolve_name(info.bench)(info, verifier, announce)))
+    reply(lambda: benches.append(bench_type(info, verifier, announce)))
     while True:
         function, arguments = connection.recv()
         method = getattr(type(benches[0]), function) if isinstance(function, str) else function

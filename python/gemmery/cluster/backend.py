@@ -5,7 +5,7 @@ import shlex
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
@@ -167,6 +167,9 @@ class ClusterBackend:
 
     def baselines(self) -> Mapping[str, str]:
         return self._remote_device().baselines
+
+    def warm_up(self, modules: Sequence[str]) -> None:
+        """The workers start when a session does."""
 
     def pool(self) -> Pool:
         retired = {supervisor.name for supervisor in self._retired}

@@ -2,13 +2,14 @@
 
 import functools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from gemmery.bench.placement import model_and_driver, named_devices, visible_devices
 from gemmery.bench.pool import Pool
 from gemmery.bench.supervisor import Supervisor
+from gemmery.bench.worker_process import EarlyWorker, WorkerProcess
 from gemmery.contracts.device import DeviceInfo
 from gemmery.contracts.operation import Operation
 from gemmery.pipeline.selection import Selection
@@ -38,6 +39,9 @@ class Backend(Protocol):
     def baselines(self) -> Mapping[str, str]:
         """Name each operation's vendor library, as installed beside the devices."""
 
+    def warm_up(self, modules: Sequence[str]) -> None:
+        """Start a worker and import these modules, in the background."""
+
     def pool(self) -> Pool:
         """Make a pool of all the devices."""
 
@@ -60,6 +64,7 @@ class LocalBackend:
         self._settings, self._selection, self._progress = settings, selection, progress
         self._compiler = LocalCompiler(progress, self.stop)
         self._retired: list[Supervisor] = []
+        self._early: EarlyWorker | None = None
 
     def toolchain(self) -> Toolchain:
         return toolchain_for(self._selection.arch, self._settings.debug)
@@ -93,14 +98,20 @@ class LocalBackend:
     def baselines(self) -> Mapping[str, str]:
         return baseline_names(self._selection.operations, self.device().kind)
 
+    def warm_up(self, modules: Sequence[str]) -> None:
+        self._early = EarlyWorker(self._devices[0], modules)
+
     def pool(self) -> Pool:
-        supervisors = [self.supervisor(device) for device in self._devices]
+        first, *others = self._devices
+        started = self._early.take() if self._early else None
+        supervisors = [self.supervisor(first, started), *map(self.supervisor, others)]
         pool = Pool(lambda: supervisors, self._progress, self.stop)
         self._retired = pool.retired
         return pool
 
-    def supervisor(self, device: DeviceInfo) -> Supervisor:
-        return Supervisor(device, self._selection.verifier, self._settings.timeout, self.stop)
+    def supervisor(self, device: DeviceInfo, started: WorkerProcess | None = None) -> Supervisor:
+        verifier, timeout = self._selection.verifier, self._settings.timeout
+        return Supervisor(device, verifier, timeout, self.stop, started)
 
     def claim(self, device: DeviceInfo) -> AbstractContextManager[None]:
         supervisor = self.supervisor(device)

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +30,7 @@ class Libraries:
     def __init__(self, compilation: Compilation, selection: Selection, progress: Progress) -> None:
         self._compilation, self._selection, self._progress = compilation, selection, progress
         self.errors: dict[Path, str] = {}
+        self.beside_compiling: list[Callable[[], None]] = []  # starts work in the background
         self._counted: set[Path] = set()  # a search and the graph may both make one library
 
     def forget_unselected(self) -> None:
@@ -90,6 +93,8 @@ class Libraries:
             outcome = Outcome(entry, is_cached=True)
         else:
             self._show_compiling()
+            with suppress(IndexError):  # Only the first compilation finds any.
+                self.beside_compiling.pop()()
             outcome = self._compilation.compile(unit)
         if outcome.entry is None:
             self._record_failure(unit, library, outcome.log)

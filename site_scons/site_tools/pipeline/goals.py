@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ class _Goals:
     nodes: list[Any]
     products: list[Any]  # the nodes that the targets name
     close: Callable[[], None]
+    is_measured: bool = False
 
 
 def _goals(graph: Graph, targets: Sequence[str], compile_commands: Path | None) -> _Goals:
@@ -51,6 +53,7 @@ def _goals(graph: Graph, targets: Sequence[str], compile_commands: Path | None) 
         nodes + made,
         products + made,
         lambda: exit_status.close(graph.steps, wanted, measured, outputs),
+        measured,
     )
 
 
@@ -66,6 +69,9 @@ def declare_command(graph: Graph, targets: Sequence[str]) -> list[Any]:
         env.Default(aliases)
         return []
     goals = _goals(graph, targets, compile_commands)
+    if goals.is_measured:
+        modules = ["gemmery.report.plots"] if "report" in targets else []  # for matplotlib
+        graph.steps.libraries.beside_compiling.append(partial(graph.steps.backend.warm_up, modules))
     [verdict] = env.AlwaysBuild(env.Alias("sweep", [], graph.action))
     verdict.attributes.step = Step("", goals.close)
     env.Requires(verdict, goals.nodes)

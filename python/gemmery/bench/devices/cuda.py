@@ -69,13 +69,17 @@ def describe_gpu(ordinal: int) -> DeviceInfo:
     )
 
 
+def enter_primary_context(ordinal: int) -> None:
+    """The primary context is the one that each library's CUDA runtime adopts."""
+    checked(cu.cuInit(0))
+    context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(ordinal))))
+    checked(cu.cuCtxSetCurrent(context))
+
+
 class CudaDevice(GpuDevice):
     def __init__(self, info: DeviceInfo, verifier: Path) -> None:
         super().__init__(info)
-        checked(cu.cuInit(0))
-        # The primary context is the one that each library's CUDA runtime adopts.
-        context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(info.ordinal))))
-        checked(cu.cuCtxSetCurrent(context))
+        enter_primary_context(info.ordinal)
         # The stream is non-blocking, so a kernel that launches on the default stream fails.
         self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self.stream = int(self._stream)

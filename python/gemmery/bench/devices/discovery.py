@@ -66,6 +66,14 @@ def real_device(arch: Arch, ordinal: int) -> DeviceInfo:
     return gpu
 
 
+def warm_up(info: DeviceInfo) -> None:
+    """Do the slow part of opening a device, which needs no verifier."""
+    if info.kind == "nvidia":
+        from gemmery.bench.devices.cuda import enter_primary_context
+
+        enter_primary_context(info.ordinal)
+
+
 def open_device(info: DeviceInfo, verifier: Path) -> Device:
     if info.kind == "cpu":
         return CpuDevice(info)
