@@ -21,14 +21,13 @@ from gemmery.operations.declared.mistakes import mistakes_in
 from gemmery.operations.declared.signature import NO_DEFAULT, DeclaredSignature
 from gemmery.operations.declared.tensors import Tensor
 from gemmery.operations.pytorch import (
+    fastest,
     pytorch_launch,
     pytorch_name,
     pytorch_tensor,
 )
-from gemmery.runtime import UnsupportedError
 from gemmery.runtime.abi import View
 
-_RACED_LAUNCHES = 4
 SOURCE_FILES: tuple[str, ...] = (
     "operations/declared/*.py",
     "operations/pytorch.py",
@@ -99,28 +98,7 @@ class Declared(Operation):
             pytorch_launch(device, functools.partial(self._launch, f, case, sets, tensor_of))
             for f in (each.function for each in self._baseline)
         ]
-        return launches[0] if len(launches) == 1 else _fastest(device, launches, len(sets))
-
-
-def _fastest(device: Device, launches: Sequence[Launch], set_count: int) -> Launch:
-    """The fastest launch, leaving out any backend for which PyTorch raises RuntimeError."""
-    seconds, refusals = {}, []
-    for launch in launches:
-        try:
-            device.stopwatch(functools.partial(launch, 0))()
-        except RuntimeError as error:
-            refusals.append(str(error).partition("\n")[0])
-            continue
-
-        def enqueue(launch: Launch = launch) -> None:
-            for index in range(_RACED_LAUNCHES):
-                launch(index % set_count)
-
-        with device.timer(enqueue) as timer:
-            seconds[launch] = min(timer(), timer())
-    if not seconds:
-        raise UnsupportedError(f"baseline: none of them takes this problem: {refusals[0]}")
-    return min(seconds, key=seconds.__getitem__)
+        return launches[0] if len(launches) == 1 else fastest(device, launches, len(sets))
 
 
 def declare_operation(
