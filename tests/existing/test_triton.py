@@ -45,6 +45,7 @@ for x, m, n, stride in json.loads(sys.argv[3]):
     except GemmeryError as error:
         everything.puts(str(error).partition(":")[0].encode())
 """
+INSTALLED = sorted({*HERE.glob("installed/*.yaml")} - {*HERE.glob("installed/*_backward.yaml")})
 needs_triton = pytest.mark.needs("triton", "nvcc")
 
 
@@ -198,7 +199,7 @@ def test_it_compiles_and_links_for_amd(tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.needs("triton", "nvcc", "liger_kernel", "fla", "einops")
-@pytest.mark.parametrize("sweep", sorted(HERE.glob("installed/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("sweep", INSTALLED, ids=lambda path: path.stem)
 def test_an_installed_packages_kernel_compiles_unchanged(tmp_path, sweep):
     assert Workbench(tmp_path, "sm_90a").build(sweep=str(sweep)) == "compiled"
 

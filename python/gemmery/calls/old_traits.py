@@ -19,7 +19,8 @@ def description_in(traits: Mapping[str, Any]) -> Mapping[str, Any]:
         variant["layer"] = variant.pop("kind")
         return {"kind": "gemm_layer", "dtype": variant.pop("input"), "variant": variant}
     kind, variant = _variant_named(traits["operation"])
-    return {"kind": kind, "dtype": traits["dtype"], "variant": variant} | parts.get("signature", {})
+    described = {"kind": kind, "dtype": traits["dtype"], "variant": variant}
+    return described | {"has_method": bool(variant)} | parts.get("signature", {})
 
 
 def _variant_named(operation: str) -> tuple[str, dict[str, Any]]:

@@ -60,6 +60,11 @@ class Checker(ABC):
         """Whether results on that kind of input must equal the rounded reference exactly."""
         return False
 
+    def complete_inputs(  # noqa: B027 (most inputs are independent)
+        self, device: Device, case: Case, inputs: Sequence[View]
+    ) -> None:
+        """Rewrites the generated inputs that must follow from the others."""
+
     def audit(  # noqa: B027 (a reference that NumPy or PyTorch computes needs none)
         self, device: Device, case: Case, inputs: Sequence[View], scratch: Sequence[View]
     ) -> None:

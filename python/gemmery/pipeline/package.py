@@ -50,6 +50,19 @@ def release_identity(steps: Steps) -> Identity:
     return Identity.of(name, version, arch)
 
 
+def operation_notes(steps: Steps) -> dict[str, dict[str, object]]:
+    """Give the manifest each user's operation's description, and its backward if that is built."""
+    built = {operation.name for operation in steps.selection.operations}
+    notes: dict[str, dict[str, object]] = {}
+    for sweep in steps.selection.sweeps:
+        for name in (x.name for x in sweep.operations if x.checker.is_users and x.name in built):
+            if sweep.description:
+                notes.setdefault(name, {})["description"] = sweep.description
+            if sweep.backward and sweep.backward.operation in built:
+                notes.setdefault(name, {})["backward"] = sweep.backward._asdict()
+    return notes
+
+
 def _sweep_files(steps: Steps) -> list[str]:
     """List the selected sweep files that are the user's own."""
     paths = (sweep.path.resolve() for sweep in steps.selection.sweeps)
@@ -127,6 +140,7 @@ def _release(
         "atomics": steps.settings.atomics,
         "batch_invariant": steps.settings.batch_invariant,
         "kernels": {kernel.name: json.loads(traits(kernel, selection.arch)) for kernel in kernels},
+        "operations": operation_notes(steps),
     }
     header = read_source(DATA / "kernels/common/gemmery.h")
     best = selection.result_files.best

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gemmery.archs import ARCHS, Arch
+from gemmery.calls.declarations import Backward
 from gemmery.contracts.operation import Operation
 from gemmery.contracts.parameters import Parameter
 from gemmery.contracts.signature import Signature
@@ -12,6 +13,7 @@ from gemmery.errors import InputError, NoKernels, unknown
 from gemmery.families import DECLARATIONS, Families
 from gemmery.files import user_path
 from gemmery.locations import DATA
+from gemmery.sweep.backward import link_backward, only_operation, with_defaults
 from gemmery.sweep.documents import Entry, in_package, read_document
 from gemmery.sweep.existing.block import read_kernel
 from gemmery.sweep.problems import Problem, read_problems
@@ -26,7 +28,7 @@ _SUFFIXES = (".yaml", ".yml", ".json")
 _KEYS = (
     "format", "description", "extends", "dtype", "layout", "variant", "spaces", "problems",
     "release_name", "release_version", "kernel", "parameters", "restrictions", "start_from",
-    "also", *DECLARATIONS,
+    "also", "backward", *DECLARATIONS,
 )  # fmt: skip
 
 
@@ -45,6 +47,8 @@ class Sweep:
     flags: tuple[str, ...] = ()  # include folders, flags and libraries, with absolute paths
     notes: tuple[str, ...] = ()  # messages about ignored keys and columns
     start_from: Path | None = None  # another sweep, whose candidates a search tries first
+    description: str = ""
+    backward: Backward | None = None  # its operation's, which another sweep builds
 
 
 def sweeps_in(folders: Sequence[Path]) -> dict[str, Path]:
@@ -69,7 +73,7 @@ def read_sweeps(
     notes: list[str] = []
     fields = _fields(path, (), notes)
     parts = fields.pop("also").items() if "also" in fields else []
-    sweeps = [_sweep_of(path, fields, notes, arch, families, overrides)]
+    sweeps = _with_backward(path, fields, notes, arch, families, overrides)
     # Sizes and layouts belong to one operation, so only the dtypes carry over.
     shared = {key: text for key, text in overrides.items() if key == "dtype"}
     for part in parts:
@@ -77,10 +81,43 @@ def read_sweeps(
         if "also" in own:
             raise own["also"].error("a sweep under `also` cannot have others under it")
         try:
-            sweeps.append(_sweep_of(path, own, notes, arch, families, shared))
+            sweeps += _with_backward(path, own, notes, arch, families, shared)
         except NoKernels as absence:
             sweeps[0] = replace(sweeps[0], notes=(*sweeps[0].notes, str(absence)))
     return sweeps
+
+
+def _with_backward(
+    path: Path,
+    fields: dict[str, Entry],
+    notes: list[str],
+    arch: Arch,
+    families: Families,
+    overrides: Mapping[str, str],
+) -> list[Sweep]:
+    """Read a sweep, and the one under its key `backward` if that has kernels for the arch."""
+    inherited = {key: fields[key] for key in ("dtype", *DECLARATIONS) if key in fields}
+    forward = _sweep_of(path, fields, notes, arch, families, overrides)
+    if (entry := fields.get("backward")) is None:
+        return [forward]
+    if isinstance(entry.value, dict):
+        own = _extended(path, entry.fields(_KEYS), (), notes := [])
+    else:
+        own = _fields(_file(entry), (), notes := [])
+    for key in own.keys() & {"also", "backward"}:
+        raise own[key].error("a backward cannot have other sweeps under it")
+    if "problems" in overrides:
+        own.pop("problems", None)
+    operation = only_operation(forward.operations, entry)
+    own, is_derived = with_defaults(inherited | own, entry, operation, forward.problems)
+    shared = {key: text for key, text in overrides.items() if key == "dtype"}
+    try:
+        sweep = _sweep_of(path, own, notes, arch, families, shared)
+    except NoKernels as absence:
+        return [replace(forward, notes=(*forward.notes, str(absence)))]
+    backward = only_operation(sweep.operations, entry)
+    link = link_backward(operation, backward, forward.dtypes, is_derived, entry)
+    return [replace(forward, backward=link), replace(sweep, release_name="", release_version="")]
 
 
 def read_sweep(path: Path, arch: Arch, families: Families, overrides: Mapping[str, str]) -> Sweep:
@@ -157,6 +194,7 @@ def _sweep_of(
         tuple(f for key in DECLARATIONS if key in fields for f in _flags(key, fields[key], arch)),
         tuple(notes),
         _file(fields["start_from"]) if "start_from" in fields else None,
+        str(fields["description"].value) if "description" in fields else "",
     )
 
 

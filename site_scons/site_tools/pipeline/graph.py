@@ -266,6 +266,7 @@ class Graph:
         results = self.results[1] if measured else self.file(self.selection.result_files.results)
         sources = [
             self.value("release", f"{identity}, by Gemmery {__version__}"),
+            self.value("operations", digest(package.operation_notes(self.steps))[:12]),
             self.value("atomics", self.steps.settings.atomics),
             self.value("batch_invariant", self.steps.settings.batch_invariant),
             self.value("checked on a device", measured),

@@ -8,12 +8,6 @@ def rms_norm(x, w, eps, offset):
     return x * rstd[:, None] * (offset + w), rstd
 
 
-def rms_norm_backward(dy, x, w, rstd, offset):
-    scaled, m = x * rstd[:, None], dy * (w + offset)
-    dx = rstd[:, None] * (m - scaled * (m * scaled).mean(axis=1, keepdims=True))
-    return dx, (dy * scaled).sum(axis=0)
-
-
 def layer_norm(x, w, b, eps):
     mean, rstd = x.mean(axis=1), 1 / np.sqrt(x.var(axis=1) + eps)
     return (x - mean[:, None]) * rstd[:, None] * w + b, mean, rstd

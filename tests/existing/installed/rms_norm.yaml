@@ -18,3 +18,4 @@ kernel:
 parameters: {casting_mode: 1, elementwise_affine: true, BLOCK_SIZE: 1024, num_warps: 4}
 restrictions: [width <= BLOCK_SIZE]
 problems: [{rows: 512, width: 1024}]
+backward: rms_norm_backward.yaml

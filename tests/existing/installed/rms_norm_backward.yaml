@@ -10,7 +10,7 @@ kernel:
     - x.stride(0)
     - {name: w, dtype: bf16, shape: [width]}
     - w.stride(0)
-    - {name: rstd, shape: [rows], fill: {min: 0.5, max: 2}}
+    - {name: rstd, shape: [rows]}
     - rstd.stride(0)
     - {name: dw, shape: ["ceil_div(rows, ROWS)", width], role: out, reduce: sum}
     - width
@@ -19,7 +19,5 @@ kernel:
     - {name: offset, value: 0.0}
     - ROWS
   grid: ["ceil_div(rows, ROWS)"]
-  reference: references.py:rms_norm_backward
 parameters: {ROWS: 4, X_dtype: tl.bfloat16, casting_mode: 1, elementwise_affine: true, BLOCK_SIZE: 1024}
 restrictions: [width <= BLOCK_SIZE]
-problems: [{rows: 512, width: 1024}]

@@ -12,3 +12,4 @@ kernel:
 parameters: {BLOCK_SIZE: 1024}
 restrictions: [width <= BLOCK_SIZE]
 problems: [{rows: 512, width: 1024}]
+backward: softmax_backward.yaml

@@ -12,3 +12,4 @@ kernel:
 parameters: {BLOCK_SIZE: 1024}
 restrictions: [n_cols <= BLOCK_SIZE]
 problems: [{rows: 512, n_cols: 1024}]
+backward: swiglu_backward.yaml

@@ -79,6 +79,7 @@ class Dataset:
         try:
             with operation_errors(operation, case):
                 write_inputs(device, case, read, self.inputs, recipe)
+                operation.checker.complete_inputs(device, case, self.inputs)
                 if with_reference:
                     operation.checker.write_reference(device, case, self.inputs, self.expected)
                 self._tolerances = [

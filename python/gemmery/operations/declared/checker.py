@@ -36,7 +36,7 @@ _DRAWS = 200
 _MOST_ELEMENTS, _MOST_POINTS = 1 << 17, 1 << 24  # for one tensor, and for the sizes' product
 
 
-def _widened(device: Device, view: View) -> Array:
+def widened(device: Device, view: View) -> Array:
     array = device.read(view)
     return array.astype(np.float64) if DTYPES[view.dtype].is_float else array
 
@@ -75,7 +75,7 @@ class DeclaredChecker(Checker):
                 for view, result in zip(expected, self._results(case, copies), strict=True):
                     pytorch_tensor(device, view).copy_(result)
             return
-        found = self.evaluate(device, case, [_widened(device, view) for view in inputs])
+        found = self.evaluate(device, case, [widened(device, view) for view in inputs])
         for view, result in zip(expected, found, strict=True):
             device.write(view, result)
 

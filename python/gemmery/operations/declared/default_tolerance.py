@@ -37,8 +37,11 @@ class MeasuredReference:
     def tolerances(self, dtype: str) -> Mapping[str, Tolerance]:
         return {**self._last, **self.stated.get(dtype, {})}
 
+    def with_derived(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {**{name: derive(arguments) for name, derive in self.derived.items()}, **arguments}
+
     def __call__(self, **arguments: Any) -> tuple[Any, ...]:
-        arguments = {name: derive(arguments) for name, derive in self.derived.items()} | arguments
+        arguments = self.with_derived(arguments)
         tensors = [
             replace(tensor, dtype=tensor.dtype or arguments["dtype"])
             for tensor in self.tensors

@@ -28,6 +28,7 @@ from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.restrictions import listed
 
 DECLARING_KEYS = ("sizes", "reference", "tolerance", "extremes", "baseline", "flops")
+FROM_THE_FORWARD = "the gradient of the forward's"  # a backward's default reference
 _TOLERANCE_KEYS = ("relative", "absolute")
 _ONLY_SIZE = "extent"  # the size that a kernel gets if all its shapes are constant
 _LARGEST_EXPONENT, _MOST_ELEMENTS, _MOST_POINTS = 14, 1 << 18, 1 << 24  # bounds of an edge case
@@ -41,6 +42,8 @@ class _Functions:
         self._load = functools.cache(load_module)
 
     def named(self, entry: Entry, default: str, available: Sequence[str]) -> Any:
+        if entry.value is FROM_THE_FORWARD:
+            return lambda **arguments: None  # `link_backward` puts the real one in its place
         file, colon, name = entry.text().rpartition(":")
         file, name = (file, name) if colon else (name, default)
         if not (path := Path(entry.source).parent / user_path(file)).is_file():
