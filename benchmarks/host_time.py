@@ -1,4 +1,7 @@
-"""The host's time for one eager call on a GPU, beside PyTorch's. The release has sweep=linear."""
+"""The host's time for one eager call on a GPU, beside PyTorch's.
+
+Its argument is a release of sweep=linear, or of sweep=benchmarks/layer_norm.yaml.
+"""
 
 import functools
 import statistics
@@ -29,8 +32,23 @@ def race(name: str, *calls: Call) -> None:
     print(f"{name}: {ours:.1f} us, and PyTorch {theirs:.1f} us: {ours / theirs:.2f}x")
 
 
+def race_layer_norm(library: gemmery.Library) -> None:
+    """Time a user's kernel on a tiny problem. Each call allocates three outputs, like PyTorch."""
+    x, w, b = (torch.randn(shape, device="cuda") for shape in ((4, 64), (64,), (64,)))
+    calls: dict[str, Call] = {
+        "in order": lambda: library.run("layer_norm", x, w, b),
+        "with a scalar": lambda: library.run("layer_norm", x, w, b, eps=1e-6),
+        "by name": lambda: library.run("layer_norm", x=x, weight=w, bias=b, eps=1e-6),
+    }
+    for name, call in calls.items():
+        race(f"layer norm, {name}", call, lambda: F.layer_norm(x, (64,), w, b, 1e-6))
+
+
 def main(release: str) -> None:
     library = gemmery.load(release)
+    if library.kernels[0].startswith("layer_norm"):
+        race_layer_norm(library)
+        return
     for m, n, k in ((1024, 1024, 1024), (16, 4096, 4096), (256, 256, 65536), (4096, 4096, 4096)):
         x, w, bias = (
             torch.randn(shape, device="cuda").bfloat16() for shape in ((m, k), (n, k), (n,))

@@ -14,6 +14,7 @@ kernel:
     - width
     - {name: eps, value: 1e-5}
   reference: norm.py:layer_norm
+restrictions: [rows <= 256, width <= 256]  # which keeps the trials short
 problems: [{rows: 4, width: 64}]
 backward:
   kernel:
@@ -31,3 +32,12 @@ backward:
       - rows
       - width
   parameters: {BUG: 0}
+  restrictions: [rows <= 256, width <= 256]
+also:
+  - kernel:
+      source: norm.c
+      entry: scale_up
+      arguments: [{name: y, shape: [n], role: inout}, n, {name: times, dtype: int64, value: 2}]
+      reference: norm.py:scale_up
+    restrictions: [n <= 256]
+    problems: 64
