@@ -12,6 +12,6 @@ kernel:
     - {name: eps, value: 1e-5}
   grid: [rows]
   block: [32]
-  reference: ../tests/named_ops/norm.py:layer_norm
+  reference: layer_norm.py
 restrictions: [rows <= 256, width <= 1024]
 problems: [{rows: 4, width: 64}]

@@ -80,7 +80,7 @@ def call(
         if addend is not None:
             return [call(library, name, tensors, written, settings)[0] + addend]
     if compiling:
-        return _through_operator(library, name, tensors, written, _specialised(settings))
+        return _through_operator(library, name, tensors, *_specialised((tuple(written), settings)))
     in_mode = has_active_mode()
     if not in_mode and (outputs := launch_if_plain(library, name, tensors, written, settings)):
         return outputs

@@ -32,7 +32,8 @@ def with_defaults(
     """
     fields, sizes = dict(own), forward.signature.sizes
     if listed := [dict(zip(sizes, map(str, each.extents), strict=True)) for each in problems]:
-        fields.setdefault("problems", replace(origin, value=listed))
+        place = f"{origin.path}, which must have the forward's sizes: problems"
+        fields.setdefault("problems", Entry(listed, origin.source, place))
     is_derived = "kernel" in fields and "reference" not in fields["kernel"].fields()
     if is_derived:
         if not pytorch_name():

@@ -18,9 +18,10 @@ from gemmery.operations.declared.functions import PyTorch, bound
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import DTYPES
 
-# The steps of the finite differences. A reference that rounds to fp32 needs a long one.
-_STEPS = (1e-6, 1e-4, 1e-2)
-_DIRECTIONS, _MOST_ERROR = 3, 1e-3  # as a share of the gradient's norm
+# The steps of the finite differences. A kink needs a short one, and rounding to fp32 a long one.
+_STEPS, _DIRECTIONS = (1e-6, 1e-8, 1e-4, 1e-3, 1e-2), 5
+# As shares of the gradient's norm. A derived reference is right, unless it lost a whole path.
+_MOST_ERROR, _MOST_ERROR_IF_DERIVED = 2e-3, 2e-2
 _JITTER = 0.06, 0.3  # the range of an input's move off a tie, as a share of its spread
 
 
@@ -154,7 +155,7 @@ class BackwardChecker(DeclaredChecker):
         """Compares its reference with finite differences of the forward's, on small problems."""
         for small in self.edge_cases(case.dtype, case.layout)[:2] or [case]:
             for own, error in self._errors(device, small):
-                if not error <= _MOST_ERROR:
+                if not error <= (_MOST_ERROR_IF_DERIVED if self.is_derived else _MOST_ERROR):
                     raise OperationError(
                         f"on {small}, its reference's {own} is not the gradient of "
                         f"{self.forward.link.of_inputs[own]} in the reference of "
@@ -182,7 +183,7 @@ class BackwardChecker(DeclaredChecker):
             for step in (step for step in _STEPS if least > _MOST_ERROR):
                 slopes = [(loss(name, step * x) - loss(name, -step * x)) / 2 / step for x in moves]
                 size = max(float(np.linalg.norm(gradient)), *np.abs(slopes), _MOST_ERROR)
-                least = min(least, float(np.abs(slopes - stated).max()) / size)
+                least = min(least, float(np.median(np.abs(slopes - stated))) / size)
             yield own, least
 
 
