@@ -92,7 +92,8 @@ def _in_order(
 
 def unpacked(call: str, arrays: Sequence[Any], settings: Sequence[Any]) -> tuple[Any, ...]:
     """Takes a call of `run` apart: its operation, its arrays in order, and its numbers by name."""
-    shift, operation, _, _, names, *values = settings if call == "run_rotated" else (0, *settings)
+    shift, *rest = settings if call == "run_rotated" else [0, *settings]
+    operation, _, _, names, *values = rest
     numbers = {**dict(zip(names, values, strict=False)), **dict(names[len(values) :])}
     return operation, [*arrays[-shift:], *arrays[:-shift]], numbers
 

@@ -63,7 +63,7 @@ class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
         values |= {name: number for name, number in numbers.items() if number is not None}
         kept = [name for name in link.saved.values() if name in declared.names]
         values |= zip(kept, context.saved_tensors, strict=True)
-        named = {own: values.get(name) for own, name in link.saved.items()}
+        named: dict[str, Any] = {own: values.get(name) for own, name in link.saved.items()}
         of_outputs = dict(zip(context.results, gradients, strict=True))
         for own, name in link.of_outputs.items():
             if (gradient := of_outputs[name]) is None:

@@ -40,7 +40,7 @@ def _compiled(source: str) -> CodeType:
 
 
 def write_replay(
-    plan: Plan, gpu: int, given: Sequence[int], returned: Sequence[int], kind: type | None
+    plan: Plan, gpu: int, given: Sequence[int], returned: Sequence[int], kind: Any
 ) -> Replay:
     """Repeats a plan's launch. `given` and `returned` are positions, and `gpu` is -1 on the cpu.
 

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from gemmery.files import digest
 from gemmery.release.archives import package_files
@@ -13,7 +13,7 @@ from gemmery.release.reader import Release
 _BACKENDS = {"cpu": "cpu", "nvidia": "cuda", "amd": "rocm"}
 
 
-def build_variants(releases: Sequence[Release], name: str) -> dict[str, Mapping[str, bytes]]:
+def build_variants(releases: Sequence[Release], name: str) -> dict[str, dict[str, bytes]]:
     """The files of each folder under `build/`.
 
     A release links to no PyTorch, so one folder for each backend serves every version. That of a

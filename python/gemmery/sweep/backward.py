@@ -128,7 +128,7 @@ def _mistakes(
         own_dtype = dtype if dtype in backward.dtypes else backward.dtypes[0]
         own, other = _operands(backward, own_dtype, sizes), _operands(forward, dtype, sizes)
         given = {**link.saved, **link.of_outputs}
-        for name, match in (pair for pair in (given | link.of_inputs).items() if pair[0] in own):
+        for name, match in (pair for pair in {**given, **link.of_inputs}.items() if pair[0] in own):
             if own[name].shape != other[match].shape:
                 yield f"{name} must have the shape of the forward's {match}"
             # Autograd converts the gradients that it receives.

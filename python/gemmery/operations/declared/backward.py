@@ -88,9 +88,9 @@ class Forward:
         arguments = self.checker.arguments(case, ()) | {
             name: x.clone() if is_pytorchs else Tracked(x.clone()) for name, x in leaves.items()
         }
-        function = getattr(self.checker.reference, "function", self.checker.reference)
+        function: Any = getattr(self.checker.reference, "function", self.checker.reference)
         if isinstance(function, MeasuredReference):
-            function, arguments = function.reference, function.with_derived(arguments)
+            arguments, function = function.with_derived(arguments), function.reference
         try:
             returned = bound(function, arguments)()
             results = map(as_tensor, returned if isinstance(returned, tuple) else (returned,))
@@ -100,7 +100,7 @@ class Forward:
                 for own, name in link.of_outputs.items()
                 if given[own] is not None
             )
-            sum(products).backward()
+            torch.stack(list(products)).sum().backward()
         except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise OperationError(
                 f"PyTorch cannot differentiate the reference of {self.checker.signature.name}: "
@@ -192,4 +192,4 @@ def _jittered(values: Array, seed: int) -> Array:
     spread = (finite.std() or np.abs(finite).max() or 1) if finite.size else 1
     # A power of two keeps the other elements as they were when a trial changes only one.
     moves = random.uniform(*_JITTER, values.shape) * 2.0 ** math.floor(math.log2(spread))
-    return values + moves * random.choice((-1, 1), values.shape)
+    return np.asarray(values + moves * random.choice((-1, 1), values.shape))
