@@ -1,187 +1,193 @@
-"""Whole models with random weights, accelerated and not, in the same mode and by turns.
+"""transformers' own `generate`, on full-size models with random weights, stock and accelerated.
 
     python benchmarks/models.py record models.yaml
-    scons sweep=models.yaml package
-    python benchmarks/models.py race build/sm_90a/models/release
+    scons sweep=models.yaml,quantized package -j64
+    python benchmarks/models.py race build/sm_90a/models+quantized/release --model llama3_8b
 
-For 4-bit weights against PyTorch's bf16, race the release of `scons sweep=quantized package` with
-`--only llama3_8b_decode_1x1 --layers 32 --quantize int4_g128`.
-
-It runs on the cpu where there is no GPU, without CUDA graphs. `--layers` makes that bearable.
+`eager` is generate's default. `compiled` has the static cache, with which generate compiles its
+step into a CUDA graph. Each side has a process of its own, so all compile at once, and they then
+take turns. Without a GPU, `--layers` makes a run bearable, and there is no GPU's time.
 """
 
 import argparse
 import copy
-import fnmatch
-import functools
+import cProfile
+import itertools
+import math
+import multiprocessing
+import pstats
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 import transformers
 
 import gemmery
-from graph_timing import ROUNDS, Work, captured, microseconds_by_turns
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CACHED_TOKENS = 1024
-ERROR_SAMPLES = 8
-CONFIGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama3_8b": ("llama", {
-        "num_hidden_layers": 8, "hidden_size": 4096, "intermediate_size": 14336,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256,
-    }),
-    "qwen2.5_0.5b": ("qwen2", {
-        "num_hidden_layers": 24, "hidden_size": 896, "intermediate_size": 4864,
-        "num_attention_heads": 14, "num_key_value_heads": 2, "vocab_size": 151936,
-        "tie_word_embeddings": True,
-    }),
-    "bert_base": ("bert", {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}),
-}  # fmt: skip
+PROMPT, NEW_TOKENS = 512, 128
+SETTLING_TOKENS, TIMED_TOKENS = 2, 8  # A turn ends after these.
+SIDES = ("stock", "bf16", "int4_g128")
+MODES: dict[str, dict[str, Any]] = {"eager": {}, "compiled": {"cache_implementation": "static"}}
+_SIZES = (
+    "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim",
+    "vocab_size", "tie_word_embeddings",
+)  # fmt: skip
+MODELS = {
+    "llama3.2_1b": ("llama", 16, 2048, 8192, 32, 64, 128256, True),
+    "qwen3_0.6b": ("qwen3", 28, 1024, 3072, 16, 128, 151936, True),
+    "llama3_8b": ("llama", 32, 4096, 14336, 32, 128, 128256, False),
+}
 
 
-@dataclass(frozen=True)
-class Case:
-    model: str
-    kind: str  # decode, prefill, encode or train
-    batch: int
-    tokens: int = 1
-
-    def __str__(self) -> str:
-        return f"{self.model}_{self.kind}_{self.batch}x{self.tokens}"
-
-
-CASES = (
-    *(Case(model, "decode", batch) for model in ("llama3_8b", "qwen2.5_0.5b") for batch in (1, 16)),
-    Case("llama3_8b", "prefill", 1, 2048),
-    *(Case("bert_base", "encode", batch, 128) for batch in (1, 32)),
-    Case("bert_base", "train", 32, 128),
-    Case("llama3_8b", "train", 1, 2048),
-)
-
-
-# Under torch.compile, transformers builds a mask even where nothing is masked, which slows
-# PyTorch's attention. It builds none for a name that it does not know.
-transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
-
-
-class SteadyCache(transformers.DynamicCache):  # type: ignore[misc]
-    """Each step overwrites the last token, so that every replay does the same work."""
-
-    def __init__(self, config: Any, batch: int, dtype: Any) -> None:
-        super().__init__()
-        head_dim = config.hidden_size // config.num_attention_heads
-        shape = (batch, config.num_key_value_heads, CACHED_TOKENS, head_dim)
-        self.held = []
-        for layer in range(config.num_hidden_layers):
-            keys, values = (torch.randn(shape, device=DEVICE).bfloat16().to(dtype) for _ in "kv")
-            super().update(keys[:, :, :-1], values[:, :, :-1], layer)
-            self.held.append((keys, values))
-
-    def update(self, keys: Any, values: Any, layer: int, *_: Any, **__: Any) -> Any:
-        self.held[layer][0][:, :, -1:] = keys
-        self.held[layer][1][:, :, -1:] = values
-        return self.held[layer]
-
-
-def model_for(case: Case, layers: int | None) -> Any:
-    """A model that trains keeps fp32 weights, under autocast, and has no output layer."""
-    kind, sizes = CONFIGS[case.model]
-    if kind == "llama" and case.kind == "train":
-        sizes = sizes | {"num_hidden_layers": 2, "vocab_size": 1000, "use_cache": False}
-    config = transformers.AutoConfig.for_model(kind, **sizes)
-    if layers:
-        config = transformers.AutoConfig.for_model(kind, **sizes | {"num_hidden_layers": layers})
-    maker = (
-        transformers.AutoModel
-        if kind == "bert" or case.kind == "train"
-        else transformers.AutoModelForCausalLM
-    )
+def model_named(name: str, layers: int | None, change: Callable[[Any], object] = id) -> Any:
+    """The model, whose layers are copies of one. `change` gets that one, which packs sooner."""
+    kind, *sizes = MODELS[name]
+    given = dict(zip(_SIZES, sizes, strict=True), num_key_value_heads=8)
+    given["num_hidden_layers"] = count = layers or given["num_hidden_layers"]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **given)
+    config.num_hidden_layers = 1
     with torch.device(DEVICE):
-        dtype = torch.float32 if case.kind == "train" else torch.bfloat16
-        return maker.from_config(config, dtype=dtype, attn_implementation="unmasked").train(
-            case.kind == "train"
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.config.num_hidden_layers = count
+    change(model)
+    for index in range(1, count):
+        layer = copy.deepcopy(model.model.layers[0], {id(model.config): model.config})
+        layer.self_attn.layer_idx = index
+        model.model.layers.append(layer)
+    return model
+
+
+def generate(model: Any, batch: int, mode: str, at_token: Callable[[int], object]) -> None:
+    """Generates a turn's tokens. `at_token` gets the number of each, from -SETTLING_TOKENS + 1."""
+    ids = torch.randint(1000, (batch, PROMPT), device=DEVICE)
+    go_on, stop = (torch.full((batch,), each, device=DEVICE) for each in (False, True))
+
+    def is_done(made: Any, *_: Any, **__: Any) -> Any:
+        at_token(number := made.shape[1] - PROMPT - SETTLING_TOKENS)
+        return stop if number == TIMED_TOKENS else go_on
+
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0,
+        min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS,
+        stopping_criteria=transformers.StoppingCriteriaList([is_done]), **MODES[mode],
+    )  # fmt: skip
+
+
+class Side:
+    """One side's model. Its methods are called in that side's process."""
+
+    model: Any
+    batch: int
+
+    @classmethod
+    def prepare(
+        cls,
+        name: str,
+        layers: int | None,
+        side: str,
+        release: str,
+        batch: int,
+        modes: Sequence[str],
+    ) -> str:
+        library = None if side == "stock" else gemmery.load(release)
+        if library and side != "bf16":
+            cls.model = model_named(
+                name, layers, lambda m: gemmery.accelerate(m, library, quantize=side)
+            )
+        else:
+            cls.model = model_named(name, layers)
+        summary, cls.batch = library and gemmery.accelerate(cls.model, library), batch
+        for mode in [*modes] * 2:
+            generate(cls.model, batch, mode, id)
+        torch.cuda.empty_cache()
+        return str(summary or "")
+
+    @classmethod
+    def wall_times(cls, mode: str) -> list[float]:
+        """The seconds from each timed token to the next."""
+        stamps: list[float] = []
+        generate(cls.model, cls.batch, mode, lambda _: stamps.append(time.perf_counter()))
+        return [b - a for a, b in itertools.pairwise(stamps[-TIMED_TOKENS - 1 :])]
+
+    @classmethod
+    def _profile(cls, mode: str, start: Callable[[], object], stop: Callable[[], object]) -> None:
+        def at_token(number: int) -> None:
+            if number in (0, TIMED_TOKENS):
+                torch.get_device_module(DEVICE).synchronize()
+                (stop if number else start)()
+
+        generate(cls.model, cls.batch, mode, at_token)
+
+    @classmethod
+    def gpu_times(cls, mode: str) -> dict[str, float]:
+        """Each kernel's seconds in a step. Where two overlap, the time is the first one's."""
+        profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        cls._profile(mode, profile.start, profile.stop)
+        events = profile.profiler.kineto_results.events()
+        on_gpu = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)
+        times, covered = Counter[str](), 0
+        for start, length, name in sorted(
+            (x.start_ns(), x.duration_ns(), x.name()) for x in on_gpu
+        ):
+            times[name] += max(start + length - max(start, covered), 0)
+            covered = max(covered, start + length)
+        return {name: total / 1e9 / TIMED_TOKENS for name, total in times.most_common()}
+
+    @classmethod
+    def host_shares(cls, mode: str) -> dict[str, float]:
+        """Each package's share of the host's time in a step. A builtin's is its caller's."""
+        profile, times = cProfile.Profile(builtins=False), Counter[str]()
+        cls._profile(mode, profile.enable, profile.disable)
+        for (path, _, _), (_, _, own, *_) in vars(pstats.Stats(profile))["stats"].items():
+            names = (x for x in ("transformers", "torch") if f"/{x}/" in path)
+            times[next(names, "gemmery" if "gemmery" in path else "other")] += own
+        return {name: times[name] / times.total() for name in ("transformers", "torch", "gemmery")}
+
+
+def start_sides(
+    name: str, layers: int | None, release: str, batch: int, modes: dict[str, Sequence[str]]
+) -> dict[str, Any]:
+    """Starts a process for each side in `modes`. Returns each, with the future of its summary."""
+    context = multiprocessing.get_context("spawn")
+    processes = {side: ProcessPoolExecutor(1, context) for side in modes}
+    return {
+        side: (each, each.submit(Side.prepare, name, layers, side, release, batch, modes[side]))
+        for side, each in processes.items()
+    }
+
+
+def race(title: str, processes: dict[str, Any], mode: str, rounds: int, details: bool) -> None:
+    """Prints each side's median times for a token. Each round starts with another side."""
+    sides, samples = list(processes), {side: list[float]() for side in processes}
+    for first, offset in itertools.product(range(rounds), range(len(sides))):
+        side = sides[(first + offset) % len(sides)]
+        samples[side].append(
+            statistics.median(processes[side].submit(Side.wall_times, mode).result())
         )
-
-
-def step_of(
-    case: Case, model: Any, forward: Any = None, exact: bool = False, seed: int = 0
-) -> Callable[[], Any]:
-    """It gives the outputs, or the first MLP's gradient. Each model gets the same inputs."""
-    torch.manual_seed(seed)
-    forward = model if forward is None else forward
-    ids = torch.randint(1000, (case.batch, case.tokens), device=DEVICE)
-    named: dict[str, Any] = {}
-    if case.kind == "decode":
-        named = {"past_key_values": SteadyCache(model.config, case.batch, model.dtype)}
-    elif case.kind == "prefill":
-        named = {"use_cache": False, "logits_to_keep": 1}
-    if case.kind != "train":
-        return torch.no_grad()(lambda: forward(ids, **named)[0])  # type: ignore[no-any-return]
-    first = next(p for p in model.parameters() if len(p) == model.config.intermediate_size)
-    direction = torch.randn(model.config.hidden_size, device=DEVICE)
-
-    def train() -> Any:
-        model.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=not exact):
-            loss = (forward(ids)[0] * direction).mean()
-        loss.backward()
-        return first.grad
-
-    return train
-
-
-def _microseconds_on_the_cpu(works: Sequence[Work]) -> list[float]:
-    def once(work: Work) -> float:
-        began = time.perf_counter()
-        work()
-        return (time.perf_counter() - began) * 1e6
-
-    rounds = [[once(work) for work in works] for _ in range(ROUNDS)]
-    return [statistics.median(own) for own in zip(*rounds, strict=True)]
-
-
-def _take_rounded_weights(theirs: Any, ours: Any, library: gemmery.Library) -> None:
-    """Both sides then compute the same function, so that their errors can be compared."""
-    for name, layer in ours.named_modules():
-        if hasattr(layer, "packed_weight"):
-            identity = torch.eye(layer.in_features, dtype=theirs.dtype, device=DEVICE)
-            theirs.get_submodule(name).weight.data.copy_(library.linear(identity, layer.weight).T)
-
-
-def _errors_against_fp32(case: Case, *models: Any) -> list[float]:
-    """One token's error varies by a tenth, so each is a mean over several inputs."""
-    exact, errors = copy.deepcopy(models[-1]).float(), []
-    for seed in range(ERROR_SAMPLES):
-        truth = step_of(case, exact, exact=True, seed=seed)()
-        found = (step_of(case, model, seed=seed)() for model in models)
-        errors.append([float((each - truth).norm() / truth.norm()) for each in found])
-    return [statistics.mean(own) for own in zip(*errors, strict=True)]
-
-
-def race(
-    case: Case, theirs: Any, library: gemmery.Library, modes: Sequence[str], quantize: str | None
-) -> None:
-    ours = copy.deepcopy(theirs)
-    summary = gemmery.accelerate(ours, library, quantize=quantize)
-    _take_rounded_weights(theirs, ours, library)
-    errors = _errors_against_fp32(case, ours, theirs)
-    print(
-        f"{case}: {len(summary.accelerated)} layers are the release's. "
-        "The error against fp32 is {:.5f}, and PyTorch's {:.5f}.".format(*errors)
-    )
-    by_turns = microseconds_by_turns if DEVICE == "cuda" else _microseconds_on_the_cpu
-    torch.compiler.reset()
-    compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
-    for mode in modes[:1] if case.kind == "train" else modes:
-        steps = [step_of(case, m, m if mode == "eager" else compiled(m)) for m in (ours, theirs)]
-        for step in steps:
-            step()
-        time, their_time = by_turns([*map(captured, steps)] if mode == "graph" else steps)
-        print(f"  {mode}: {time:.0f} us, and PyTorch {their_time:.0f}: {their_time / time:.3f}x")
+    gpu = dict.fromkeys(sides, math.nan)
+    for side, process in processes.items():
+        ratios = sorted(a / b for a, b in zip(samples[sides[0]], samples[side], strict=True))
+        line = (
+            f"{title} {mode} {side}: wall {statistics.median(samples[side]) * 1e3:.2f} ms, "
+            f"{statistics.median(ratios):.3f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        )
+        kernels: dict[str, float] = {}
+        if mode == "compiled" and DEVICE == "cuda":
+            kernels = process.submit(Side.gpu_times, mode).result()
+            gpu[side] = sum(kernels.values())
+            line += f"; GPU {gpu[side] * 1e3:.3f} ms, {gpu[sides[0]] / gpu[side]:.3f}x"
+        print(line, flush=True)
+        if details:
+            shares = process.submit(Side.host_shares, mode).result()
+            print("    host:", ", ".join(f"{name} {share:.1%}" for name, share in shares.items()))
+            for name, seconds in itertools.islice(kernels.items(), 14):
+                print(f"    {seconds * 1e6:6.0f} us {name:.120}")
 
 
 def main() -> None:
@@ -190,21 +196,36 @@ def main() -> None:
     )
     parser.add_argument("action", choices=("record", "race"))
     parser.add_argument("path", help="the sweep to write, or the release to race")
-    parser.add_argument("--only", default="*", help=f"a glob on names such as {CASES[0]}")
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--mode", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--batch", nargs="+", type=int, default=[1, 16])
+    parser.add_argument("--side", nargs="+", default=SIDES[1:], help="bf16, or a packed format")
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--layers", type=int, help="in place of each model's own number")
-    parser.add_argument("--quantize", help="a format to which our side's weights are rounded")
+    parser.add_argument("--details", action="store_true", help="say where the time goes")
     arguments = parser.parse_args()
-    cases = [case for case in CASES if fnmatch.fnmatch(str(case), arguments.only)]
     if arguments.action == "record":
+        models = [model_named(name, arguments.layers or 1) for name in arguments.model]
         with gemmery.record(arguments.path):
-            for case in cases:
-                step_of(case, model_for(case, arguments.layers))()
+            for model, batch in itertools.product(models, arguments.batch):
+                model.generate(
+                    torch.randint(1000, (batch, PROMPT), device=DEVICE), do_sample=False,
+                    min_new_tokens=2, max_new_tokens=2, pad_token_id=0,
+                )  # fmt: skip
         return
-    library = gemmery.load(arguments.path)
-    modes = ("eager", "compiled", "graph") if DEVICE == "cuda" else ("eager", "compiled")
-    print(f"On {DEVICE}, with PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    for case in cases:
-        race(case, model_for(case, arguments.layers), library, modes, arguments.quantize)
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
+    print(f"{device}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
+    for name, batch in itertools.product(arguments.model, arguments.batch):
+        modes = dict.fromkeys((SIDES[0], *arguments.side), arguments.mode)
+        started = start_sides(name, arguments.layers, arguments.path, batch, modes)
+        summaries = [summary.result() for _, summary in started.values()]
+        if arguments.details:
+            print(*filter(None, summaries), sep="\n")
+        processes = {side: process for side, (process, _) in started.items()}
+        for mode in arguments.mode:
+            race(f"{name} batch {batch}", processes, mode, arguments.rounds, arguments.details)
+        for process in processes.values():
+            process.shutdown()
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ description: Linear and gated layers with 4-bit and 8-bit weights, and 16-bit ac
 format: 1
 dtype: [bf16, fp16]
 variant:
-  weights: [int4_g128, int4_g64, int4_g32, int8, fp8, mxfp4, nvfp4]
+  weights: [int4_g128, int4_g64, int4_g32, int8, fp8, fp8_g128, fp8_g32, mxfp4, nvfp4]
   layer: [linear, gated]
 problems:
   nvidia: problems/quantized.csv
@@ -33,7 +33,7 @@ spaces:
   - &batch {<<: *decode, tile_m: [64, 128], stages: full, split_k: [1, 4], reduction: stream_k}
   - {<<: *batch, split_k: 2, reduction: cluster}
   # In the widest linear tile, 8-bit codes would spill.
-  - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: [tile_m == 64 or layer == gated or (weights != int8 and weights != fp8)]}
+  - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: [tile_m == 64 or layer == gated or (weights != int8 and weights != fp8 and weights != fp8_g128 and weights != fp8_g32)]}
   # With other formats, three consumers can spill.
   - {<<: *batch, tile_m: 128, tile_n: 192, consumers: 3, split_k: [1, 2], reduction: cluster, restrictions: [layer == linear, weights == int4_g128]}
 

@@ -19,7 +19,7 @@ constexpr int kFactorBytes = kTileRows * sizeof(float);
 constexpr int kChunkBytes = 32 * 16;
 
 enum Code { kUnsigned4, kSigned8, kE4m3, kE2m1 };
-enum Scale { kNoScale, kFp16AndZero, kE8m0, kE4m3Scale };
+enum Scale { kNoScale, kFp16AndZero, kE8m0, kE4m3Scale, kFp32Scale };
 
 // A lane holds two rows that are eight apart, so those are neighbours.
 GEMMERY_HOST_DEVICE constexpr int row_at(int place) {
@@ -33,7 +33,9 @@ struct Format {
   static constexpr Scale kScale = kScaleType;
   static constexpr int kBits = kCode == kUnsigned4 || kCode == kE2m1 ? 4 : 8;
   static constexpr int kGroup = kGroupDepth, kGroups = kRecordDepth / kGroup;
-  static constexpr int kScaleBytes = kScale == kFp16AndZero ? 2 : kScale != kNoScale;
+  static constexpr int kScaleBytes = kScale == kFp32Scale     ? 4
+                                     : kScale == kFp16AndZero ? 2
+                                                              : kScale != kNoScale;
   static constexpr int kChunkDepth = 256 / kBits, kChunks = kRecordDepth / kChunkDepth;
   static constexpr int kPairs = 16 / kBits;  // in a word: each has a code in both halves
   static constexpr int kScalesOffset = 4 * kChunks * kChunkBytes;

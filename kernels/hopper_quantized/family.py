@@ -45,6 +45,8 @@ class Block:
     @property
     def consumer_registers(self) -> int:
         """What setmaxnreg gives a consumer, or 0 where an even share of the registers is enough."""
+        if self.consumers == 3 and self.matrix_registers > 64:
+            return 152
         return 232 if self.consumers == 2 and self.matrix_registers > 96 else 0
 
     @property

@@ -29,7 +29,7 @@ def shared_memory(**point: Any) -> str | None:
 
 def registers(**point: Any) -> str | None:
     format = point["operation"].format
-    record_registers = 2 * format.bits + DEPTH // format.group * {"": 0, "fp16": 2}.get(
+    record_registers = 2 * format.bits + DEPTH // format.group * {"": 0, "fp16": 2, "fp32": 2}.get(
         format.scale, 1
     )
     fragment_registers = point["stages"] * record_registers + point["tile_m"] // 2 + 6
@@ -49,7 +49,10 @@ FAMILY = Family(
         Parameter("warps", default=8, choices=(2, 4, 8, 16, 32)),
         Parameter("stages", default=2, most=8),
     ),
-    options=(Parameter("pdl", default=False, choices=(False, True)),),
+    options=(
+        Parameter("pdl", default=False, choices=(False, True)),
+        Parameter("lookahead", default=0, choices=(0, 8, 16, 32, 64, 128, 256)),
+    ),
     rules=(shared_memory, registers),
     spell=lambda point: "gemv_{tile_m}x{tile_n}_s{stages}_w{warps}".format(**point),
     dynamic_shared_bytes=shared_bytes,

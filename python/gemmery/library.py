@@ -16,6 +16,7 @@ from .calls.gemm import GemmCalls
 from .calls.kernels import find_kernels
 from .calls.layers import LayerCalls
 from .calls.preshuffle import PreshuffleCalls
+from .calls.projections import ProjectionCalls
 from .calls.quantized import QuantizedCalls
 from .frameworks import adapter_for, add_operators, launcher_for, launchers, repeaters
 from .runtime.loader import load_release
@@ -31,6 +32,7 @@ class Library(
     GemmCalls,
     LayerCalls,
     PreshuffleCalls,
+    ProjectionCalls,
     QuantizedCalls,
 ):
     """A release, or one kernel, with a method for each call. Threads may share a library."""

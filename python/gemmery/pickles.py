@@ -32,6 +32,7 @@ _HOMES = {
     "PackedLinear": ".models.packed_layers",
     "PackedWeight": ".calls.quantized",
     "Preshuffled": ".calls.preshuffle",
+    "ProjectionsRunner": ".models.projections",
     "Router": ".models.products",
     "Step": ".models.steps",
     "StoredLinear": ".models.packed_layers",

@@ -17,6 +17,7 @@ def layers_release(tmp_path_factory):
             (8, 40, 24, {}), (64, 40, 24, {}), (8, 24, 40, {}), (8, 40, 24, {"activation": "gelu"}),
         )
     ]  # fmt: skip
+    layers.append(layers[0] | {"N": 72, "parts": "40+16+16"})
     others = [
         {"M": 8, "N": 40, "K": 24, "layout": "rcr", "variant": "gated", "activation": "silu"},
         {"M": 8, "N": 40, "K": 24, "layout": "rrr", "variant": "linear", "bias": True},

@@ -85,7 +85,7 @@ def cases(blocks):
         "the up first": (blocks.UpFirst(), [GATED, LINEAR]),
         "merged": (blocks.Merged(), [GATED, LINEAR]),
         "merged with the up first": (blocks.MergedUpFirst(), [LINEAR] * 2),
-        "gated with biases": (blocks.Gated(bias=True), [LINEAR] * 3),
+        "gated with biases": (blocks.Gated(bias=True), [LINEAR] * 2),
         "scaled": (blocks.Scaled(), [LINEAR] * 3),
         "sums used twice": (blocks.Reused(), [LINEAR] * 2),
         "sums kept": (blocks.Keeping(), [LINEAR] * 2),

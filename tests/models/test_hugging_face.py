@@ -36,7 +36,7 @@ def test_the_usual_mlps_are_fused(torch, library, launches, kind, fused):
         assert_close(model(ids).last_hidden_state, expected)
     assert fused in str(summary)
     assert not summary.left_to_pytorch
-    assert len(launches) == len(summary.accelerated) - (kind in ("llama", "qwen2", "gemma"))
+    assert len(launches) == 4 + (kind == "bert")  # It has a pooler.
 
 
 @pytest.mark.slow

@@ -20,6 +20,14 @@ uint32_t subtract_pairs(Element, uint32_t a, uint32_t b) {
   return on_pairs<Element>(a, b, [](float x, float y) { return x - y; });
 }
 
+template <class Element>
+uint32_t multiply_add_pairs(Element type, uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    return widen(type, a >> shift) * widen(type, b >> shift) + widen(type, c >> shift);
+  };
+  return pack(type, half(0), half(16));
+}
+
 inline uint32_t masked_into(uint32_t value, uint32_t mask, uint32_t bits) {
   return (value & mask) | bits;
 }
@@ -65,5 +73,7 @@ EXPORT(int4_g64, kUnsigned4, kFp16AndZero, 64)
 EXPORT(int4_g32, kUnsigned4, kFp16AndZero, 32)
 EXPORT(int8, kSigned8)
 EXPORT(fp8, kE4m3)
+EXPORT(fp8_g128, kE4m3, kFp32Scale, 128)
+EXPORT(fp8_g32, kE4m3, kFp32Scale, 32)
 EXPORT(mxfp4, kE2m1, kE8m0, 32)
 EXPORT(nvfp4, kE2m1, kE4m3Scale, 16)

@@ -28,13 +28,16 @@ def test_each_weight_reaches_its_place_in_the_registers(tmp_path):
     for format in FORMATS:
         for dtype in ("bf16", "fp16"):
             sample, found = Sample(format, dtype, 64, 128, 0, False), np.empty((64, 128), "f4")
-            packed = pack_weight(sample.tensors, "compressed-tensors", {"group_size": None})
+            packed = pack_weight(sample.tensors, "compressed-tensors", sample.config)
             assert packed.format == format
             getattr(ctypes.CDLL(built), format)(packed.array.ctypes, found.ctypes, dtype == "bf16")
             expected = sample.weights(slice(None))
             if format in ("int4_g64", "int4_g32"):  # With one group, the scale is in the factor.
                 expected = (expected * 1024).astype(numpy_type(dtype)).astype(float) / 1024
-            np.testing.assert_allclose(found, expected, rtol=2**-22, err_msg=f"{format} {dtype}")
+            # An fp32 scale reaches its weight with twice the type's bits, and that is rounded.
+            rounding = 2.0 ** (-8 if dtype == "bf16" else -11) * 1.01
+            tolerance = rounding if FORMATS[format].scale == "fp32" else 2**-22
+            np.testing.assert_allclose(found, expected, rtol=tolerance, err_msg=f"{format} {dtype}")
 
 
 @pytest.mark.needs("nvcc")

@@ -41,7 +41,7 @@ def test_gptq_with_eight_bits_by_channel(library):
     ("format", "error"),
     [
         ("int4_g128", 0.11), ("int4_g32", 0.09), ("int8", 0.01), ("fp8", 0.03), ("mxfp4", 0.13),
-        ("nvfp4", 0.1),
+        ("nvfp4", 0.1), ("fp8_g128", 0.03),
     ],
 )  # fmt: skip
 def test_rounding_has_its_usual_error(library, format, error):

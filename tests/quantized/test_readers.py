@@ -23,6 +23,10 @@ FP4 = {
     "weight_scale": np.ones((4, 2), numpy_type("e4m3")),
 }
 NAN_IN_FP8 = np.full((4, 64), np.nan, numpy_type("e4m3"))
+BLOCKS = {
+    "weight": np.ones((4, 64), numpy_type("e4m3")),
+    "weight_scale_inv": np.ones((2, 4), np.float32),
+}
 CT = "compressed-tensors"
 
 
@@ -33,7 +37,10 @@ def pack_weight(*arguments):
 @pytest.mark.parametrize(
     ("tensors", "format", "config", "words"),
     [
-        (GPTQ | {"g_idx": GPTQ["g_idx"][::-1]}, "gptq", {"desc_act": True}, "g_idx: it is not"),
+        (GPTQ | {"g_idx": GPTQ["g_idx"] % 3}, "gptq", {}, "groups do not all have 32 inputs"),
+        (GPTQ | {"g_idx": GPTQ["g_idx"] + 1}, "gptq", {}, "not among the 4"),
+        (GPTQ | {"g_idx": GPTQ["g_idx"][:64]}, "gptq", {}, "shape: g_idx"),
+        (GPTQ | {"g_idx": GPTQ["g_idx"] / 1}, "gptq", {}, "dtype: g_idx"),
         (GPTQ, "gptq", {"group_size": 96}, "K = 128 is no multiple of 96"),
         (GPTQ, "gptq", {"group_size": 64}, "group_size: it is 64, and K = 128 has 4 scales"),
         (gptq(*random_layer(8, 64, 16)[:3]), "gptq", {}, "must be a multiple of 32"),
@@ -51,10 +58,13 @@ def pack_weight(*arguments):
         (AWQ, "exl2", {}, "format: exl2 is not one of"),
         (INT8 | {"weight_scale": np.ones((4, 2), "f4")}, CT, {}, "8 are supported by channel"),
         (INT8 | {"weight_zero_point": np.ones((4, 1), "i1")}, CT, {}, "with no zero points"),
-        (INT8, CT, {"strategy": "block"}, "strategy: it is block"),
+        (INT8, CT, {"strategy": "token"}, "strategy: it is token"),
         (INT8, CT, {"transform_config": {"hadamard": 1}}, "transform_config"),
         (INT8, CT, {"sparsity_config": {"format": "sparse-bitmask"}}, "format is sparse-bitmask"),
-        ({"weight": NAN_IN_FP8, "weight_scale_inv": np.ones((4, 1))}, CT, {}, "are by block"),
+        (BLOCKS, CT, {"weight_block_size": [128, 128]}, "does not fit blocks of 128"),
+        (BLOCKS, CT, {"weight_block_size": [2, 16]}, "16 of K, which is no multiple of 32"),
+        (BLOCKS, CT, {"weight_block_size": [0, 16]}, "must be two sizes"),
+        (BLOCKS | {"weight_scale_inv": np.full((2, 2), np.inf, "f4")}, CT, {}, "infinite or NaN"),
         (INT8, CT, {"symmetric": False}, "there is no weight_zero_point"),
         (INT8 | {"input_rotation": np.eye(64)}, CT, {}, "input_rotation is not one of"),
         (INT8 | {"weight": np.ones((4, 64), "f2")}, CT, {}, "weight is not compressed"),

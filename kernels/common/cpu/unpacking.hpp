@@ -63,6 +63,8 @@ class Unpacker {
         scales = load_floats<Fp16>(reinterpret_cast<const uint16_t*>(from), kLanes);
         const Floats offsets = -converted(bytes_at(record + F::kZerosOffset + i)) * scales;
         memcpy(offsets_ + i, &offsets, sizeof offsets);
+      } else if constexpr (F::kScale == packed::kFp32Scale) {
+        scales = vector_at<Floats>(from);
       } else if constexpr (F::kScale == packed::kE8m0) {
         scales = Floats(bytes_at(from) << 23);
       } else {
@@ -101,10 +103,11 @@ class Unpacker {
     return __builtin_convertvector(__builtin_convertvector(vector_at<Bytes>(from), Halves), Words);
   }
 
-  // A row's value for each word of a chunk. With four bits, each word of a lane has 16 of K.
+  // A row's value for each word of a chunk. Each of a lane's four words has a quarter of its K.
   static Floats spread(const float* of_the_row, int chunk) {
+    constexpr int kWordDepth = F::kChunkDepth / 4;
     const auto of_word = [&](int word) {
-      const int group = (chunk * F::kChunkDepth + 16 * word) / F::kGroup;
+      const int group = (chunk * F::kChunkDepth + kWordDepth * word) / F::kGroup;
       return of_the_row[group * packed::kTileRows] - Floats{};
     };
     if constexpr (F::kScale == packed::kNoScale) return Floats{};
@@ -112,7 +115,7 @@ class Unpacker {
     for (int i = 0; i < kLanes; ++i) word[i] = i % 4;
     Floats values = of_word(0);
     GEMMERY_UNROLL
-    for (uint32_t i = F::kGroup / 16; i < 4; i += F::kGroup / 16)
+    for (uint32_t i = F::kGroup / kWordDepth; i < 4; i += F::kGroup / kWordDepth)
       values = word >= i ? of_word(i) : values;
     return values;
   }
@@ -121,6 +124,7 @@ class Unpacker {
     const Words code = words >> field * F::kBits & ((1 << F::kBits) - 1);
     if constexpr (F::kCode == packed::kUnsigned4) return converted(code) * scale + offset;
     if constexpr (F::kCode == packed::kE2m1) return e2m1(words >> field * F::kBits) * scale;
+    if constexpr (F::kScale == packed::kFp32Scale) return small_float<8, 3>(code) * scale;
     if constexpr (F::kCode == packed::kE4m3) return small_float<8, 3>(code);
     return converted(Words(Integers(code << 24) >> 24));
   }

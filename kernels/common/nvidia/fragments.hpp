@@ -33,8 +33,10 @@ class Fragments {
       F::kCode == packed::kE2m1 && (kIsBf16 || F::kScale != packed::kE8m0);
   static constexpr int kE2m1Boost = kIsBf16 ? 116 : 7;
 
+  // These are for each of the lane's rows, in both halves. A rest is what an fp32 scale loses when
+  // it is rounded to the element type.
   struct Group {
-    uint32_t scales[2], zeros[2];  // for each of the lane's rows, in both halves
+    uint32_t scales[2], zeros[2], rests[2];
   };
 
  public:
@@ -43,8 +45,8 @@ class Fragments {
   };
 
   // A group's scales and zero points for the lane's two rows, as the record stores them.
-  struct StoredGroup {
-    uint32_t scales, zeros;
+  struct alignas(8) StoredGroup {
+    uint32_t scales, zeros;  // Two fp32 scales take both words.
   };
 
   // What `read` gives for a row, times this and the row's factor, is its weights.
@@ -74,6 +76,8 @@ class Fragments {
     if constexpr (F::kScale == packed::kFp16AndZero)
       return {*reinterpret_cast<const uint32_t*>(scales),
               *reinterpret_cast<const uint16_t*>(zeros)};
+    else if constexpr (F::kScale == packed::kFp32Scale)
+      return *reinterpret_cast<const StoredGroup*>(scales);
     else if constexpr (F::kScale != packed::kNoScale)
       return {*reinterpret_cast<const uint16_t*>(scales), 0};
     else
@@ -127,6 +131,12 @@ class Fragments {
         const uint32_t both = multiply_pairs(
             Element{}, e4m3_pair(stored.scales | stored.scales << 8), power_of_two(kE2m1Boost));
         group.scales[row] = row ? (both & 0xffff0000) | both >> 16 : both << 16 | (both & 0xffff);
+      } else if constexpr (F::kScale == packed::kFp32Scale) {
+        // The packer keeps a scale below 2^7, which leaves room to correct the codes' bias.
+        const float scale = bit_cast<float>(row ? stored.zeros : stored.scales) *
+                            bit_cast<float>((127 + kBias - 7) << 23);
+        group.scales[row] = twice(scale);
+        group.rests[row] = twice(scale - widen(Element{}, group.scales[row]));
       }
     }
     return group;
@@ -139,15 +149,17 @@ class Fragments {
   }
 
   // The low byte of each half is a code. Its bits go to the bottom of the exponent and the top of
-  // the mantissa, so a subnormal code stays subnormal. A power of two then corrects the bias.
-  GEMMERY_DEVICE static uint32_t e4m3_pair(uint32_t codes) {
+  // the mantissa, so a subnormal code stays subnormal. It comes out 2^(kBias - 7) too small.
+  GEMMERY_DEVICE static uint32_t small_e4m3_pair(uint32_t codes) {
     constexpr int kShift = kMantissa - 3;
-    const uint32_t sign = codes << 8 & 0x8000 * kBoth;
-    return multiply_pairs(Element{}, masked_into(codes << kShift, (0x7f << kShift) * kBoth, sign),
-                          power_of_two(kBias - 7));
+    return masked_into(codes << kShift, (0x7f << kShift) * kBoth, codes << 8 & 0x8000 * kBoth);
   }
 
-  // Places e2m1 codes as e4m3_pair does, but leaves the bias uncorrected. A code's sign and its
+  GEMMERY_DEVICE static uint32_t e4m3_pair(uint32_t codes) {
+    return multiply_pairs(Element{}, small_e4m3_pair(codes), power_of_two(kBias - 7));
+  }
+
+  // Places e2m1 codes as small_e4m3_pair does e4m3 ones. A code's sign and its
   // magnitude move by different distances. Two codes of each half are moved together, wherever the
   // one's sign does not land on the other's magnitude, so the compiler shares that work between two
   // pairs.
@@ -172,6 +184,10 @@ class Fragments {
       // Eight bits do not fit bf16's mantissa, so the sign's -128 is subtracted apart.
       return subtract_pairs(type, masked_into(codes, 0x7f * kBoth, kUnitPlace),
                             masked_into(codes, 0x80 * kBoth, kUnitPlace));
+    } else if constexpr (F::kScale == packed::kFp32Scale) {
+      // With the rest, the weight is rounded once, as when a checkpoint is dequantised.
+      const uint32_t small = small_e4m3_pair(codes);
+      return multiply_add_pairs(type, small, scale, multiply_pairs(type, small, group_.rests[row]));
     } else if constexpr (F::kCode == packed::kE4m3) {
       return e4m3_pair(codes);
     } else {

@@ -25,6 +25,17 @@ GEMMERY_DEVICE uint32_t subtract_pairs(Fp16, uint32_t a, uint32_t b) {
   return a;
 }
 
+// a x b + c, rounded once.
+GEMMERY_DEVICE uint32_t multiply_add_pairs(Bf16, uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+GEMMERY_DEVICE uint32_t multiply_add_pairs(Fp16, uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
 // (value & mask) | bits. With two constants, the compiler would take two instructions.
 GEMMERY_DEVICE uint32_t masked_into(uint32_t value, uint32_t mask, uint32_t bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(bits));

@@ -12,6 +12,7 @@ ACTIVATIONS = ("none", "relu", "silu", "gelu", "gelu_tanh")  # in gemmery_activa
 _SYNONYMS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 _FIRST_VARIANT_SIZE = 64  # of _VariantArguments, in the first release
 SCALE_BLOCK = 128
+MOST_PROJECTIONS = 4  # the linear layers of one input that a call may list
 # For each kind of fp8 scales, what one scale of A covers, and what one of B covers.
 SCALINGS = {
     "": ("", ""),

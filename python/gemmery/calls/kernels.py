@@ -21,6 +21,7 @@ class Kernel(NamedTuple):
     tensors: Sequence[Mapping[str, Any]] = ()  # of a declared operation
     scalars: Sequence[Mapping[str, Any]] = ()
     has_method: bool = False  # whether it is declared by Gemmery, which has its own call for it
+    projections: int = 1  # the most linear layers that one call may list
 
 
 def read_kernels(traits: Mapping[str, Mapping[str, Any]]) -> list[Kernel]:

@@ -25,7 +25,7 @@ from .operands import (
     rows_of,
     transposed,
 )
-from .quantized import PackedWeight
+from .quantized import PackedWeight, in_order_of, without_order
 
 
 class LayerCalls(Caller):
@@ -56,6 +56,8 @@ class LayerCalls(Caller):
         if type(weight) is PackedWeight:
             if any([x is not None for x in (scale_x, scale_weight, out_dtype, accumulation)]):  # noqa: C419
                 raise OperandError("weight: a packed one has its own scales, and keeps x's dtype")
+            if weight.is_reordered:
+                x, weight = in_order_of(weight, x), without_order(weight)
             packed = (activation, kernel, options, weight.format, *weight.shape)
             tensors = (x, weight.array, bias, residual, out)
             return self._call("quantized_linear", tensors, (4,), packed)[0]
@@ -94,6 +96,16 @@ class LayerCalls(Caller):
         up = gate_weight if up_weight is None else up_weight
         if type(gate_weight) is not type(up) or gate_weight[1:] != up[1:]:
             raise OperandError("up_weight: it must be packed as gate_weight is, and have its shape")
+        if up_weight is None and up.is_reordered:
+            x, gate_weight = in_order_of(up, x), without_order(up)
+        elif gate_weight.is_reordered or up.is_reordered:  # Each may need x in another order.
+            if kernel is not None or options is not None:
+                raise UnsupportedError("kernel: two reordered weights run as two linear layers")
+            gate = self.linear(x, gate_weight, None, activation, out=out)
+            if out is None:
+                return gate * self.linear(x, up)
+            gate *= self.linear(x, up)
+            return gate
         arrays = (x, gate_weight.array, None if up_weight is None else up.array, out)
         return self._call(
             "quantized_gated_linear", arrays, (3,), (*settings, up.format, *up.shape)
@@ -105,7 +117,7 @@ def _as_column(array: Any) -> Any:
     return array[..., None] if hasattr(array, "ndim") else array
 
 
-def _result_shape(x: View, weight: View, name: str) -> tuple[int, ...]:
+def result_shape(x: View, weight: View, name: str) -> tuple[int, ...]:
     if not x.shape or len(weight.shape) != 2 or x.shape[-1] != weight.shape[-1]:
         raise OperandError(
             f"shape: x is {x.shape} and {name} is {weight.shape}; they must be (..., K) and (N, K)"
@@ -115,7 +127,7 @@ def _result_shape(x: View, weight: View, name: str) -> tuple[int, ...]:
     return (*x.shape[:-1], weight.shape[0])
 
 
-def _layer_kernels(
+def layer_kernels(
     binary: Binary, layer: str, dtype: str, forced: str | None, or_plain: bool = False
 ) -> list[Kernel]:
     """The layer's kernels. With `or_plain`, plain GEMMs serve if forced or if there are none."""
@@ -194,11 +206,11 @@ def _linear(
 ) -> Call:
     """The arrays are x, the weight, the bias, the residual and out; and then the two scales."""
     code, x = activation_code(activation), arrays.view("x", 0)
-    shape = _result_shape(x, arrays.view("weight", 1), "weight")
+    shape = result_shape(x, arrays.view("weight", 1), "weight")
     if out := arrays.optional("out", 4):
         check_out_dtype(out_dtype, out)
     is_plain = not (code or arrays.has(2) or arrays.has(3) or len(arrays) > 5)
-    kernels = _layer_kernels(binary, "linear", x.dtype, kernel, or_plain=is_plain)
+    kernels = layer_kernels(binary, "linear", x.dtype, kernel, or_plain=is_plain)
     matrices = _x_and_weight(arrays, kernels)
     if kernels[0].kind == "gemm":
         c = as_matrix("out", arrays.output("out", 4, shape, x.dtype))
@@ -228,10 +240,10 @@ def _gated(
 ) -> Call:
     """The arrays are x, the gate's weight, the up weight and out. The gate's may hold both."""
     code, x = activation_code(activation), arrays.view("x", 0)
-    shape = _result_shape(x, arrays.view("gate_weight", 1), "gate_weight")
-    operation = _layer_kernels(binary, "gated", x.dtype, kernel)[0].operation
+    shape = result_shape(x, arrays.view("gate_weight", 1), "gate_weight")
+    operation = layer_kernels(binary, "gated", x.dtype, kernel)[0].operation
     if arrays.has(2):
-        if _result_shape(x, up := arrays.view("up_weight", 2), "up_weight") != shape:
+        if result_shape(x, up := arrays.view("up_weight", 2), "up_weight") != shape:
             raise OperandError(f"shape: up_weight has {up.shape[0]} rows, and the gate {shape[-1]}")
         weights = [rows_of(arrays, 1, "gate_weight"), rows_of(arrays, 2, "up_weight")]
     elif shape[-1] % 2:

@@ -76,7 +76,7 @@ def rows_of(arrays: Arrays, position: int, name: str, order: str = "r") -> View:
     return as_matrix(name, view)
 
 
-def _addend(arrays: Arrays, position: int, name: str, shape: Sequence[int], n: int) -> View:
+def addend(arrays: Arrays, position: int, name: str, shape: Sequence[int], n: int) -> View:
     """An array that broadcasts to the result, as one row if possible, or else as a matrix."""
     view = arrays.view(name, position)
     missing = len(shape) - len(view.shape)
@@ -101,7 +101,7 @@ def addends(arrays: Arrays, shape: Sequence[int], dtype: str, activation: int) -
     found = [absent(dtype), absent(dtype)]
     for index, (position, name) in enumerate(((_BIAS, "bias"), (_RESIDUAL, "residual"))):
         if arrays.has(position):
-            found[index] = _addend(arrays, position, name, shape, shape[-1])
+            found[index] = addend(arrays, position, name, shape, shape[-1])
             if found[index].dtype != dtype:
                 raise OperandError(f"dtype: {name} is {found[index].dtype}, and the result {dtype}")
     if not arrays.has(_BIAS) or found[0].shape[0] == 1:

@@ -5,11 +5,22 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.nn.modules import module as all_modules
 
 from .bytecode import Namespace, NotUnderstood
 from .classes import original_class
 
 _Module = torch.nn.Module
+
+
+def has_global_hooks() -> Any:
+    """Whether a hook is registered for every module, which would see the calls that are fused."""
+    return (
+        all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or all_modules._global_backward_hooks
+        or all_modules._global_backward_pre_hooks
+    )
 
 
 class Child(str):

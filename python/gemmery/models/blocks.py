@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from torch.nn.modules import module as all_modules
-
 from ..pickles import PickledByName
+from .assumptions import has_global_hooks
 from .chains import chain_of
 from .products import Router
 from .steps import Chain
@@ -27,14 +26,7 @@ class BlockRunner(PickledByName):
 
     def run(self, block: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         chain = self.chain
-        if (
-            chain is None
-            or all_modules._global_forward_hooks
-            or all_modules._global_forward_pre_hooks
-            or all_modules._global_backward_hooks
-            or all_modules._global_backward_pre_hooks
-            or not chain.applies(block, arguments)
-        ):
+        if chain is None or has_global_hooks() or not chain.applies(block, arguments):
             return forward(block, *arguments)
         x, router = arguments[0], self.router
         for step in chain.steps:

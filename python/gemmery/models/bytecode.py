@@ -8,7 +8,7 @@ import dis
 import functools
 import inspect
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CodeType, FunctionType
@@ -17,6 +17,13 @@ from typing import Any
 # Python pushes a NULL beside each function that it calls. The stack here has no slot for that.
 _IGNORED = ("RESUME", "NOP", "EXTENDED_ARG", "PRECALL", "PUSH_NULL")
 _OPERATORS = {"+": operator.add, "*": operator.mul}
+# Instructions that only work out a value and name it. A statement that is run for its effect ends
+# in another, as do a branch and a `with`.
+_EVALUATING = (
+    "LOAD_", "BUILD_", "BINARY_", "UNARY_", "CALL", "KW_NAMES", "LIST_", "DICT_", "UNPACK_", "SWAP",
+    "STORE_FAST",
+)  # fmt: skip
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
@@ -137,6 +144,50 @@ def read_program(forward: Any, module: Any, attribute: Callable[[Any, str], Any]
             case _:
                 break
     raise NotUnderstood
+
+
+def _may_write(name: str, operand: Any) -> bool:
+    """Whether an instruction may branch, or be part of a write in place."""
+    if name in _ATTRIBUTES:
+        return bool(operand.endswith("_"))
+    if name == "KW_NAMES":
+        return "out" in operand or "inplace" in operand
+    return not name.startswith(_EVALUATING) or (name == "BINARY_OP" and operand.endswith("="))
+
+
+@functools.lru_cache(maxsize=1024)
+def calls_on_one_input(code: CodeType, children: frozenset[str]) -> list[tuple[str, ...]]:
+    """The runs of children that a forward calls on one variable, as in `self.q(x)`, `self.k(x)`.
+
+    Between the calls of a run there is no branch, no write and no other use of the variable. A
+    run's first child is called nowhere else, so the others are sure to follow it.
+    """
+    instructions, own = _instructions(code), code.co_varnames[:1]
+    runs: list[list[str]] = []
+    open_runs: dict[str, list[str]] = {}  # by their variable
+    uses: Counter[str] = Counter()
+    at = 0
+    while at < len(instructions):
+        match instructions[at : at + 4]:
+            case [("LOAD_FAST", owner), (load, child), (after, x), last] if (
+                owner in own and load in _ATTRIBUTES and child in children
+            ):
+                uses[child] += after not in _ATTRIBUTES
+                if after == "LOAD_FAST" and last == ("CALL", 1):
+                    if x not in open_runs or child in open_runs[x]:
+                        runs.append([])
+                        open_runs[x] = runs[-1]
+                    open_runs[x].append(child)
+                    at += 4
+                    continue
+        name, operand = instructions[at]
+        if _may_write(name, operand):
+            open_runs.clear()
+        elif name.endswith("_FAST"):
+            open_runs.pop(operand, None)
+        at += 1
+    counts = Counter(map(tuple, runs))
+    return [run for run, count in counts.items() if len(run) > 1 and uses[run[0]] == count]
 
 
 @functools.lru_cache(maxsize=1024)

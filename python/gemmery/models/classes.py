@@ -4,6 +4,7 @@ Swapping a module's class leaves its parameters, its hooks and its name alone.
 """
 
 import functools
+import threading
 from abc import ABCMeta
 from typing import Any, NoReturn
 
@@ -17,6 +18,17 @@ _SPECIAL = (
     *("__getattr__", "__getattribute__", "__setattr__"),
     *("__init_subclass__", "__reduce__", "__reduce_ex__"),
 )
+
+
+class _Running(threading.local):
+    """The innermost forward in this thread whose layers share an input; see `projections`."""
+
+    def __init__(self) -> None:
+        self.forward: Any = None
+
+
+running = _Running()
+RUNNERS = ("_gemmery", "_gemmery_projections")  # the attributes that hold a module's runners
 
 
 def _original_of(cls: Any) -> Any:
@@ -57,6 +69,9 @@ def accelerated_class(original: Any) -> Any:
     @functools.wraps(original.forward)  # Export reads its signature.
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
         # A hook of Hugging Face's `accelerate` keeps this function, and calls it after an undo.
+        runner = getattr(self, "_gemmery_projections", None)
+        if runner is not None:
+            return runner.run(self, original.forward, arguments, named)
         runner = getattr(self, "_gemmery", None)
         if runner is None or named:
             return original.forward(self, *arguments, **named)
@@ -67,7 +82,9 @@ def accelerated_class(original: Any) -> Any:
 
     def restore(self: Any, state: Any) -> None:
         original.__setstate__(self, state)
-        if self._gemmery is not None:
+        if self._gemmery_projections is not None:
+            self._gemmery_projections = self._gemmery_projections.renewed(self)
+        elif self._gemmery is not None:
             self._gemmery = self._gemmery.renewed(self)
 
     members = {
@@ -76,7 +93,7 @@ def accelerated_class(original: Any) -> Any:
         "__setstate__": restore,
         "__prepare_scriptable__": _refuse_script,
         "__module__": original.__module__,
-        "_gemmery": None,
+        **dict.fromkeys(RUNNERS),
         "_gemmery_original": original,
     }
     meta = type(original)

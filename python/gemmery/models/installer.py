@@ -12,7 +12,7 @@ from .attention import AttentionRunner, has_attention, head_dim_of, is_attention
 from .blocks import BlockRunner
 from .bytecode import compares_types, forward_code
 from .chains import chain_of
-from .classes import accelerated_class, original_class
+from .classes import RUNNERS, accelerated_class, original_class
 from .linears import (
     LEAST_TRAINED_FLOPS,
     LinearRunner,
@@ -23,12 +23,15 @@ from .linears import (
 from .masks import hook_generation, unhook_generation
 from .packed_layers import PackedLinear, activation_like, needs_packing
 from .products import Product, Route, Router, part_on, route_in
+from .projections import ProjectionsRunner, groups_in
 from .summary import EVERY_COUNT, LayerUse, Summary
 
 
 def _detach(module: Any) -> None:
     unhook_generation(module)
-    if vars(module).pop("_gemmery", None) is not None:
+    if type(module) is PackedLinear:
+        module.is_projection = False
+    if any([vars(module).pop(name, None) is not None for name in RUNNERS]):  # noqa: C419
         module.__class__ = original_class(module)
 
 
@@ -78,6 +81,25 @@ def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
     return LayerUse(name, described, routes[dtype].rows, _reason_for(routes[dtype]))
 
 
+def _install_projections(block: Any, router: Router) -> Iterator[tuple[Any, Product]]:
+    """Joins the block's layers that share an input. Yields each of those with the joint product."""
+    groups = [group for group in groups_in(block) if router.could_run(group.product(block))]
+    for group in groups:
+        for layer in group.layers(block):
+            if type(layer) is PackedLinear:
+                layer.is_projection = True
+            else:
+                layer.__class__ = accelerated_class(original_class(layer))
+                layer._gemmery = LinearRunner(router, layer)
+                layer._gemmery.is_projection = True
+            yield layer, group.product(block)
+    if groups:
+        block.__class__ = accelerated_class(original_class(block))
+        names = [group.names for group in groups]
+        renewed = [group for group in groups_in(block) if group.names in names]  # with new classes
+        block._gemmery_projections = ProjectionsRunner(router, renewed)
+
+
 def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterator[LayerUse]:
     fused: dict[Any, LayerUse] = {}  # by linear
     serves_attention = has_attention(router.library)
@@ -91,7 +113,14 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
     def use(name: str, product: Product, linear: Any) -> LayerUse:
         return _use(router, name, product, like if type(linear) is PackedLinear else linear.weight)
 
+    joined: dict[Any, Product] = {}  # by linear
+    for module in model.modules():
+        if module not in tested and not chain_of(module):
+            joined.update(_install_projections(module, router))
+
     for name, module in model.named_modules():
+        if module in joined and (together := use(name, joined[module], module)).rows:
+            fused[module] = together
         if serves_attention and is_attention(module):
             runner = AttentionRunner(router, module, declined)
             if head_dim_of(module):  # Otherwise the summary could not say who runs it.
@@ -100,7 +129,10 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
         elif type(module) is PackedLinear:
             module.library = router.library
             is_fused = module in fused and fused[module].rows
-            yield fused[module] if is_fused else use(name, product_of(module), module)
+            if is_fused:
+                yield replace(fused[module], reason="")
+            if not is_fused or module in joined:
+                yield use(name, product_of(module), module)
         elif not is_linear(module):
             chain = None if module in tested else chain_of(module)
             steps = chain.fused if chain else []
@@ -147,7 +179,7 @@ def install(
         for use in _install_in(model, Router(library, everywhere), declined)
     )
     # A summary that is kept must not keep the model's memory.
-    changed = weakref.WeakSet(module for module in model.modules() if "_gemmery" in vars(module))
+    changed = weakref.WeakSet(module for module in model.modules() if vars(module).keys() & RUNNERS)
     if has_attention(library):
         changed |= filter(hook_generation, model.modules())
 

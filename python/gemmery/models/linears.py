@@ -11,7 +11,7 @@ from ..pickles import PickledByName
 from ..pytorch.repeats import repeat
 from ..pytorch.tensors import PLAIN_TYPES
 from .bytecode import name_of
-from .classes import is_ordinary, original_class
+from .classes import is_ordinary, original_class, running
 from .packed_layers import PackedLinear, QuantizedLinear
 from .products import Product, Router
 
@@ -69,20 +69,24 @@ def is_plain_linear(module: Any) -> bool:
 
 
 def weight_of(linear: Any) -> Any:
-    """The layer's weight as (N, K). Conv1D stores the transpose."""
+    """The layer's weight as (N, K). Conv1D stores the transpose.
+
+    A packed layer's is for an input that the layer has gathered.
+    """
     if type(linear) is PackedLinear:
-        return linear.packed
+        return linear.for_gathered
     return linear.weight if isinstance(linear, torch.nn.Linear) else linear.weight.T
 
 
 def parameters_of(linear: Any) -> tuple[Any, ...]:
     """The layer's weight as it is stored, and its bias if it has one."""
+    if type(linear) is PackedLinear:
+        return linear.tensors()
     try:  # A module takes a microsecond to find each as an attribute.
         parameters = linear._parameters
         weight, bias = parameters["weight"], parameters["bias"]
     except KeyError:
-        weight = linear.packed_weight if type(linear) is PackedLinear else linear.weight
-        bias = linear.bias
+        weight, bias = linear.weight, linear.bias
     return (weight,) if bias is None else (weight, bias)
 
 
@@ -121,6 +125,7 @@ class LinearRunner(PickledByName):
     """Takes the place of a linear layer's forward."""
 
     forward: Any = None  # The forward that it replaces. A copy has none until it is renewed.
+    is_projection = False  # whether another layer's call may compute its result
 
     def __init__(self, router: Router, linear: Any) -> None:
         forward = original_class(linear).forward
@@ -129,15 +134,20 @@ class LinearRunner(PickledByName):
         self.site = (router, isinstance(linear, _Linear))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"router": self.router}
+        return {"router": self.router, "is_projection": self.is_projection}
 
     def renewed(self, linear: Any) -> "LinearRunner":
         """The runner for a copy of the layer."""
-        return LinearRunner(self.router, linear)
+        runner = LinearRunner(self.router, linear)
+        runner.is_projection = self.is_projection
+        return runner
 
     def run(self, linear: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         if forward is not self.forward or F.linear is not _linear or len(arguments) != 1:
             return forward(linear, *arguments)
+        if self.is_projection and (outer := running.forward) is not None:  # noqa: SIM102
+            if (y := outer.result_of(linear, arguments[0])) is not None:
+                return y
         try:
             parameters = linear._parameters
             weight, bias = parameters["weight"], parameters["bias"]

@@ -1,5 +1,6 @@
 """Linear layers with a quantised weight: as a checkpoint stores it, and packed for the kernels."""
 
+import hashlib
 import importlib
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -8,11 +9,13 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..calls.kernels import find_kernels
-from ..calls.quantized import PackedWeight
+from ..calls.quantized import PackedWeight, in_order_of, without_order
 from ..pickles import PickledByName
 from ..pytorch.gradients import DTYPE_NAMES
+from ..pytorch.repeats import repeat
 from ..pytorch.rules import autocast_dtype
 from ..runtime.errors import LoadError, OperandError, UnsupportedError
+from .classes import running
 from .pretrained import extend_save_pretrained
 
 # A layer that has one of these tensors is quantised.
@@ -176,19 +179,57 @@ class PackedLinear(QuantizedLinear):
     """A layer that the release runs at every M, since PyTorch has no product for it."""
 
     library: Any = None
+    order_digest = ""  # of a reordered weight's order, so that layers can tell if they share it
+    is_projection = False  # whether another layer's call may compute its result
 
     @property
     def packed(self) -> PackedWeight:
         return PackedWeight(self.packed_weight, self.format, (self.out_features, self.in_features))
 
+    @property
+    def for_gathered(self) -> PackedWeight:
+        """The weight for an input that has been through `gathered`."""
+        return without_order(self.packed) if self.order_digest else self.packed
+
+    def gathered(self, x: Any) -> Any:
+        """The input in the order of the weight's columns."""
+        return in_order_of(self.packed, x) if self.order_digest else x
+
+    def note_order(self) -> None:
+        """Sets `order_digest`, whenever `packed_weight` has been given new values."""
+        self.order_digest = ""
+        if self.packed.is_reordered and not self.packed_weight.is_meta:
+            order = self.packed_weight[-1, : 4 * self.in_features].cpu()
+            if (
+                not order.view(torch.int32)
+                .sort()
+                .values.equal(torch.arange(self.in_features).int())
+            ):
+                raise OperandError("packed_weight: its last line is not an order of its inputs")
+            self.order_digest = hashlib.sha256(order.numpy().tobytes()).hexdigest()
+
+    def tensors(self) -> tuple[Any, ...]:
+        """The packed bytes, and the bias if there is one."""
+        buffers = self._buffers  # A module takes a microsecond to find each as an attribute.
+        bias = self._parameters["bias"] if "bias" in self._parameters else buffers["bias"]
+        return (buffers["packed_weight"],) if bias is None else (buffers["packed_weight"], bias)
+
     def forward(self, input: Any) -> Any:
         if self.library is None:
             _refuse_call()
-        if input.dtype is torch.float32 and autocast_dtype(input) is None:
+        if self.is_projection and (forward := running.forward) is not None:  # noqa: SIM102
+            if (y := forward.result_of(self, input)) is not None:
+                return y
+        x = self.gathered(input)
+        site = (self.library, self.format, self.out_features, self.in_features)
+        return repeat(site, (x, *self.tensors()), self._multiply, x)
+
+    def _multiply(self, x: Any) -> Any:
+        if x.dtype is torch.float32 and autocast_dtype(x) is None:
             # PEFT's prepare_model_for_kbit_training puts all of the model's parameters in fp32.
-            output = self.library.linear(input.to(self.compute_dtype), self.packed).float()
+            output = self.library.linear(x.to(self.compute_dtype), self.for_gathered).float()
             return output if self.bias is None else output + self.bias
-        return self.library.linear(input, self.packed, self.bias)
+        return self.library.linear(x, self.for_gathered, self.bias)
 
     def _unpacked(self) -> Any:
         if self.library is None:
@@ -219,6 +260,7 @@ class PackedLinear(QuantizedLinear):
                 f"format: {prefix}packed_weight is {stored}, and the layer is {self.format}"
             )
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+        self.note_order()
 
 
 class DividedActivation(PickledByName, torch.nn.Module):  # type: ignore[misc]

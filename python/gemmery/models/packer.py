@@ -10,6 +10,7 @@ import torch
 
 from ..calls.quantized import PackedWeight
 from ..pytorch.gradients import DTYPE_NAMES
+from ..quantization.checkpoints import METHODS
 from ..quantization.formats import FORMATS
 from ..quantization.packing import Source, pack
 from ..quantization.weights import source_of
@@ -25,10 +26,6 @@ from .packed_layers import (
     stored_tensors,
 )
 
-# The reader for each `quant_method`. The methods for fp8 and fp4 all name their tensors alike.
-_READERS = {"gptq": "gptq", "awq": "awq"} | dict.fromkeys(
-    ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8"), "compressed-tensors"
-)
 # For each quantiser, the files whose layers keep a checkpoint's layout, or visibly change a dtype.
 # Others may not: ExLlama's shuffle the codes in place, and leave the shapes as they were.
 _READABLE_LAYERS = {
@@ -66,8 +63,8 @@ def reader_for(config: Mapping[str, Any]) -> str | None:
     method = getattr(config.get("quant_method"), "value", config.get("quant_method"))
     if not method:
         return None
-    if (reader := _READERS.get(str(method).lower().replace("_tensors", "-tensors"))) is None:
-        raise UnsupportedError(f"quant_method: it is {method}, not one of {', '.join(_READERS)}")
+    if (reader := METHODS.get(str(method).lower().replace("_tensors", "-tensors"))) is None:
+        raise UnsupportedError(f"quant_method: it is {method}, not one of {', '.join(METHODS)}")
     return reader
 
 
@@ -180,6 +177,7 @@ class Packing:
                 is_transposed=getattr(module, "is_transposed", is_conv1d),
             )  # fmt: skip
             module.register_buffer("packed_weight", weight.array.to(like.device))
+            module.note_order()
 
     def undo(self) -> None:
         if any(map(_is_offloaded, self._originals)):

@@ -22,6 +22,7 @@ from .summary import EVERY_COUNT
 
 # Tracers put the last two in the place of plain tensors. Other subclasses have their own products.
 SERVED_TYPES = (*PLAIN_TYPES, FakeTensor, FunctionalTensor)
+_FEW_TOKENS = ((1, 16),)  # for which packed projections are one launch
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_compiling = torch.compiler.is_compiling
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -37,11 +38,15 @@ class Product(NamedTuple):
     bias: bool = False
     activation: str = "none"
     residual: bool = False
+    parts: tuple[
+        int, ...
+    ] = ()  # the widths of the projections that make up N, if there are several
 
     @property
     def fusion(self) -> tuple[str, ...]:
         """What is fused into the product, as the words that follow a problem's sizes."""
-        words = ("bias" * self.bias, self.activation, "residual" * self.residual)
+        parts = "+".join(map(str, self.parts))
+        words = ("bias" * self.bias, self.activation, "residual" * self.residual, parts)
         return tuple(word for word in words if word not in ("", "none"))
 
     @property
@@ -62,8 +67,11 @@ def route_in(part: Release, product: Product, dtype: str, everywhere: bool) -> R
     binary, layer, layout = part.binary, product.layer, product.layout
     if product.is_packed:
         kernels = find_kernels(binary, "quantized", dtype, weights=layout, layer=layer)
-        return Route(kernels[0].operation, [], EVERY_COUNT) if kernels else Route("", [], ())
+        if not kernels or kernels[0].projections < len(product.parts):
+            return Route("", [], ())
+        return Route(kernels[0].operation, [], _FEW_TOKENS if product.parts else EVERY_COUNT)
     kernels = find_kernels(binary, "gemm_layer", dtype, layer=layer, output=dtype, scales="")
+    kernels = [each for each in kernels if each.projections >= len(product.parts)]
     if layer == "linear" and not product.fusion:
         kernels += find_kernels(binary, "gemm", dtype)
     routes, sizes = [], (None, product.n, product.k)

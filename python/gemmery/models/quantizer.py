@@ -125,7 +125,8 @@ def _packed_format(owner: str, tensors: Tensors, n: int, k: int) -> str:
     if others := sorted(tensors.keys() - {"weight", "packed_weight", "bias"}):
         raise LoadError(f"checkpoint: {owner}.{others[0]} has no place in a packed layer")
     needed = FORMATS[format].packed_shape(n, k)
-    if found.dtype != torch.uint8 or found.shape != needed:
+    reordered = (needed[0] + 1, needed[1])
+    if found.dtype != torch.uint8 or found.shape not in (needed, reordered):
         raise LoadError(
             f"checkpoint: {owner}.packed_weight is {found.dtype} of {tuple(found.shape)}, and "
             f"{format} needs {needed} bytes"
@@ -245,6 +246,8 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
             if cls is PackedLinear:  # The copy is aligned for the kernels, unlike a mapped file.
                 buffers = {"packed_weight": buffers["packed_weight"].clone()}
             layer._buffers.update(buffers)
+            if cls is PackedLinear:
+                layer.note_order()
 
     def _restore_dtypes(self, model: Any) -> None:
         """Undoes casts of quantised tensors, and makes those that transformers 5.17 leaves out."""

@@ -76,6 +76,8 @@ class FusedStep:
             gate, up = children[0], children[-1]
             if gate.bias is not None or up.bias is not None:
                 return False
+            if type(gate) is PackedLinear and gate.order_digest != up.order_digest:
+                return False
             shape = weight_of(gate).shape
             unit = merged_rows_unit() if type(gate) is PackedLinear else 2
             if shape != weight_of(up).shape or (len(children) == 1 and shape[0] % unit):
@@ -105,9 +107,15 @@ class FusedStep:
             tensors += (arguments[residual],)
         elif len(self.linears) == 2:
             tensors += parameters_of(modules[self.linears[1]])
-        packing = first.packed[1:] if type(first) is PackedLinear else None
+        packing, given = None, x
+        if type(first) is PackedLinear:
+            is_same_order = first.order_digest == modules[self.linears[-1]].order_digest
+            packing = (first.format, first.out_features, first.in_features, is_same_order)
+            if first.order_digest and is_same_order:
+                given = first.gathered(x)
+                tensors = (given, *tensors[1:])
         site = (router, self.kind, packing)
-        y = None if drops else repeat(site, tensors, self._route, block, router, x, arguments)
+        y = None if drops else repeat(site, tensors, self._route, block, router, given, arguments)
         return self._finish_unfused(block, router, x, first(x), arguments) if y is None else y
 
     def _route(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:

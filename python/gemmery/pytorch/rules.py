@@ -12,6 +12,7 @@ _PRODUCTS = (
     "batched_gemm",
     "linear",
     "gated_linear",
+    "projections",
     "quantized_linear",
     "quantized_gated_linear",
 )
@@ -71,10 +72,11 @@ def count_flops(
     name: str, tensors: Sequence[Any], written: Sequence[int], outputs: Sequence[Any]
 ) -> Any:
     """The call's FLOPs. As in PyTorch, only matrix products count."""
-    if not name.endswith(("gemm", "linear")):
+    if not name.endswith(("gemm", "linear", "projections")):
         return 0
     # In a grouped call, each group's A follows the previous group's output.
     firsts = [0, *(position + 1 for position in written[:-1])] if name == "grouped_gemm" else [0]
+    firsts *= len(outputs) if name == "projections" else 1
     flops = sum(
         2 * output.numel() * tensors[first].shape[-1]
         for first, output in zip(firsts, outputs, strict=False)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..runtime.dtypes import numpy_type
 from ..runtime.errors import GemmeryError, OperandError, UnsupportedError
+from .blocks import fp8_in_groups, width_of, with_blocks_as_groups
 from .packing import Array, Quantized, Source
 from .settings import Settings, settings_in
 
@@ -65,25 +66,38 @@ def _bits(stated: int | None, found: float) -> int:
     return int(found)
 
 
-def _group(stated: int | None, k: int, groups: int, order: Array | None) -> int:
+def _group(stated: int | None, k: int, groups: int) -> int:
     """The group size: how many elements of K share a scale."""
     group = k if stated == -1 else stated or k // groups
     if k % group or (not stated and k % groups):
         raise UnsupportedError(f"group_size: K = {k} is no multiple of {stated or 'the group'}")
     if group * groups != k:
         raise OperandError(f"group_size: it is {stated}, and K = {k} has {groups} scales")
-    # compressed-tensors fills it with -1 until it is used.
-    if order is not None and order.size and (order != -1).any():  # noqa: SIM102
-        if not np.array_equal(order, np.arange(k) // group):
-            raise UnsupportedError("g_idx: it is not sorted, as with desc_act or actorder=group")
     return group
 
 
+def _sorting(g_idx: Array | None, k: int, group: int) -> Array | None:
+    """The order that brings each group's inputs together, or None if they are so already."""
+    # compressed-tensors fills it with -1 until it is used.
+    if g_idx is None or not g_idx.size or (g_idx == -1).all():
+        return None
+    _require_shape("g_idx", g_idx, k)
+    if g_idx.min() < 0 or g_idx.max() >= k // group:
+        raise OperandError(f"g_idx: it names a group that is not among the {k // group}")
+    order = np.argsort(g_idx, kind="stable")
+    if not np.array_equal(g_idx[order], np.arange(k) // group):
+        raise UnsupportedError(f"g_idx: its groups do not all have {group} inputs")
+    return None if np.array_equal(order, np.arange(k)) else order
+
+
 def _integers(
-    codes: Rows, k: int, scales: Array, zeros: Array, bits: int, group: int, settings: Settings
-) -> Source:
+    codes: Rows, k: int, scales: Array, zeros: Array, bits: int, settings: Settings,
+    g_idx: Array | None = None,
+) -> Source:  # fmt: skip
     """An integer weight, from unsigned codes and zero points, and scales of (N, groups)."""
     n, middle = len(scales), 1 << bits - 1
+    group = _group(settings.group, k, scales.shape[1])
+    order = _sorting(g_idx, k, group)
     if settings.is_symmetric and (zeros != middle).any():
         raise OperandError(
             f"sym: the config says symmetric, and not all zero points are {middle}; "
@@ -103,17 +117,18 @@ def _integers(
         factors, scales = scales[:, 0], np.ones_like(scales)
 
     def rows(r: slice) -> Quantized:
+        in_order = codes(r) if order is None else codes(r).take(order, 1)
         return Quantized(
-            codes(r), factors[r], *(np.repeat(x[r], copies, 1) for x in (scales, zeros))
+            in_order, factors[r], *(np.repeat(x[r], copies, 1) for x in (scales, zeros))
         )
 
-    return Source(f"int4_g{own}", (n, k), rows)
+    return Source(f"int4_g{own}", (n, k), rows, order)
 
 
-def _order(tensors: Tensors, name: str, settings: Settings) -> Array | None:
+def _g_idx(tensors: Tensors, name: str, settings: Settings) -> Array | None:
     """Each input's group, which a checkpoint with reordered inputs must have."""
     is_needed = settings.needs_order and settings.group != -1
-    return _take(tensors, name, "int") if is_needed else tensors.get(name)
+    return _take(tensors, name, "int", "uint") if is_needed or name in tensors else None
 
 
 def _gptq_zeros(words: Array, bits: int, settings: Settings) -> Array:
@@ -137,10 +152,9 @@ def _gptq(tensors: Tensors, settings: Settings) -> Source:
     _require_shape("qweight", words, len(words), n)
     _require_shape("qzeros", zeros, groups, n * bits // 32)
     k = len(words) * 32 // bits
-    group = _group(settings.group, k, groups, _order(tensors, "g_idx", settings))
-    zeros = _gptq_zeros(zeros, bits, settings).T
+    zeros, g_idx = _gptq_zeros(zeros, bits, settings).T, _g_idx(tensors, "g_idx", settings)
     return _integers(
-        lambda r: _fields(words[:, r].T, bits), k, scales.T, zeros, bits, group, settings
+        lambda r: _fields(words[:, r].T, bits), k, scales.T, zeros, bits, settings, g_idx
     )
 
 
@@ -163,8 +177,7 @@ def _awq(tensors: Tensors, settings: Settings) -> Source:
     def codes(r: slice) -> Array:
         return columns(words[:, r.start // 8 : r.stop // 8])
 
-    group = _group(settings.group, k, groups, None)
-    return _integers(codes, k, scales.T, columns(zeros), 4, group, settings)
+    return _integers(codes, k, scales.T, columns(zeros), 4, settings)
 
 
 def _scales_by_row(tensors: Tensors, n: int) -> Array:
@@ -211,9 +224,9 @@ def _packed_integers(tensors: Tensors, settings: Settings) -> Source:
         packed = _matrix(tensors, "weight_zero_point", "int32")
         _require_shape("weight_zero_point", packed, -(-n * bits // 32), scales.shape[1])
         zeros = _fields(packed.T, bits).T[:n]
-    group = _group(settings.group, k, scales.shape[1], _order(tensors, "weight_g_idx", settings))
+    g_idx = _g_idx(tensors, "weight_g_idx", settings)
     return _integers(
-        lambda r: _fields(words[r], bits)[:, :k], k, scales, zeros, bits, group, settings
+        lambda r: _fields(words[r], bits)[:, :k], k, scales, zeros, bits, settings, g_idx
     )
 
 
@@ -225,9 +238,8 @@ def _unpacked_int4(tensors: Tensors, settings: Settings) -> Source:
     zeros = _zeros_by_row(tensors, scales, settings)
     if any(x.min() < -8 or x.max() > 7 for x in (weight, zeros)):
         raise OperandError("bits: it is 4, and weight or weight_zero_point has larger values")
-    group = _group(settings.group, k, scales.shape[1], _order(tensors, "weight_g_idx", settings))
-    zeros = (zeros + 8).astype(np.uint8)
-    return _integers(lambda r: (weight[r] + 8).view(np.uint8), k, scales, zeros, 4, group, settings)
+    zeros, g_idx = (zeros + 8).astype(np.uint8), _g_idx(tensors, "weight_g_idx", settings)
+    return _integers(lambda r: (weight[r] + 8).view(np.uint8), k, scales, zeros, 4, settings, g_idx)
 
 
 def _bytes(tensors: Tensors, settings: Settings) -> Source:
@@ -237,9 +249,12 @@ def _bytes(tensors: Tensors, settings: Settings) -> Source:
         raise UnsupportedError("dtype: weight is float8_e4m3fnuz, and kernels take float8_e4m3fn")
     _bits(settings.bits, 8)
     scales = _scales_by_row(tensors, len(weight))
-    if scales.shape[1] != 1 or _zeros_by_row(tensors, scales, settings).any():
+    is_fp8 = weight.dtype != np.int8
+    if (scales.shape[1] != 1 and not is_fp8) or _zeros_by_row(tensors, scales, settings).any():
         raise UnsupportedError("bits: 8 are supported by channel, and with no zero points")
-    format = "int8" if weight.dtype == np.int8 else "fp8"
+    if is_fp8 and (scales.shape[1] != 1 or (settings.group or 0) >= weight.shape[1]):
+        return fp8_in_groups(weight, scales, settings.group)
+    format = "fp8" if is_fp8 else "int8"
     return Source(format, weight.shape, lambda r: Quantized(weight[r].view(np.uint8), scales[r, 0]))
 
 
@@ -255,7 +270,7 @@ def _fp4(tensors: Tensors, settings: Settings) -> Source:
     if settings.group not in (None, group):
         raise UnsupportedError(f"group_size: it is {settings.group}, and {format} has {group}")
     _require_shape("weight_scale", scales, n, scales.shape[1])
-    _group(group, k, scales.shape[1], None)
+    _group(group, k, scales.shape[1])
     powers = {"weight_global_scale": -1, "weight_scale_2": 1}
     given = [(tensors[key], power) for key, power in powers.items() if key in tensors]
     if [scale.size for scale, _ in given] != [1] * (format == "nvfp4"):
@@ -285,15 +300,16 @@ def _compressed(tensors: Tensors, settings: Settings) -> Tensors:
         )
     bits, (n, k) = _bits(settings.bits, settings.bits), weight.shape
     scales = _scales_by_row(tensors, n)
-    group = _group(settings.group, k, scales.shape[1], None)
+    is_fp8 = settings.is_float and bits == 8  # Its last block may be narrower than the others.
+    group = (width_of if is_fp8 else _group)(settings.group, k, scales.shape[1])
     zeros = _zeros_by_row(tensors, scales, settings)
     # The quotient is rounded as in that library: to the weight's dtype, or for NVFP4 to fp32.
     divisors = scales.astype(weight.dtype)
     if "weight_global_scale" in tensors:
         divisors = scales / tensors["weight_global_scale"].astype(np.float32)
     with np.errstate(all="ignore"):
-        values = weight.reshape(n, -1, group) / divisors[..., None]
-        values = (values + zeros[..., None].astype(values.dtype)).astype(np.float32).reshape(n, k)
+        values = weight / divisors.repeat(group, 1)[:, :k]
+        values = (values + zeros.repeat(group, 1)[:, :k].astype(values.dtype)).astype(np.float32)
     if np.isnan(values).any():
         raise OperandError("weight: it has a NaN, or a weight_scale of 0")
     if not settings.is_float:
@@ -315,10 +331,9 @@ def _compressed_tensors(tensors: Tensors, settings: Settings) -> Source:
     if any(word in settings.layout for word in ("marlin", "sparse", "lut")):
         raise UnsupportedError(f"format: compressed-tensors' {settings.layout} is not read")
     if "weight_scale_inv" in tensors and "weight_scale" not in tensors:
-        if tensors["weight_scale_inv"].size != 1:
-            raise UnsupportedError("weight_scale_inv: its scales are by block, which kernels lack")
         # Despite its name, it multiplies.
         tensors = {name.removesuffix("_inv"): tensor for name, tensor in tensors.items()}
+    tensors, settings = with_blocks_as_groups(tensors, settings)
     if is_uncompressed(tensors):
         tensors = _compressed(tensors, settings)
     name = "weight_packed" if "weight_packed" in tensors else "weight"
@@ -331,6 +346,10 @@ def _compressed_tensors(tensors: Tensors, settings: Settings) -> Source:
 
 
 READERS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
+# The reader for each `quant_method`. The methods for fp8 and fp4 all name their tensors alike.
+METHODS = {"gptq": "gptq", "awq": "awq"} | dict.fromkeys(
+    ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8", "mxfp8"), "compressed-tensors"
+)
 
 
 def read_checkpoint(tensors: Tensors, format: str, config: Mapping[str, Any]) -> Source:

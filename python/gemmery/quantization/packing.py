@@ -14,7 +14,7 @@ Array = NDArray[Any]
 _SLAB_ELEMENTS = 1 << 20
 # Each row's largest scale is brought just below 2 to this power, and its factor makes up for that.
 # So a weight neither overflows nor underflows in fp16, and fp16 holds a bf16 scale exactly.
-_LARGEST_SCALE_LOG2 = 11
+_LARGEST_SCALE_LOG2 = {"fp16": 11, "e8m0": 11, "fp32": 7}
 
 
 class Quantized(NamedTuple):
@@ -22,7 +22,7 @@ class Quantized(NamedTuple):
 
     codes: Array  # (rows, K) bytes, each with one code
     factors: Array  # (rows,)
-    scales: Array | None = None  # (rows, groups): floats for int4, and otherwise bytes
+    scales: Array | None = None  # (rows, groups): bytes for fp4, and otherwise floats
     zeros: Array | None = None  # the same shape, for int4
 
 
@@ -32,9 +32,11 @@ class Source(NamedTuple):
     format: str
     shape: tuple[int, int]
     rows: Callable[[slice], Quantized]  # The slice starts at a multiple of 64.
+    order: Array | None = None  # the input that each of the rows' columns is for, if they differ
 
 
 def pack(source: Source) -> Array:
+    """One line of bytes for each tile, and a last one for the source's order if it has one."""
     n, k = source.shape
     packed = np.empty(FORMATS[source.format].packed_shape(n, k), np.uint8)
     tiles = max(_SLAB_ELEMENTS // (TILE_ROWS * max(k, 1)), 1)
@@ -47,7 +49,10 @@ def pack(source: Source) -> Array:
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(fill, range(0, len(packed), tiles)))
-    return packed
+    if source.order is None:
+        return packed
+    order = source.order.astype("<i4").view(np.uint8)
+    return np.vstack([packed, np.pad(order, (0, packed.shape[1] - len(order)))])
 
 
 def _is_finite(array: Array, dtype: str) -> bool:
@@ -65,12 +70,15 @@ def _normalised(format: str, weight: Quantized) -> Quantized:
     if scales is None or kind.scale == "e4m3":
         return weight._replace(factors=factors.astype(np.float32))
 
-    if kind.scale == "fp16":
+    if kind.scale in ("fp16", "fp32"):
         largest = np.abs(scales).max(axis=1, initial=0).astype(np.float64)
-        excess = np.frexp(largest)[1] - _LARGEST_SCALE_LOG2
-        scales = np.ldexp(scales.astype(np.float64), -excess[:, None]).astype(np.float16)
+        excess = np.frexp(largest)[1] - _LARGEST_SCALE_LOG2[kind.scale]
+        scales = np.ldexp(scales.astype(np.float64), -excess[:, None])
+        scales = scales.astype(np.float16 if kind.scale == "fp16" else np.float32)
     else:
-        excess = scales.max(axis=1, initial=0).astype(np.int32) - 127 - _LARGEST_SCALE_LOG2
+        excess = (
+            scales.max(axis=1, initial=0).astype(np.int32) - 127 - _LARGEST_SCALE_LOG2[kind.scale]
+        )
         scales = np.maximum(scales - excess[:, None], 0).astype(np.uint8)
     factors = np.ldexp(factors, excess)
     if np.abs(factors).max() > np.finfo(np.float32).max:

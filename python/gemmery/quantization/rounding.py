@@ -44,6 +44,9 @@ def _rounded(weight: Array, format: str, rows: slice) -> Quantized:
     wanted = np.abs(groups).max(2, keepdims=True) / _LARGEST[kind.code]
     if not kind.scale:
         return Quantized(_codes(_divided(groups, wanted), kind.code), wanted[:, 0, 0])
+    if kind.scale == "fp32":
+        codes = _codes(_divided(groups, wanted), kind.code)
+        return Quantized(codes, np.ones(len(codes)), wanted[..., 0])
     if kind.scale == "e8m0":  # The next power of two, so that nothing is clipped.
         exponents = np.ceil(np.log2(np.maximum(wanted, 2.0**-126))).astype(np.int32)
         codes = _codes(np.ldexp(groups, -exponents), kind.code)

@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     layout: str  # the format's own name for its sub-format, such as gptq_v2
     is_from_gptqmodel: bool
     needs_order: bool  # whether a g_idx must say which group each input is in
+    block: tuple[int, int] | None  # the rows and the columns that share a scale
 
 
 def _as_mapping(config: Any) -> Mapping[str, Any]:
@@ -45,6 +46,16 @@ def _schemes(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     ]
 
 
+def _block(stated: Any) -> tuple[int, int] | None:
+    """A block's sides, which compressed-tensors may spell as in "128x128"."""
+    if stated is None:
+        return None
+    sides = re.fullmatch(r"[(\[]?([1-9]\d{0,8})(?:x|, )([1-9]\d{0,8})[)\]]?", str(stated))
+    if not sides:
+        raise OperandError(f"weight_block_size: it is {stated!r:.40}, and must be two sizes")
+    return int(sides[1]), int(sides[2])
+
+
 def _read(scheme: Mapping[str, Any]) -> Settings:
     def first(*keys: str) -> Any:
         return next((scheme[key] for key in keys if scheme.get(key) is not None), None)
@@ -56,9 +67,9 @@ def _read(scheme: Mapping[str, Any]) -> Settings:
         return None if value is None else int(float(value))
 
     strategy, zero_point = _word(first("strategy")), first("zero_point")
-    if strategy not in ("", "tensor", "channel", "group", "tensor_group"):
+    if strategy not in ("", "tensor", "channel", "group", "tensor_group", "block"):
         raise UnsupportedError(
-            f"strategy: it is {strategy}; scales are by group, channel or tensor"
+            f"strategy: it is {strategy}; scales are by block, group, channel or tensor"
         )
     return Settings(
         whole("bits", "num_bits", "w_bit"),
@@ -69,6 +80,7 @@ def _read(scheme: Mapping[str, Any]) -> Settings:
         "gptqmodel:" in _word((first("meta") or {}).get("quantizer")),
         _word(first("actorder")) in ("group", "dynamic", "true")
         or bool(first("desc_act") and not first("static_groups")),
+        _block(first("weight_block_size", "block_structure")),
     )
 
 

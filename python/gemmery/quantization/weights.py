@@ -8,7 +8,7 @@ import numpy as np
 
 from ..runtime.dtypes import numpy_type
 from ..runtime.errors import OperandError, UnsupportedError
-from .checkpoints import READERS, read_checkpoint
+from .checkpoints import METHODS, READERS, read_checkpoint
 from .formats import FORMATS
 from .packing import Array, Source, pack
 from .rounding import round_to_nearest
@@ -28,6 +28,8 @@ def _on_host(tensor: Any) -> Array:
 def source_of(tensors: Any, format: str, config: Mapping[str, Any]) -> Source:
     """A reader of the weight's rows. All but the values is checked, and nothing is read yet."""
     name = str(getattr(format, "value", format)).lower().replace("_tensors", "-tensors")
+    if isinstance(tensors, Mapping):
+        name = METHODS.get(name, name)
     if name in FORMATS:
         if isinstance(tensors, Mapping) or config:
             raise OperandError(f"format: {name} rounds one (N, K) array, and takes no settings")

@@ -16,6 +16,7 @@ from ..attention_hooks import LayerCall, observers
 from ..chains import chain_of
 from ..linears import is_plain_linear, product_of
 from ..products import Product, computed_in, is_served
+from ..projections import MOST_RECORDED_TOKENS, Group, groups_in
 from ..steps import Chain, FusedStep
 from .attention import add_attention, watch_attention
 from .tally import Seen, Tally
@@ -48,6 +49,7 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
         self._tally, self._calls = tally, _Calls()
         self._names: dict[Any, str] = {}
         self._chains: dict[Any, Chain | None] = {}
+        self._groups: dict[Any, list[Group]] = {}
 
     def entering(self, module: Any, arguments: tuple[Any, ...]) -> None:
         if module not in self._names:
@@ -83,6 +85,20 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
                 return step
         return None
 
+    def _group(self, linear: Any, x: Any) -> Group | None:
+        """The projections that the layer's call is one of, if they are worth joining."""
+        if len(self._calls.stack) < 2 or x.shape[:-1].numel() > MOST_RECORDED_TOKENS:
+            return None
+        block = self._calls.stack[-2][0]
+        if block not in self._groups:
+            self._groups[block] = [] if self._chains[block] else groups_in(block)
+        if block.training and torch.is_grad_enabled():
+            return None
+        for group in self._groups[block]:
+            if linear in group.layers(block) and group.assumptions.hold(block):
+                return group if group.suits(block, x) else None
+        return None
+
     def _add_layer(self, linear: Any, x: Any) -> None:
         product: Product = product_of(linear)
         if product.is_packed:
@@ -93,9 +109,15 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
             if block._modules[step.linears[0]] is not linear:
                 return  # The gate stood for the up too.
             product = step.described(block)
-        layer, layout, n, k, *fusion = product
+        elif group := self._group(linear, x):
+            block = self._calls.stack[-2][0]
+            if group.layers(block)[0] is not linear:
+                return  # The first stood for them all.
+            product = group.product(block)
+        layer, layout, n, k, *fusion, parts = product
         rows, dtype = x.numel() // max(k, 1), _dtype_name(computed_in(x))
         seen = Seen(rows, n, k, dtype, layout, layer, *fusion)  # type: ignore[arg-type]
+        seen = seen._replace(parts="+".join(map(str, parts)))
         self._tally.add(seen, self._names[linear], _direction())
 
     def _add_product(self, a: Any, b: Any, bias: Any = None) -> None:

@@ -19,6 +19,7 @@ class Seen(NamedTuple):
     bias: bool = False
     activation: str = "none"
     residual: bool = False
+    parts: str = ""  # the widths of the projections that make up N, as in "4096+1024+1024"
 
 
 @dataclass

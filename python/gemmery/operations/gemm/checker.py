@@ -25,7 +25,13 @@ _EDGE_SHAPES = (
     (257, 1, 65), (2, 520, 7), (63, 16, 1), (520, 16, 16), (65, 103, 64), (16, 128, 520),
     (264, 200, 8), (7, 257, 128), (64, 2, 103), (0, 8, 8), (8, 0, 8), (9, 8, 0),
 )  # fmt: skip
+# M, K and what is fused. Each part but the last is whole tiles of a packed weight.
+_PROJECTIONS = (
+    (3, 384, Fusion(bias=True, parts=(128, 64, 72))),
+    (16, 128, Fusion(activation="relu", residual=True, parts=(64, 192, 64, 8))),
+)
 _PACKED_GROUPS = tuple((m, 288, 384) for m in (0, 136, 0, 7, 300, 0))
+_EXACT = ("none", "relu")  # the activations that keep integers
 _LISTED_GROUPS = ((136, 64, 128), (0, 32, 128), (8, 288, 384), (256, 256, 256))
 # Only a bare product is sure to hold these, since an op may square its input.
 _OF_A_BARE_PRODUCT = (
@@ -75,7 +81,16 @@ class GemmChecker(Checker):
             fusions = fusions_of(self._variant.layer)
             paired = zip([*cases, *cases[:6]], itertools.cycle(fusions))
             cases = [replace(case, fusion=fusion.words) for case, fusion in paired]
+            cases += self.projection_cases(dtype, layout)
         return [case for case in cases if not self._signature.refusal(case)]
+
+    def projection_cases(self, dtype: str, layout: str) -> list[Case]:
+        """Small problems of several projections, if the variant takes those."""
+        return [
+            replace(self._signature.case(dtype, layout, m, sum(each.parts), k), fusion=each.words)
+            for m, k, each in _PROJECTIONS
+            if len(each.parts) <= self._signature.most_projections
+        ]
 
     @property
     def _op_inputs(self) -> list[tuple[Op, int]]:
@@ -85,7 +100,7 @@ class GemmChecker(Checker):
 
     def is_exact(self, case: Case, init: str) -> bool:
         """Whether the result is exact. With an op, that needs integers and default scalars."""
-        if self._variant.layer == "gated" or not {"bias", "relu", "residual"} >= set(case.fusion):
+        if self._variant.layer == "gated" or Fusion.of(case.fusion).activation not in _EXACT:
             return False
         if init == "identity":
             return not (self._variant.op or self._variant.scales or case.fusion)

@@ -9,6 +9,7 @@ import numpy as np
 
 from gemmery.calls.gemm_abi import (
     ACTIVATIONS,
+    MOST_PROJECTIONS,
     absent,
     gemm_arguments,
     scale_shapes,
@@ -21,6 +22,7 @@ from gemmery.operations.gemm.fusion import Fusion
 from gemmery.operations.gemm.shape_files import GemmFormats
 from gemmery.operations.gemm.variant import Variant
 from gemmery.runtime.abi import View
+from gemmery.runtime.dtypes import bytes_of
 
 # A sweep's settings for streamed input. A chunk counts tiles, so that any tile height fits.
 CHUNK_TILES, CHUNKS = 8, 8
@@ -42,6 +44,13 @@ def _stacked(operand: Operand, count: int) -> Operand:
     return replace(operand, shape=(count, *operand.shape))
 
 
+def _columns(view: View, first: int, count: int) -> View:
+    if not view.shape[1]:  # an absent bias or residual
+        return view
+    address = view.address + bytes_of(view.dtype, first * view.strides[1])
+    return view._replace(address=address, shape=(view.shape[0], count))
+
+
 class GemmSignature(Signature):
     sizes = ("M", "N", "K")
     pins = MappingProxyType({"split_k": 1})
@@ -55,6 +64,10 @@ class GemmSignature(Signature):
             self.size_sources += (SizeSource(-1, 0),)
         if variant.layer:
             self.setting_offset = type(variant_arguments()).activation.offset
+        is_linear = variant.layer == "linear" and not variant.scales
+        self.most_projections = MOST_PROJECTIONS if is_linear else 1
+        if is_linear:
+            self.implementation = "gemmery::Projecting<Variant, Implementation>"
         if is_plain:
             self.exports_template = "composable_kernel.hpp.j2"
             self.entry_arguments = {
@@ -113,6 +126,8 @@ class GemmSignature(Signature):
             for position, is_present in ((2, fusion.bias), (3, fusion.residual)):
                 if self.variant.layer == "linear" and not is_present:
                     listed.insert(position, absent(views[-1].dtype))
+            if fusion.parts:
+                listed = self._as_projections(listed, fusion)
             activation = ACTIVATIONS.index(fusion.activation)
             return listed, variant_arguments(**scalars, activation=activation)
         if not self.variant.streamed:
@@ -127,6 +142,19 @@ class GemmSignature(Signature):
             num_chunks=CHUNKS,
         )
 
+    def _as_projections(self, views: Sequence[View], fusion: Fusion) -> list[View]:
+        """One layer's operands cut into its parts. The widest is last, as `projections` has it."""
+        x, weight, *others = views
+        return [
+            view
+            for part in sorted(fusion.columns, key=lambda part: part[1])
+            for view in (x, self.rows_of(weight, *part), *(_columns(o, *part) for o in others))
+        ]
+
+    def rows_of(self, weight: View, first: int, count: int) -> View:
+        """The part of a layer's weight that gives those columns of the output."""
+        return _columns(weight, first, count)
+
     @property
     def formats(self) -> GemmFormats:
         return GemmFormats(self.variant)
@@ -136,6 +164,10 @@ class GemmSignature(Signature):
             return "groups need the variant `batching: grouped`"
         if case.batch > 1 and self.variant.batching != "batched":
             return "a batch needs the variant `batching: batched`"
+        if (parts := Fusion.of(case.fusion).parts) and len(parts) > self.most_projections:
+            return "a layer with scales takes one projection at a time"
+        if parts and sum(parts) != case.n:
+            return f"the parts add up to {sum(parts)}, and N is {case.n}"
         n, k = self.variant.preshuffle or (1, 1)
         if any(shape[1] % n or shape[2] % k for shape in case.shapes):
             return f"a preshuffled B needs N to be a multiple of {n}, and K one of {k}"
@@ -143,7 +175,7 @@ class GemmSignature(Signature):
 
     def headers(self) -> list[str]:
         if self.variant.layer:
-            return ["common/variant.hpp", "ops/activations.hpp"]
+            return ["common/projections.hpp", "ops/activations.hpp"]
         return ["common/variant.hpp", *dict.fromkeys(op.header for op in self.variant.ops)]
 
     def definition(self, dtype: str, layout: str) -> str:
@@ -193,4 +225,5 @@ class GemmSignature(Signature):
         else:
             form = {"batching": v.batching, "streamed": v.streamed, "preshuffle": v.preshuffle}
             kind, variant = "gemm_variant", form | types | ops | counts
-        return {"kind": kind, "dtype": v.input_type(dtype), "variant": variant}
+        traits = {"kind": kind, "dtype": v.input_type(dtype), "variant": variant}
+        return traits | {"projections": self.most_projections} if v.layer else dict(traits)

@@ -88,16 +88,17 @@ class QuantizedChecker(Checker):
     def is_exact(self, case: Case, init: str) -> bool:
         """Whether the result is exact. Scalars do not matter: each is a power of two or zero."""
         is_linear = self._variant.layer == "linear"
-        return init == "integers" and is_linear and {"bias", "relu", "residual"} >= set(case.fusion)
+        keeps_integers = Fusion.of(case.fusion).activation in ("none", "relu")
+        return init == "integers" and is_linear and keeps_integers
 
     def tolerance(self, case: Case, output: Operand) -> Tolerance:
         """A plain GEMM's bound, for sums that are near 1 where its own are near sqrt(K).
 
-        A kernel may also round each int4 weight to the element type, by a share u. Over a sum those
-        errors have a standard deviation of about 0.4 u.
+        A kernel may also round each scaled weight to the element type, by a share u. Over a sum
+        those errors have a standard deviation of about 0.4 u.
         """
         error = 2**-23 * (case.k / 4 + 64) * 1.5
-        if self._signature.format.startswith("int4"):
+        if self._signature.format.startswith(("int4", "fp8_g")):
             error += 3 * Tolerance.one_rounding(case.dtype).relative
         size = max(abs(self._signature.scalars_of(case)["alpha"]), 1)
         error *= size
@@ -114,4 +115,5 @@ class QuantizedChecker(Checker):
             for m, n, k in _EDGE_SHAPES
         ]
         paired = zip([*cases, *cases[1:9]], itertools.cycle(fusions))
-        return [replace(case, fusion=fusion.words) for case, fusion in paired]
+        fused = [replace(case, fusion=fusion.words) for case, fusion in paired]
+        return fused + self._plain.projection_cases(dtype, layout)

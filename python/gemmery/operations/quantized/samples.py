@@ -15,7 +15,10 @@ from gemmery.runtime.dtypes import numpy_type
 
 KEPT_SAMPLES = 12  # A problem and its trials draw five for each weight.
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-_GROUPS = {"int4_g128": 128, "int4_g64": 64, "int4_g32": 32, "mxfp4": 32, "nvfp4": 16}
+_GROUPS = {
+    "int4_g128": 128, "int4_g64": 64, "int4_g32": 32, "fp8_g128": 128, "fp8_g32": 32, "mxfp4": 32,
+    "nvfp4": 16,
+}  # fmt: skip
 # The root mean square of a code. Scales make up for it and for K, so that outputs are near 1.
 _TYPICAL = {"int4": 6.5, "int8": 74, "fp8": 100, "mxfp4": 2.9, "nvfp4": 2.9}
 
@@ -40,11 +43,16 @@ class Sample:
     def tensors(self) -> dict[str, Array]:
         return _drawn(self)
 
+    @property
+    def config(self) -> dict[str, int | None]:
+        return {"group_size": _GROUPS.get(self.format)}
+
     def weights(self, rows: slice) -> Array:
         """The dequantised weights of these rows, in fp64, with the shape (rows, K)."""
         tensors, index = self.tensors, np.arange(self.n)[rows]
         scales = tensors["weight_scale"][rows].astype(np.float64)
         if "weight" in tensors:
+            scales = scales.repeat(self.k // scales.shape[1], axis=1)
             return np.asarray(tensors["weight"][rows].astype(np.float64) * scales)
         packed = tensors["weight_packed"][rows]
         shifts = np.arange(0, 8 * packed.itemsize, 4, dtype=packed.dtype)

@@ -9,10 +9,11 @@ import numpy as np
 from gemmery.contracts.cases import Case, Shape
 from gemmery.contracts.operands import Array, Operand
 from gemmery.contracts.signature import Call
+from gemmery.operations.gemm.fusion import Fusion
 from gemmery.operations.gemm.signature import GemmSignature
 from gemmery.operations.gemm.variant import Variant
 from gemmery.operations.quantized.samples import KEPT_SAMPLES, Sample, group_of
-from gemmery.quantization.formats import FORMATS
+from gemmery.quantization.formats import FORMATS, TILE_ROWS
 from gemmery.quantization.packing import pack
 from gemmery.quantization.weights import source_of
 from gemmery.runtime.abi import View
@@ -24,7 +25,7 @@ def _origin(random: np.random.Generator, shape: Shape, exact: bool) -> Array:
 
 @functools.lru_cache(maxsize=KEPT_SAMPLES)
 def _packed(sample: Sample) -> Array:
-    return pack(source_of(sample.tensors, "compressed-tensors", {}))
+    return pack(source_of(sample.tensors, "compressed-tensors", sample.config))
 
 
 class QuantizedSignature(GemmSignature):
@@ -56,9 +57,15 @@ class QuantizedSignature(GemmSignature):
     def call(self, case: Case, views: Sequence[View]) -> Call:
         return super().call(case, views[: -self.variant.b_tensors])
 
+    def rows_of(self, weight: View, first: int, count: int) -> View:
+        address = weight.address + first // TILE_ROWS * weight.strides[0]
+        return weight._replace(address=address, shape=(-(-count // TILE_ROWS), weight.shape[1]))
+
     def refusal(self, case: Case) -> str | None:
         if case.k % group_of(self.format) or not case.n * case.k:
             return f"{self.format} needs N above 0, and K a multiple of {group_of(self.format)}"
+        if any(part % TILE_ROWS for part in Fusion.of(case.fusion).parts[:-1]):
+            return f"every part but the last must be a multiple of {TILE_ROWS} to be timed"
         return super().refusal(case)
 
     def headers(self) -> list[str]:
@@ -72,4 +79,4 @@ class QuantizedSignature(GemmSignature):
         ]
 
     def traits(self, dtype: str) -> dict[str, object]:
-        return {"kind": "quantized"}
+        return {"kind": "quantized", "projections": self.most_projections}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,22 @@ def _with_pytorch(
     return pytorch_launch(device, lambda: pytorch_layer(variant, case, arrays_in(sets, tensor_of)))
 
 
+def _one_by_one(
+    layer: Callable[..., Launch], variant: Variant, case: Case, sets: Sequence[Sequence[Any]]
+) -> Launch:
+    """A layer for each of the case's projections, each with a dense output of its own."""
+    fusion, launches = Fusion.of(case.fusion), []
+    alone = replace(case, fusion=replace(fusion, parts=()).words)
+    for first, count in fusion.columns:
+        parts = [[x, *(each[:, first : first + count] for each in rest)] for x, *rest in sets]
+        launches.append(layer(variant, alone, [[*inputs, out * 0] for *inputs, out in parts]))
+    return lambda index: [launch(index) for launch in launches]
+
+
 def numpy_layer(variant: Variant, case: Case, copies: Sequence[Sequence[Any]]) -> Launch:
     fusion = Fusion.of(case.fusion)
+    if fusion.parts:
+        return _one_by_one(numpy_layer, variant, case, copies)
     activation = variant.activation_named(fusion.activation)
 
     def launch(index: int) -> object:
@@ -73,6 +88,8 @@ def pytorch_layer(variant: Variant, case: Case, tensors: Sequence[Sequence[Any]]
     import torch
 
     fusion = Fusion.of(case.fusion)
+    if fusion.parts:
+        return _one_by_one(pytorch_layer, variant, case, tensors)
     activate = {
         "none": lambda y: y,
         "relu": torch.relu_,

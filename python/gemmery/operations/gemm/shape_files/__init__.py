@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 from gemmery.contracts.problem_formats import ProblemFormats, Record, Translation
-from gemmery.operations.gemm.fusion import Fusion, fusions_of
+from gemmery.operations.gemm.fusion import Fusion, fusions_of, parts_in
 from gemmery.operations.gemm.shape_files import aiter, hipblaslt, tunableop
 from gemmery.operations.gemm.shape_files.cells import layer_of
 from gemmery.operations.gemm.variant import Variant, activation_of
@@ -17,7 +17,7 @@ _LIKE_LAYOUT = ("transa", "transb", "trans_a", "trans_b", "a_t", "b_t", "transpo
 class GemmFormats(ProblemFormats):
     variant: Variant
 
-    keys = ("variant", "bias", "activation", "residual")
+    keys = ("variant", "bias", "activation", "residual", "parts")
     resemblances = MappingProxyType(dict.fromkeys(_LIKE_LAYOUT, "layout") | {"k_batch": "split_k"})
 
     def log_records(
@@ -48,13 +48,15 @@ class GemmFormats(ProblemFormats):
 
     def needs_of(self, words: Sequence[str]) -> Mapping[str, str]:
         fusion = Fusion.of([word.strip().lower() for word in words])
-        return layer_of({key: str(value) for key, value in vars(fusion).items()})
+        cells = vars(fusion) | {"parts": "+".join(map(str, fusion.parts))}
+        return layer_of({key: str(value) for key, value in cells.items()})
 
     def fusion(self, needs: Mapping[str, str]) -> tuple[str, ...]:
         if self.variant.layer == "gated":
             return (needs.get("activation", "silu"),)
         bias, residual = (needs.get(key) == "yes" for key in ("bias", "residual"))
-        fusion = Fusion(bias, needs.get("activation", "none"), residual)
+        parts = parts_in(needs["parts"]) if "parts" in needs else ()
+        fusion = Fusion(bias, needs.get("activation", "none"), residual, parts)
         return fusion.words if self.variant.layer else ()
 
     def unmet(self, needs: Mapping[str, str], dtype: str) -> list[str]:
@@ -64,6 +66,7 @@ class GemmFormats(ProblemFormats):
             "bias": ["yes" if op and op.row_ds else "no"],
             "activation": [activation_of(op) if op else "none"],
             "residual": ["no"],
+            "parts": [needs.get("parts", "")] * (variant.layer == "linear"),
             "batching": [variant.batching or "none"],
             "preshuffle": ["yes" if variant.preshuffle else "no"],
             "scales": [variant.scales or "none"],
@@ -90,7 +93,7 @@ def _variant_with(name: str, needs: Mapping[str, str]) -> str:
         return f"a gated layer with a {name} (no kernel has it)"
     if name == "variant" or (name in ("bias", "activation") and layer != "none"):
         return f"the variant `layer: {layer}`"
-    if name == "residual":
+    if name in ("residual", "parts"):
         return "the variant `layer: linear`"
     if name in ("bias", "activation"):
         op = "Bias" if needs.get("bias") == "yes" else ""

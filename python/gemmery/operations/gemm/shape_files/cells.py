@@ -1,7 +1,7 @@
 """What the tools' formats have in common: switches, numbers, and BLAS's column-major convention."""
 
 from gemmery.contracts.problem_formats import Record, dtype_called
-from gemmery.operations.gemm.fusion import LAYERS
+from gemmery.operations.gemm.fusion import LAYERS, parts_in
 
 # C = A B in column-major order is C^T = B^T A^T in row-major order. So a BLAS call's m is our N,
 # its n is our M, and its A is our B.
@@ -32,6 +32,8 @@ def layer_of(record: Record) -> dict[str, str]:
         needs["residual"] = "yes" if has_residual else "no"
     if activation := record.get("activation", "").lower():
         needs["activation"] = "none" if switch(activation) is False else activation
+    if "+" in (parts := record.get("parts", "")):
+        needs["parts"] = "+".join(map(str, parts_in(parts)))
     if (variant := record.get("variant", "").lower()) in ("none", *LAYERS):
         needs["variant"] = variant
     return needs

@@ -1,20 +1,11 @@
-// A block computes a few rows of the weight for all the tokens, and its warps share out K by
-// records. Each warp loads its weights straight into registers and copies its own tokens, so there
-// is no barrier to set up, no tensor map to fetch, and no wait for another warp until the end.
+// One warp's share of a product of packed weights and a few tokens. The warps take turns by
+// records, and each copies its own part of the tokens to shared memory.
 #pragma once
 
-#include "common/epilogue.hpp"
-#include "common/gpu/launch.hpp"
 #include "common/nvidia/fragments.hpp"
-#include "common/nvidia/ptx.cuh"
+#include "common/nvidia/gemv.cuh"
 
 namespace gemmery::hopper_quantized_gemv {
-
-template <class C>
-struct Arguments {
-  Problem<C> problem;
-  Scalars scalars;
-};
 
 template <class C>
 struct Layout {
@@ -24,13 +15,9 @@ struct Layout {
   // The padding puts the eight lines of an ldmatrix in different banks.
   static constexpr int kTokenBytes = 2 * packed::kRecordDepth + 16;
 
-  // Shared memory holds each warp's ring of tokens, and then each warp's partial sums.
+  // The size of one warp's ring of tokens.
   GEMMERY_HOST_DEVICE static int ring_bytes(int tokens) {
     return C::kStages * tokens * kTokenBytes;
-  }
-  GEMMERY_HOST_DEVICE static int partials_per_warp(int tokens) { return tokens * kFragments * 16; }
-  static int shared_bytes(int tokens) {
-    return C::kWarps * (ring_bytes(tokens) + partials_per_warp(tokens) * sizeof(float));
   }
 };
 
@@ -55,19 +42,37 @@ class WeightStream {
     typename Fragments::StoredGroup groups[L::kFragments][Format::kGroups];
   };
 
-  GEMMERY_DEVICE WeightStream(const Problem<C>& p, int warp) {
+  GEMMERY_DEVICE WeightStream(const Problem<C>& p, int first_row, int warp)
+      : p_(p), first_row_(first_row), warp_(warp) {
     const auto own = Fragments::places_of(thread());
     GEMMERY_UNROLL
     for (int i = 0; i < C::kBs; ++i) {
-      const uint8_t* const record = first_record(p, i) + warp * Format::kRecordBytes;
+      const uint8_t* const record = first_record(i) + warp * Format::kRecordBytes;
       next_[i] = {record + own.codes, record + own.scales, record + own.zeros};
     }
   }
 
   // The factors of the lane's two rows.
-  GEMMERY_DEVICE static float2 factors(const Problem<C>& p, int fragment) {
-    const uint8_t* const line = first_record(p, fragment / L::kSlices) - packed::kFactorBytes;
+  GEMMERY_DEVICE float2 factors(int fragment) const {
+    const uint8_t* const line = first_record(fragment / L::kSlices) - packed::kFactorBytes;
     return reinterpret_cast<const float2*>(line)[thread() / 4 + fragment % L::kSlices * 8];
+  }
+
+  // Prefetches the warp's first records, with about `bytes` of codes.
+  GEMMERY_DEVICE void prefetch(int records, int bytes) const {
+    constexpr int kSliceBytes = Format::kChunks * packed::kChunkBytes;
+    constexpr int kGroupBytes = Format::kRecordBytes - Format::kScalesOffset;
+#pragma unroll 1
+    for (int i = 0; i < records && i * L::kFragments * kSliceBytes < bytes; ++i) {
+      GEMMERY_UNROLL
+      for (int weight = 0; weight < C::kBs; ++weight) {
+        const uint8_t* const record =
+            first_record(weight) + (warp_ + i * C::kWarps) * Format::kRecordBytes;
+        ptx::bulk_prefetch(record + first_slice() * kSliceBytes, L::kSlices * kSliceBytes);
+        if (kGroupBytes && first_slice() == 0)
+          ptx::bulk_prefetch(record + Format::kScalesOffset, kGroupBytes);
+      }
+    }
   }
 
   GEMMERY_DEVICE void load_next(Stage& to) {
@@ -96,16 +101,18 @@ class WeightStream {
     const uint8_t *codes, *scales, *zeros;
   };
 
-  GEMMERY_DEVICE static int first_slice() { return blockIdx.x * C::kRows % packed::kTileRows / 16; }
+  GEMMERY_DEVICE int first_slice() const { return first_row_ % packed::kTileRows / 16; }
 
   // The packed layout is that of a warpgroup. Returns this lane's thread index in that layout.
-  GEMMERY_DEVICE static int thread() { return first_slice() * 32 + threadIdx.x % 32; }
+  GEMMERY_DEVICE int thread() const { return first_slice() * 32 + threadIdx.x % 32; }
 
-  GEMMERY_DEVICE static const uint8_t* first_record(const Problem<C>& p, int weight) {
-    return packed::tile_of(p.b[weight], blockIdx.x * C::kRows / packed::kTileRows) +
-           packed::kFactorBytes;
+  GEMMERY_DEVICE const uint8_t* first_record(int weight) const {
+    return packed::tile_of(p_.b[weight], first_row_ / packed::kTileRows) + packed::kFactorBytes;
   }
 
+  const Problem<C>& p_;
+  const unsigned first_row_;
+  const int warp_;
   Pointers next_[C::kBs];
 };
 
@@ -165,17 +172,31 @@ class Warp {
   using Fragments = typename Weights::Fragments;
 
  public:
-  GEMMERY_DEVICE Warp(const Problem<C>& p, int warp, char* shared)
-      : p_(p), warp_(warp), weights_(p, warp), tokens_(p, warp, shared) {}
+  static constexpr float kBytesPerWeight =
+      float(C::Weights::kRecordBytes) / (packed::kTileRows * packed::kRecordDepth);
+
+  GEMMERY_HOST_DEVICE static int shared_bytes(int tokens) {
+    return C::kWarps * L::ring_bytes(tokens);
+  }
+
+  static Status check(const Problem<C>&) { return GEMMERY_OK; }
+
+  GEMMERY_DEVICE Warp(const Problem<C>& tokens, const Problem<C>& own, int first_row, int warp,
+                      char* shared)
+      : warp_(warp), weights_(own, first_row, warp), tokens_(tokens, warp, shared) {
+    constexpr unsigned kStep = C::kWarps * packed::kRecordDepth;
+    records_ = (tokens.k + kStep - 1 - warp * packed::kRecordDepth) / kStep;
+  }
+
+  GEMMERY_DEVICE void prefetch(int bytes) const { weights_.prefetch(records_, bytes); }
 
   GEMMERY_DEVICE void multiply() {
-    constexpr unsigned kStep = C::kWarps * packed::kRecordDepth;
-    int records = (p_.k + kStep - 1 - warp_ * packed::kRecordDepth) / kStep;
+    int records = records_;
     typename Weights::Stage stages[C::kStages];
     GEMMERY_UNROLL
     for (int i = 0; i < C::kStages; ++i) load_next(i < records, i, stages[i]);
     GEMMERY_UNROLL
-    for (int i = 0; i < L::kFragments; ++i) factors_[i] = Weights::factors(p_, i);
+    for (int i = 0; i < L::kFragments; ++i) factors_[i] = weights_.factors(i);
 #pragma unroll 1
     while (records > 0) {
       GEMMERY_UNROLL
@@ -189,18 +210,17 @@ class Warp {
     }
   }
 
-  // Writes the partial sums as (warp, token, fragment, row).
-  GEMMERY_DEVICE void store_partials(float* partials) const {
+  GEMMERY_DEVICE void store(gemv::Partials<C> partials) const {
     const int lane = threadIdx.x % 32;
-    partials += warp_ * L::partials_per_warp(p_.m) + lane / 4;
     GEMMERY_UNROLL
     for (int fragment = 0; fragment < L::kFragments; ++fragment) {
       GEMMERY_UNROLL
       for (int i = 0; i < 4 * L::kTokenGroups; ++i) {
         const int token = i / 4 * 8 + lane % 4 * 2 + i % 2, half = i / 2 % 2;
         const float factor = half ? factors_[fragment].y : factors_[fragment].x;
-        if (token < p_.m)
-          partials[(token * L::kFragments + fragment) * 16 + half * 8] =
+        const int row = fragment % L::kSlices * 16 + half * 8 + lane / 4;
+        if (token < partials.tokens)
+          partials.at(warp_, token, fragment / L::kSlices, row) =
               accumulators_[fragment][i / 4][i % 4] * (Fragments::unit(half) * factor);
       }
     }
@@ -231,48 +251,12 @@ class Warp {
     }
   }
 
-  const Problem<C>& p_;
   const int warp_;
+  int records_;
   Weights weights_;
   TokenRing<C> tokens_;
   float2 factors_[L::kFragments];
   float accumulators_[L::kFragments][L::kTokenGroups][4] = {};
 };
-
-// Adds the warps' partial sums in a fixed order, so that every run gives the same bits.
-template <class C>
-GEMMERY_DEVICE void reduce_and_finish(const Arguments<C>& arguments, const float* partials) {
-  using L = Layout<C>;
-  const Problem<C>& p = arguments.problem;
-#pragma unroll 1
-  for (unsigned output = threadIdx.x; output < p.m * C::kRows; output += 32 * C::kWarps) {
-    const int token = output / C::kRows, row = output % C::kRows;
-    float totals[C::kBs] = {};
-    GEMMERY_UNROLL
-    for (int warp = 0; warp < C::kWarps; ++warp) {
-      GEMMERY_UNROLL
-      for (int i = 0; i < C::kBs; ++i)
-        totals[i] +=
-            partials[warp * L::partials_per_warp(p.m) + (token * C::kBs + i) * C::kRows + row];
-    }
-    if (const int column = blockIdx.x * C::kRows + row; column < p.n)
-      finish<1>(p, arguments.scalars, arguments.scalars.alpha, token, column, totals);
-  }
-}
-
-template <class C>
-__global__ void __launch_bounds__(32 * C::kWarps)
-    gemv_kernel(const __grid_constant__ Arguments<C> arguments) {
-  extern __shared__ __align__(16) char shared[];
-  const Problem<C>& p = arguments.problem;
-  Warp<C> warp(p, __shfl_sync(~0u, threadIdx.x / 32, 0), shared);
-  gpu::wait_for_previous_grid();
-  gpu::launch_next_grid();
-  warp.multiply();
-  float* const partials = reinterpret_cast<float*>(shared + C::kWarps * Layout<C>::ring_bytes(p.m));
-  warp.store_partials(partials);
-  __syncthreads();
-  reduce_and_finish(arguments, partials);
-}
 
 }  // namespace gemmery::hopper_quantized_gemv
