@@ -90,7 +90,7 @@ def read_cases(path: Path) -> list[tuple[str, str, dict[str, int]]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", type=Path)
-    parser.add_argument("--cases", type=Path, default=DATA / "configs/problems/conv.csv")
+    parser.add_argument("--cases", type=Path, default=DATA / "configs/problems/conv_peers.csv")
     parser.add_argument("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
     arguments = parser.parse_args()
     library, ratios = gemmery.load(arguments.release), defaultdict(list)

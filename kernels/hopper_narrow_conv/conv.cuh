@@ -12,7 +12,7 @@ namespace gemmery::hopper_narrow_conv {
 
 // A block keeps to one slab, so it lays its weights out once. Its first thread drives TMA.
 template <class Config>
-__global__ void __launch_bounds__(32 * kMostWarps, kLeastBlocks<Config>)
+__global__ void __launch_bounds__(32 * kMostWarps, Config::kBlocks)
     conv_kernel(const __grid_constant__ Patches p, const __grid_constant__ PatchMaps maps) {
   extern __shared__ __align__(1024) char shared[];
   const uint32_t base = __cvta_generic_to_shared(shared), barriers = base + p.barriers_offset();
@@ -186,7 +186,7 @@ class NarrowConv {
   }
 
   int blocks_on_an_sm() const {
-    constexpr int kWarps = round_up(kMostWarps * kLeastBlocks<Config>, 4), kReserved = 1024;
+    constexpr int kWarps = round_up(kMostWarps * Config::kBlocks, 4), kReserved = 1024;
     return smaller(kWarps / p_.warps,
                    (kMostSharedBytes + kReserved) / (p_.shared_bytes() + kReserved));
   }

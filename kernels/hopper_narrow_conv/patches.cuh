@@ -19,10 +19,6 @@ namespace gemmery::hopper_narrow_conv {
 constexpr int kTileWidth = 16, kOctetBytes = 16;
 constexpr int kMostWarps = 9, kMostStages = 4;
 
-// The blocks of kMostWarps that share an SM's registers.
-template <class Config>
-constexpr int kLeastBlocks = Config::kRows > 8 ? 2 : 3;
-
 // Whether there is code that reads each row of a patch once, for all the rows of taps.
 GEMMERY_HOST_DEVICE bool slides(const WindowAxis& down) {
   return (down.taps == 3 || down.taps == 5 || down.taps == 7) && down.stride <= 2 &&

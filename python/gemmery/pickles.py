@@ -24,6 +24,7 @@ _HOMES = {
     "BlockRunner": ".models.blocks",
     "Chain": ".models.steps",
     "Choice": ".runtime.abi",
+    "ConvRunner": ".models.conv",
     "DividedActivation": ".models.packed_layers",
     "FusedStep": ".models.steps",
     "GenerationMasks": ".models.masks",

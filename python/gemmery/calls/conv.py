@@ -1,6 +1,6 @@
 """`Library.conv2d`. The call itself has its channels last, so the method only moves axes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -57,7 +57,7 @@ class ConvCalls(Caller):
             "conv2d", arrays, (_OUT,), (*window, groups, activation, kernel, options)
         )
         out = _moved(out, (0, 3, 1, 2))
-        if not (_has_channels_last(x) or _has_channels_last(weight)):
+        if not (has_channels_last(x) or has_channels_last(weight)):
             out = out.contiguous() if hasattr(out, "permute") else out.copy(order="C")
         return out if rank == 4 else out[0]
 
@@ -76,7 +76,7 @@ def _moved(array: Any, axes: tuple[int, ...]) -> Any:
     return array.permute(axes) if hasattr(array, "permute") else array.transpose(axes)
 
 
-def _has_channels_last(array: Any) -> bool:
+def has_channels_last(array: Any) -> bool:
     _, channel, row, column = array.stride() if hasattr(array, "permute") else array.strides
     return bool(channel < row or channel < column)
 
@@ -115,6 +115,18 @@ def window_settings(
     return dict(zip(SETTINGS, (*strides, *paddings, *dilations, int(groups), *extras), strict=True))
 
 
+def output_extents(
+    image: Sequence[int], kernel: Sequence[int], settings: Mapping[str, int]
+) -> list[int]:
+    """The output's height and width, which are below 1 if the kernel does not fit."""
+    extents = []
+    for i, axis in enumerate("hw"):
+        padded = image[i] + 2 * settings[f"padding_{axis}"] + settings[f"extra_{axis}"]
+        reach = settings[f"dilation_{axis}"] * (kernel[i] - 1) + 1
+        extents.append((padded - reach) // settings[f"stride_{axis}"] + 1)
+    return extents
+
+
 def _output_shape(x: View, weight: View, settings: dict[str, int]) -> tuple[int, ...]:
     groups, (out_channels, *kernel, per_group) = settings["groups"], weight.shape
     if not (per_group and all(kernel)):
@@ -127,18 +139,13 @@ def _output_shape(x: View, weight: View, settings: dict[str, int]) -> tuple[int,
         )
     if out_channels % groups:
         raise OperandError(f"groups: {groups} does not divide the {out_channels} output channels")
-    extents = []
-    for name, size, taps in zip(("height", "width"), x.shape[1:3], kernel, strict=True):
-        stride, padding, dilation, extra = (
-            settings[f"{each}_{name[0]}"] for each in ("stride", "padding", "dilation", "extra")
-        )
-        padded, reach = size + 2 * padding + extra, dilation * (taps - 1) + 1
-        if padded < reach:
+    extents = output_extents(x.shape[1:3], kernel, settings)
+    for name, size, extent in zip(("height", "width"), x.shape[1:3], extents, strict=True):
+        if extent < 1:
             raise OperandError(
-                f"shape: the padded {name} is {padded}, and the kernel with its dilation spans "
-                f"{reach}"
+                f"shape: the kernel, with its dilation, is larger than the {name} of {size} with "
+                "its padding"
             )
-        extents.append((padded - reach) // stride + 1)
     return (x.shape[0], *extents, out_channels)
 
 

@@ -9,7 +9,13 @@ from ..runtime.errors import OperandError
 from .summary import Summary
 
 __all__ = ["Summary", "accelerate", "load_checkpoint"]
-KERNEL_KINDS = ("gemm", "gemm_layer", "attention", "quantized")  # those that a model can use
+KERNEL_KINDS = (
+    "gemm",
+    "gemm_layer",
+    "attention",
+    "conv",
+    "quantized",
+)  # those that a model can use
 
 
 def accelerate(

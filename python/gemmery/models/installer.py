@@ -1,13 +1,17 @@
 """Attaches a runner to each of a model's modules that the release can serve."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from ..pytorch.coverage import REACH
 from ..pytorch.gradients import DTYPE_NAMES
 from ..runtime.errors import DeviceError
+from ..runtime.release import Release
+from . import conv
 from .attention import AttentionRunner, has_attention, head_dim_of, is_attention
 from .blocks import BlockRunner
 from .bytecode import compares_types, forward_code
@@ -25,6 +29,8 @@ from .packed_layers import PackedLinear, activation_like, needs_packing
 from .products import Product, Route, Router, part_on, route_in
 from .projections import ProjectionsRunner, groups_in
 from .summary import EVERY_COUNT, LayerUse, Summary
+
+_TESTS_TYPES = "a forward tests exact types with `is`"
 
 
 def _detach(module: Any) -> None:
@@ -65,9 +71,21 @@ def _reason_for(route: Route) -> str:
 
 
 def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
-    """A layer's entry in the summary. An fp32 weight gets the best dtype under autocast."""
     sizes = ":".join((f"Mx{product.n}x{product.k}", *product.fusion))
     text = f"{product.layer} {product.layout} {sizes}"
+    return _entry(
+        router,
+        name,
+        text,
+        weight,
+        lambda part, dtype: route_in(part, product, dtype, router.everywhere),
+    )
+
+
+def _entry(
+    router: Router, name: str, text: str, weight: Any, route: Callable[[Release, str], Route]
+) -> LayerUse:
+    """A layer's entry in the summary. An fp32 weight gets the best dtype under autocast."""
     own = DTYPE_NAMES.get(weight.dtype, str(weight.dtype).removeprefix("torch."))
     try:
         part = part_on(router.library, weight.device)
@@ -75,7 +93,7 @@ def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
         reason = f"it is on {weight.device}, and the release is for {router.library.arch}"
         return LayerUse(name, f"{own} {text}", (), reason)
     dtypes = [own, *DTYPE_NAMES.values()] if own == "float32" else [own]
-    routes = {dtype: route_in(part, product, dtype, router.everywhere) for dtype in dtypes}
+    routes = {dtype: route(part, dtype) for dtype in dtypes}
     dtype = max(routes, key=lambda each: (bool(routes[each].rows), bool(routes[each].operation)))
     described = f"{dtype} {text}{'' if dtype == own else ', under autocast alone'}"
     return LayerUse(name, described, routes[dtype].rows, _reason_for(routes[dtype]))
@@ -98,6 +116,24 @@ def _install_projections(block: Any, router: Router) -> Iterator[tuple[Any, Prod
         names = [group.names for group in groups]
         renewed = [group for group in groups_in(block) if group.names in names]  # with new classes
         block._gemmery_projections = ProjectionsRunner(router, renewed)
+
+
+def _install_conv(router: Router, name: str, module: Any, is_tested: bool) -> LayerUse:
+    if obstacle := _TESTS_TYPES if is_tested else conv.obstacle_in(module):
+        return LayerUse(name, type(module).__name__, (), obstacle)
+    if conv.could_run(router, module):
+        module.__class__ = accelerated_class(original_class(module))
+        module._gemmery = conv.ConvRunner(router)
+    layer = conv.layer_of(module)
+    use = _entry(
+        router,
+        name,
+        str(layer),
+        module.weight,
+        lambda part, dtype: conv.route_in(part, layer, dtype, router.everywhere),
+    )
+    obstacle = conv.format_obstacle(router, module.weight)
+    return replace(use, rows=(), reason=obstacle) if use.rows and obstacle else use
 
 
 def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterator[LayerUse]:
@@ -126,6 +162,8 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
             if head_dim_of(module):  # Otherwise the summary could not say who runs it.
                 module._gemmery = runner
             yield runner.use(name, module, like)
+        elif isinstance(module, torch.nn.Conv2d) and conv.has_conv(router.library):
+            yield _install_conv(router, name, module, module in tested)
         elif type(module) is PackedLinear:
             module.library = router.library
             is_fused = module in fused and fused[module].rows
@@ -145,7 +183,7 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
                     linear = module._modules[child]
                     fused[linear] = use(f"{name}.{child}".lstrip("."), product, linear)
         elif module in tested:
-            yield LayerUse(name, type(module).__name__, (), "a forward tests exact types with `is`")
+            yield LayerUse(name, type(module).__name__, (), _TESTS_TYPES)
         elif obstacle := obstacle_in(module):
             yield LayerUse(name, type(module).__name__, (), obstacle)
         else:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from ..calls.gemm_abi import activation_named
 from ..calls.quantized import PackedWeight
 from ..runtime.errors import DeviceError, OperandError
+from .conv_gradients import conv_gradients
 from .coverage import Ranges, spans, winning_ranges
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
@@ -175,6 +176,14 @@ def _gated_gradients(
     return [of_x, *of_weights]
 
 
+def _conv_gradients(
+    library: Any, gradient: Any, tensors: Sequence[Any], needed: Sequence[Any], settings: Any
+) -> list[Any]:
+    activation = activation_named(settings[4])
+    through = None if activation == "none" else functools.partial(_activation_gradient, activation)
+    return conv_gradients(gradient, tensors, needed, settings[:4], through)
+
+
 def _with_packed_weights(of_dense: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
     """Adapts a rule to packed weights, which get no gradient and are unpacked for the others."""
 
@@ -216,6 +225,7 @@ def kept_for_backward(
 GRADIENTS: dict[str, Callable[..., list[Any]]] = {
     "gemm": _gemm_gradients,
     "batched_gemm": _batched_gradients,
+    "conv2d": _conv_gradients,
     "linear": _linear_gradients,
     "gated_linear": _gated_gradients,
     "quantized_linear": _with_packed_weights(_linear_gradients),

@@ -10,6 +10,7 @@ _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
 _PRODUCTS = (
     "gemm",
     "batched_gemm",
+    "conv2d",
     "linear",
     "gated_linear",
     "projections",
@@ -59,7 +60,7 @@ def autocast(
     if dtype is None or not applies or tensors[written[0]] is not None:
         return tensors, None
     tensors, addend = list(tensors), None
-    if name in ("linear", "quantized_linear") and _dtype_of(tensors[_RESIDUAL]) not in (
+    if name in ("linear", "quantized_linear", "conv2d") and _dtype_of(tensors[_RESIDUAL]) not in (
         None,
         dtype,
     ):
@@ -72,6 +73,8 @@ def count_flops(
     name: str, tensors: Sequence[Any], written: Sequence[int], outputs: Sequence[Any]
 ) -> Any:
     """The call's FLOPs. As in PyTorch, only matrix products count."""
+    if name == "conv2d":
+        return 2 * outputs[0].numel() * tensors[1].shape[1:].numel()
     if not name.endswith(("gemm", "linear", "projections")):
         return 0
     # In a grouped call, each group's A follows the previous group's output.

@@ -14,6 +14,7 @@ from ...pytorch.custom_op import operator, read_recipe
 from ...pytorch.gradients import DTYPE_NAMES, order_of
 from ..attention_hooks import LayerCall, observers
 from ..chains import chain_of
+from ..conv import problem_of
 from ..linears import is_plain_linear, product_of
 from ..products import Product, computed_in, is_served
 from ..projections import MOST_RECORDED_TOKENS, Group, groups_in
@@ -23,7 +24,14 @@ from .tally import Seen, Tally
 
 aten = torch.ops.aten
 # In inference mode these operators arrive whole, and otherwise decomposed into products.
-_COMPOSITES = (aten.linear, aten.matmul, aten.einsum, aten.tensordot)
+_COMPOSITES = (
+    aten.linear,
+    aten.matmul,
+    aten.einsum,
+    aten.tensordot,
+    aten.conv2d,
+    aten._convolution_mode,
+)
 
 
 def _dtype_name(dtype: Any) -> str:
@@ -148,6 +156,9 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
             self._add_product(arguments[1], arguments[2], bias=arguments[0])
         elif function is operator and read_recipe(arguments[1]).name == "gemm":
             self._add_product(*arguments[0][:2])
+        elif packet is aten.convolution and (problem := problem_of(arguments)):
+            name = self._names[self._calls.stack[-1][0]] if self._calls.stack else ""
+            self._tally.add_problem("conv.yaml", problem, {}, name)
         elif packet in (aten.bmm, aten.baddbmm):
             self._tally.left_out["batched"] += 1
         return result
