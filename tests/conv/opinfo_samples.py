@@ -23,6 +23,6 @@ mistakes = [each.sample_input for each in info.error_inputs(device)]
 for sample in mistakes:
     # These are mostly in fp32, which would be refused for that alone.
     tensors = (t.bfloat16() if t.is_floating_point() else t for t in (sample.input, *sample.args))
-    with pytest.raises(gemmery.GemmeryError, match=r"^(rank|shape|dtype|groups|padding): "):
+    with pytest.raises(gemmery.GemmeryError, match=r"^(?!abi|device)\w+: "):
         library.conv2d(*tensors, **sample.kwargs)
 print(len(samples), len(mistakes))

@@ -51,9 +51,10 @@ class Layer(NamedTuple):
     bias: bool
 
     def __str__(self) -> str:
-        window = (f"{name} {self._asdict()[name]}" for name in self.unusual_settings())
-        sizes = f"Mx{self.out_channels}x{self.in_channels}{':bias' * self.bias}"
-        return ", ".join((f"conv {sizes}", f"kernel {self.kernel_h}x{self.kernel_w}", *window))
+        kind = f"{self.kernel_h}x{self.kernel_w} conv on M output pixels"
+        channels = f"{self.in_channels} to {self.out_channels} channels"
+        window = (f"{name} {x}" for name, x in self.unusual_settings().items())
+        return ", ".join((kind, channels, *window, *["bias"] * self.bias))
 
     def unusual_settings(self) -> dict[str, int]:
         return {k: x for k, x in self._asdict().items() if x != SETTINGS.get(k, x)}
@@ -169,7 +170,8 @@ class ConvRunner(PickledByName):
 
     def run(self, conv: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         is_stock = forward is _forward and F.conv2d is _conv2d and len(arguments) == 1
-        if not is_stock or getattr(conv._conv_forward, "__func__", None) is not _conv_forward:
+        is_patched = "_conv_forward" in vars(conv) or type(conv)._conv_forward is not _conv_forward
+        if is_patched or not is_stock:
             return forward(conv, *arguments)
         x, weight, bias = arguments[0], conv.weight, conv.bias
         if not is_served(x):
