@@ -28,11 +28,11 @@ Convolve = Callable[[Any, Any, Any], Any]
 
 
 def contenders(library: gemmery.Library, case: Mapping[str, int]) -> dict[str, Convolve]:
-    window = [case[key] for key in ("stride", "padding", "dilation", "groups")]
+    window = case["stride"], case["padding"], case["dilation"], case["groups"]
     return {
         "ours": lambda x, weight, _: library.conv2d(x, weight, None, *window),
         "peer": lambda x, weight, _: F.conv2d(x, weight, None, *window),
-        "ours fused": lambda *operands: library.conv2d(*operands, *window, activation="relu"),
+        "ours fused": lambda x, weight, bias: library.conv2d(x, weight, bias, *window, "relu"),
         "peer fused": lambda *operands: F.conv2d(*operands, *window).relu_(),
     }
 

@@ -62,8 +62,8 @@ class Layer(NamedTuple):
 
 def _layer(weight: Sequence[int], has_bias: bool, *window: Any) -> Layer:
     """`window` has the stride, padding, dilation and groups, as F.conv2d takes them."""
-    settings = window_settings(weight[2:], *window)
-    return Layer(weight[1] * window[3], weight[0], *weight[2:], **settings, bias=has_bias)  # type: ignore[misc]
+    settings = window_settings(weight[2:], *window).values()
+    return Layer._make((weight[1] * window[3], weight[0], *weight[2:], *settings, has_bias))
 
 
 def _window(conv: Any) -> tuple[Any, ...]:

@@ -120,9 +120,9 @@ def _declare() -> Declared:
     signature.problem_formats = ConvFormats()
     signature.size_defaults = {"kernel_h": 1, "kernel_w": 1, **SETTINGS}
     signature.setting_offset = 4 + 4 * len(SETTINGS)  # the activation's
+    checker = operation._checker = _Checker(**vars(operation.checker) | {"signature": signature})
     # Its tolerance is the GEMM's proven bound.
-    own = {"signature": signature, "is_users": False, "distributions": Checker.distributions}
-    operation._checker = _Checker(**vars(operation.checker) | own)
+    checker.is_users, checker.distributions = False, Checker.distributions
     operation.source_digest = "conv"  # so that an edit to a family.py does not verify again
     return operation
 

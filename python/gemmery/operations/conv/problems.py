@@ -30,7 +30,7 @@ class ConvFormats(ProblemFormats):
         return Translation(given=given, settled=frozenset(self.keys), needs=self.needs_of(words))
 
     def needs_of(self, words: Sequence[str]) -> Mapping[str, str]:
-        needs = {}
+        needs: dict[str, str] = {}
         for word in words:
             if word not in (*ADDENDS, *ACTIVATIONS[1:]):
                 raise ValueError(unknown("fusion", word, (*ADDENDS, *ACTIVATIONS[1:])))
