@@ -2,7 +2,7 @@ description: A mixture of experts, from routed tokens to their weighted sum, wit
 format: 1
 dtype: [bf16, fp16]
 variant:
-  weights: [dense, int4_g128, int4_g64, int4_g32, int8, fp8, mxfp4, nvfp4]
+  weights: [dense, int4_g128, int4_g64, int4_g32, int8, fp8, fp8_g128, fp8_g32, mxfp4, nvfp4]
   transposed: [false, true]
 problems:
   nvidia: problems/mixtures.csv

@@ -277,9 +277,9 @@ def test_other_quantisers_layers_are_refused(torch, quantized, save, tmp_path, n
         gemmery.load_checkpoint(tmp_path)
 
 
-def test_experts_are_refused_by_name(torch, quantized, save, tmp_path):
+def test_incomplete_experts_are_refused_by_name(torch, quantized, save, tmp_path):
     _, tensors = quantized("mixtral", gptq)
     tensors = {key: tensor for key, tensor in tensors.items() if "experts" not in key}
     save(tensors | {"model.layers.0.block_sparse_moe.experts.0.w1.qweight": torch.ones(8, 128)})
-    with pytest.raises(gemmery.LoadError, match="quantises a mixture of experts"):
+    with pytest.raises(gemmery.LoadError, match=r"0\.w3 is missing"):
         gemmery.load_checkpoint(tmp_path)

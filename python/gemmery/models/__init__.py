@@ -9,13 +9,8 @@ from ..runtime.errors import OperandError
 from .summary import Summary
 
 __all__ = ["Summary", "accelerate", "load_checkpoint"]
-KERNEL_KINDS = (
-    "gemm",
-    "gemm_layer",
-    "attention",
-    "conv",
-    "quantized",
-)  # those that a model can use
+# The kinds of kernel that a model can use.
+KERNEL_KINDS = ("gemm", "gemm_layer", "attention", "conv", "experts", "quantized")
 
 
 def accelerate(
@@ -26,7 +21,7 @@ def accelerate(
     quantize: str | None = None,
     quantization_config: Any = None,
 ) -> Summary:
-    """Makes the model's linear layers, MLPs and attention call the release, in place.
+    """Makes the model's linear layers, MLPs, attention and experts call the release, in place.
 
     PyTorch keeps the cases that the release was not tuned on, or was slower on. With `everywhere`,
     the release runs all that it has kernels for, which is the default of a batch-invariant one.

@@ -17,6 +17,7 @@ from .blocks import BlockRunner
 from .bytecode import compares_types, forward_code
 from .chains import chain_of
 from .classes import RUNNERS, accelerated_class, original_class
+from .experts import install_experts, is_experts
 from .linears import (
     LEAST_TRAINED_FLOPS,
     LinearRunner,
@@ -164,6 +165,8 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
             yield runner.use(name, module, like)
         elif isinstance(module, torch.nn.Conv2d) and conv.has_conv(router.library):
             yield _install_conv(router, name, module, module in tested)
+        elif is_experts(module):
+            yield install_experts(router, name, module)
         elif type(module) is PackedLinear:
             module.library = router.library
             is_fused = module in fused and fused[module].rows

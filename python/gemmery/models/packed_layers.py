@@ -114,18 +114,58 @@ def convert_layer(module: Any, cls: type, bias: Any, **attributes: Any) -> None:
     (module.register_parameter if is_parameter else module.register_buffer)("bias", bias)
     if "_hf_hook" in old:  # Hugging Face's accelerate moves the inputs to the layer's device.
         importlib.import_module("accelerate.hooks").add_hook_to_module(module, old["_hf_hook"])
-    extend_save_pretrained(QuantizedLinear)
+    extend_save_pretrained(QuantizedLayer)
 
 
-class QuantizedLinear(PickledByName, torch.nn.Linear):  # type: ignore[misc]
-    """A layer whose buffers hold a quantised weight. PEFT adapts only an nn.Linear."""
+class QuantizedLayer(PickledByName, torch.nn.Module):  # type: ignore[misc]
+    """A layer whose buffers hold quantised weights."""
 
     compute_dtype: Any = torch.bfloat16  # The activations' dtype, under the name that PEFT reads.
-    is_transposed = False  # Whether it replaces a Conv1D, whose weight is (K, N).
 
     @property
     def device(self) -> Any:
         return next(self.buffers()).device
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        extend_save_pretrained(QuantizedLayer)
+
+    def _apply(self, convert: Any, recurse: bool = True) -> Any:
+        """Moves or casts the layer. A cast never changes the codes or the scales."""
+
+        def converted(tensor: Any) -> Any:
+            result = convert(tensor)
+            is_quantized = any(tensor is x for name, x in self._buffers.items() if name != "bias")
+            is_cast = result.dtype != tensor.dtype
+            return tensor.to(result.device) if is_quantized and is_cast else result
+
+        probe = torch.empty(0, dtype=self.compute_dtype, device=self.device)
+        self.compute_dtype = convert(probe).dtype
+        return super()._apply(converted, recurse)
+
+
+class PackedLayer(QuantizedLayer):
+    """A layer with a `format`, whose buffer `packed_weight` is laid out for the kernels."""
+
+    saved_format_as = "weight"  # the dense tensor in whose place a saved model names the format
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["format"] = self.format
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        """Checks the stored format too, since formats such as int8 and fp8 share a shape."""
+        if (stored := metadata.get("format", self.format)) != self.format:
+            raise OperandError(
+                f"format: {prefix}packed_weight is {stored}, and the layer is {self.format}"
+            )
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
+    """A quantised linear layer. PEFT adapts only an nn.Linear."""
+
+    is_transposed = False  # Whether it replaces a Conv1D, whose weight is (K, N).
 
     @property
     def weight(self) -> Any:
@@ -150,23 +190,6 @@ class QuantizedLinear(PickledByName, torch.nn.Linear):  # type: ignore[misc]
     def forward(self, input: Any) -> Any:
         _refuse_call()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        extend_save_pretrained(QuantizedLinear)
-
-    def _apply(self, convert: Any, recurse: bool = True) -> Any:
-        """Moves or casts the layer. A cast never changes the codes or the scales."""
-
-        def converted(tensor: Any) -> Any:
-            result = convert(tensor)
-            is_quantized = any(tensor is x for name, x in self._buffers.items() if name != "bias")
-            is_cast = result.dtype != tensor.dtype
-            return tensor.to(result.device) if is_quantized and is_cast else result
-
-        probe = torch.empty(0, dtype=self.compute_dtype, device=self.device)
-        self.compute_dtype = convert(probe).dtype
-        return super()._apply(converted, recurse)
-
 
 class StoredLinear(QuantizedLinear):
     """A layer's tensors as its checkpoint has them, with the config that says what they mean."""
@@ -175,7 +198,7 @@ class StoredLinear(QuantizedLinear):
     in_features = out_features = 0  # Older pickles do not have the sizes.
 
 
-class PackedLinear(QuantizedLinear):
+class PackedLinear(PackedLayer, QuantizedLinear):
     """A layer that the release runs at every M, since PyTorch has no product for it."""
 
     library: Any = None
@@ -249,17 +272,8 @@ class PackedLinear(QuantizedLinear):
             dtype = torch.float16 if served == [torch.float16] else torch.bfloat16
             self.compute_dtype = dtype if self.bias is None else self.bias.dtype
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        getattr(destination, "_metadata", {}).get(prefix[:-1], {})["format"] = self.format
-
-    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
-        """Checks the stored format too, since formats such as int8 and fp8 share a shape."""
-        if (stored := metadata.get("format", self.format)) != self.format:
-            raise OperandError(
-                f"format: {prefix}packed_weight is {stored}, and the layer is {self.format}"
-            )
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
         self.note_order()
 
 

@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,11 @@ from ..quantization.packing import Source, pack
 from ..quantization.weights import source_of
 from ..runtime.errors import GemmeryError, OperandError, UnsupportedError
 from .classes import original_class
+from .experts import is_experts
+from .experts_packed import rounded_experts, why_experts_stay_dense
 from .linears import is_linear, obstacle_in, weight_of
 from .packed_layers import (
+    PackedLayer,
     PackedLinear,
     activation_like,
     convert_layer,
@@ -161,12 +164,17 @@ class Packing:
             if hasattr(module, "ct_decompress_hook")
         )
         self.waiting: dict[Any, tuple[PackedWeight, Any]] = {}  # with an `activation_like`
+        self.conversions: dict[Any, Callable[[], None]] = {}  # for modules of experts
         self.not_rounded: dict[str, str] = {}  # the reason, by the layer's name
         self._originals: weakref.WeakKeyDictionary[Any, _Original] = weakref.WeakKeyDictionary()
 
     def apply(self) -> None:
         for model in self._compressed:
             vars(model).pop("ct_decompress_hook").remove()
+        while self.conversions:
+            module, convert = self.conversions.popitem()
+            self._originals[module] = _Original(type(module), _moved(vars(module), "cpu"))
+            convert()
         while self.waiting:
             module, (weight, like) = self.waiting.popitem()
             self._originals[module] = _Original(type(module), _moved(vars(module), "cpu"))
@@ -224,6 +232,10 @@ def _pack_layer(module: Any, library: Any, source: Source) -> PackedWeight:
     return PackedWeight(torch.from_numpy(pack(source)), source.format, source.shape)
 
 
+def _is_packed(module: Any) -> bool:
+    return isinstance(module, PackedLayer)
+
+
 def pack_layers(model: Any, library: Any, quantize: str | None, given_config: Any) -> Packing:
     """Packs the weights and leaves the model as it is, so a refused layer changes no other."""
     if quantize is not None and quantize not in FORMATS:
@@ -234,12 +246,17 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
     for name, module in model.named_modules():
         if needs_packing(module):
             sources[name, module] = None
+        elif quantize and is_experts(module) and not _is_packed(module):
+            if reason := why_experts_stay_dense(module, library, quantize):
+                packing.not_rounded[name] = reason
+            else:
+                sources[name, module] = quantize
         elif quantize and _is_roundable(module):
             if reason := kept_dense.get(module) or _why_not_rounded(module, quantize, holders):
                 packing.not_rounded[name] = reason
             else:
                 sources[name, module] = quantize
-    if packing.not_rounded and not sources and PackedLinear not in map(type, model.modules()):
+    if packing.not_rounded and not sources and not any(map(_is_packed, model.modules())):
         warnings.warn("quantize: no layer is rounded, and the summary says why", stacklevel=4)
     usual_dtype = activation_like(model).dtype
     for (name, module), format in sources.items():
@@ -250,6 +267,9 @@ def pack_layers(model: Any, library: Any, quantize: str | None, given_config: An
                     "offload: a layer whose tensors are offloaded, or on meta, cannot be packed; "
                     "load the model with no device_map that offloads, and offload it afterwards"
                 )
+            if format and is_experts(module):
+                packing.conversions[module] = rounded_experts(module, format)
+                continue
             if format:
                 source, dtype = source_of(weight_of(module), format, {}), module.weight.dtype
             else:

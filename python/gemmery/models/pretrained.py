@@ -67,7 +67,8 @@ def _save(save: Any, call: inspect.BoundArguments, layer_class: type[Any]) -> An
 
     state = call.arguments.get("state_dict")
     state = dict(model.state_dict() if state is None else state)
-    state |= {f"{name}.weight": format_tensor(layer.format) for name, layer in packed.items()}
+    for name, layer in packed.items():
+        state[f"{name}.{layer.saved_format_as}"] = format_tensor(layer.format)
     if meta := [key for key, tensor in state.items() if getattr(tensor, "is_meta", False)]:
         raise OperandError(f"offload: {meta[0]} is offloaded, so the model cannot be saved")
     # transformers' conversions back to an older layout would split or join the packed bytes.

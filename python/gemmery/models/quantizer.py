@@ -20,6 +20,7 @@ from ..quantization.checkpoints import ACTIVATION_SCALES, is_uncompressed
 from ..quantization.formats import FORMATS
 from ..quantization.settings import config_for
 from ..runtime.errors import LoadError
+from .experts_checkpoints import StoredExperts, take_experts
 from .linears import is_linear, weight_of
 from .packed_layers import (
     QUANTIZED_TENSORS,
@@ -62,8 +63,11 @@ def _tensors_in(files: list[str]) -> Tensors:
     return tensors
 
 
-def _by_module(model: Any, tensors: Tensors) -> dict[str, Tensors]:
-    """The tensors by their module's name in the model, which may not be its name in the files."""
+def _by_module(model: Any, tensors: Tensors) -> tuple[dict[str, Tensors], list[StoredExperts]]:
+    """The tensors by their module's name in the model, which may not be its name in the files.
+
+    Quantised experts are returned apart.
+    """
     transforms, own = get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -72,6 +76,7 @@ def _by_module(model: Any, tensors: Tensors) -> dict[str, Tensors]:
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, own)
         return (key, False) if name not in own and key in own else (name, pattern is not None)
 
+    experts = take_experts(model, tensors, lambda key: renamed(key)[0])
     by_module: dict[str, Tensors] = defaultdict(dict)
     for key, tensor in tensors.items():
         owner, _, name = key.rpartition(".")
@@ -81,18 +86,16 @@ def _by_module(model: Any, tensors: Tensors) -> dict[str, Tensors]:
             and is_converted
             and f"{owner}.weight" not in own
         ):
-            what = (
-                "a mixture of experts"
-                if "experts" in key
-                else "a weight that transformers splits or joins"
+            raise LoadError(
+                f"checkpoint: {key} quantises a weight that transformers splits or joins, which is "
+                "not supported"
             )
-            raise LoadError(f"checkpoint: {key} quantises {what}, which is not supported")
         owner = (
             weight.removesuffix(".weight") if weight in own else renamed(key)[0].rpartition(".")[0]
         )
         if not is_converted:
             by_module[owner][name] = tensor
-    return by_module
+    return by_module, experts
 
 
 def _is_quantized(owner: str, tensors: Tensors) -> bool:
@@ -148,7 +151,9 @@ def _refuse_unused(model: Any, key: str, tensor: Any) -> None:
     if path[-1] == "bias" and tensor is not None and not tensor.any():
         return  # AutoGPTQ stored zeros for layers that have no bias.
     if path[-1].startswith("weight_") or path[-1] == "qweight":
-        what = "a mixture of experts" if "experts" in key else "no linear layer of the model"
+        what = (
+            "experts in an unknown layout" if "experts" in key else "no linear layer of the model"
+        )
         raise LoadError(f"checkpoint: {key} quantises {what}, which is not supported")
     raise LoadError(f"checkpoint: {key} has no place in a {type(owner).__name__}")
 
@@ -166,7 +171,7 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
         self, model: Any, checkpoint_files: list[str], **others: Any
     ) -> None:
         checkpoint_files += self.quantization_config.more_files
-        self._stored = _by_module(model, _tensors_in(checkpoint_files))
+        self._stored, self._experts = _by_module(model, _tensors_in(checkpoint_files))
         self._layers: dict[str, tuple[type, dict[str, Any]]] = {}
         for owner, module in list(model.named_modules()):
             tensors = self._stored[owner]
@@ -182,7 +187,7 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
                     f"{owner}.weight_scale is missing"
                 )
         is_packed = self.quantization_config.checkpoint is None
-        if is_packed and not self._layers:
+        if is_packed and not (self._layers or self._experts):
             raise LoadError(
                 f"checkpoint: its config says that it is packed, and {checkpoint_files[0]} has no "
                 "packed_weight; the file may be left from an earlier model"
@@ -234,11 +239,15 @@ class GemmeryQuantizer(HfQuantizer):  # type: ignore[misc]
         model._adjust_missing_and_unexpected_keys(report)
         for key in sorted(report.unexpected_keys):
             owner, _, name = key.rpartition(".")
-            _refuse_unused(model, key, self._stored[owner].get(name))
+            if not any(experts.holds(key) for experts in self._experts):
+                _refuse_unused(model, key, self._stored[owner].get(name))
         if missing := sorted(report.missing_keys):
             more = f", and {len(missing) - 1} more" * (len(missing) > 1)
             raise LoadError(f"checkpoint: {missing[0]} is missing{more}")
         self._restore_dtypes(model)
+        for experts in self._experts:
+            report.unexpected_keys -= set(filter(experts.holds, report.unexpected_keys))
+            experts.convert(self.quantization_config.checkpoint or {})
         for owner, (cls, attributes) in self._layers.items():
             layer = model.get_submodule(owner)
             buffers = dict(layer._buffers)

@@ -348,7 +348,7 @@ def _compressed_tensors(tensors: Tensors, settings: Settings) -> Source:
 READERS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
 # The reader for each `quant_method`. The methods for fp8 and fp4 all name their tensors alike.
 METHODS = {"gptq": "gptq", "awq": "awq"} | dict.fromkeys(
-    ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8", "mxfp8"), "compressed-tensors"
+    ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8", "mxfp4", "mxfp8"), "compressed-tensors"
 )
 
 

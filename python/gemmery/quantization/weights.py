@@ -51,6 +51,8 @@ def _stacked(
     if len(kinds := {(format, shape) for _, format, shape in layers}) != 1:
         raise OperandError(f"shape: experts need one format and shape, and have {sorted(kinds)}")
     first, format, shape = layers[0]
+    if any(len(each[0]) != FORMATS[format].packed_shape(*shape)[0] for each in layers):
+        raise UnsupportedError("g_idx: it is not sorted, which experts do not support")
     framework = "torch" if hasattr(first, "detach") else type(first).__module__.partition(".")[0]
     return sys.modules[framework].stack([each[0] for each in layers]), format, (len(layers), *shape)
 

@@ -21,9 +21,10 @@ from gemmery.calls.declarations import (
     read_declarations,
     with_functions,
 )
-from gemmery.calls.kernels import read_kernels
+from gemmery.calls.kernels import Kernel, read_kernels
 from gemmery.library import Library
 from gemmery.locations import PACKAGE
+from gemmery.quantization.formats import FORMATS
 from gemmery.release.contents import LICENSES, render
 from gemmery.release.identity import Identity
 from gemmery.release.manylinux import WheelPlatform
@@ -31,7 +32,10 @@ from gemmery.release.manylinux import WheelPlatform
 # The source that a wheel carries: always, for a model's layers, and for quantised kernels.
 _CORE = ("library.py", "frameworks.py", "pickles.py", "runtime", "calls", "pytorch")
 _MODELS = ("models",)
-_QUANTIZATION = ("quantization", "models/checkpoints.py", "models/packer.py", "models/quantizer.py")
+_QUANTIZATION = (
+    "quantization", "models/checkpoints.py", "models/packer.py", "models/quantizer.py",
+    "models/experts_packed.py", "models/experts_checkpoints.py",
+)  # fmt: skip
 WHEEL_SOURCES = (*_CORE, *_MODELS, *_QUANTIZATION)
 # An operation with one of these names is called through `run`, since the module needs the name.
 _MODULES_OWN = ("library", "path", "kernels", "run", "load", "accelerate", "Library")
@@ -56,7 +60,7 @@ def package_files(
     kernels = [kernel for each in manifests for kernel in read_kernels(each.get("kernels", {}))]
     notes = {name: x for each in manifests for name, x in each.get("operations", {}).items()}
     members = {"__init__.py": _module(release, read_declarations(kernels, notes)), "py.typed": b""}
-    sources, left_out = _sources_for({kernel.kind for kernel in kernels})
+    sources, left_out = _sources_for(kernels)
     members["_gemmery/__init__.py"] = render("parts.py", left_out=left_out).encode()
     members |= {f"_gemmery/{path.relative_to(PACKAGE)}": path.read_bytes() for path in sources}
     members |= {f"release/{name}": files[name] for name in sorted(files)}
@@ -100,11 +104,13 @@ def source_files(parts: Iterable[str]) -> list[Path]:
     return sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
 
 
-def _sources_for(kinds: set[str]) -> tuple[list[Path], list[str]]:
-    """The source files that these kinds of kernel need, and the modules that are left out."""
+def _sources_for(kernels: list[Kernel]) -> tuple[list[Path], list[str]]:
+    """The source files that these kernels need, and the modules that are left out."""
+    kinds = {kernel.kind for kernel in kernels}
+    packs = "quantized" in kinds or any(each.variant.get("weights") in FORMATS for each in kernels)
     left_out = [
         *(_MODELS if kinds.isdisjoint(models.KERNEL_KINDS) else ()),
-        *(_QUANTIZATION if "quantized" not in kinds else ()),
+        *(() if packs else _QUANTIZATION),
     ]
     carried = set(source_files(WHEEL_SOURCES)) - set(source_files(left_out))
     return sorted(carried), [part.removesuffix(".py").replace("/", ".") for part in left_out]

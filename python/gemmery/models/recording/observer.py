@@ -15,11 +15,13 @@ from ...pytorch.gradients import DTYPE_NAMES, order_of
 from ..attention_hooks import LayerCall, observers
 from ..chains import chain_of
 from ..conv import problem_of
+from ..experts import is_experts
 from ..linears import is_plain_linear, product_of
 from ..products import Product, computed_in, is_served
 from ..projections import MOST_RECORDED_TOKENS, Group, groups_in
 from ..steps import Chain, FusedStep
 from .attention import add_attention, watch_attention
+from .experts import add_experts
 from .tally import Seen, Tally
 
 aten = torch.ops.aten
@@ -71,6 +73,8 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
         if stack and stack[-1][0] is module:
             if result is not None and self._is_in_linear():
                 self._add_layer(module, arguments[0])
+            if result is not None and is_experts(module):
+                add_experts(self._tally, module, arguments, self._names[module])
             stack.pop()
 
     def attending(self, module: Any, call: LayerCall) -> None:
@@ -150,6 +154,8 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
             if result is not NotImplemented:
                 return result
         result = function(*arguments, **named)
+        if self._calls.stack and is_experts(self._calls.stack[-1][0]):
+            return result  # The sizes of the experts' own products change with every route.
         if packet is aten.mm:
             self._add_product(*arguments[:2])
         elif packet is aten.addmm:

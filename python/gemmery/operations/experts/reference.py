@@ -9,7 +9,7 @@ import numpy as np
 from gemmery.calls.experts import DENSE
 from gemmery.calls.gemm_abi import ACTIVATIONS
 from gemmery.contracts.tolerance import Tolerance
-from gemmery.operations.experts.unpacking import unpacked
+from gemmery.quantization.unpacking import unpacked
 
 
 def reference(
@@ -59,8 +59,8 @@ def tolerance(format: str, dtype: str, intermediate: int) -> Tolerance:
 
     Each rounding has a share of at most u, and their errors add up to about u times a typical
     output. That is near 1, or 3 with whole numbers as weights, and the bound allows 16 u. A short
-    sum may be far from typical. A kernel may round int4 weights too, which doubles the errors.
+    sum may be far from typical. A kernel may also round a code times its scale.
     """
     u = Tolerance.one_rounding(dtype).relative
-    absolute = 16 * u * (1 + 16 / intermediate) * (2 if format.startswith("int4") else 1)
+    absolute = 16 * u * (1 + 16 / intermediate) * (1.5 if "_g" in format else 1)
     return Tolerance.one_rounding(dtype, 2 * u, absolute)

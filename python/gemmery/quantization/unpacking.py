@@ -1,6 +1,6 @@
-"""Reads a packed weight back for the reference, by the layout of kernels/common/packed.hpp.
+"""Reads a packed weight back, by the layout of kernels/common/packed.hpp.
 
-It shares nothing with the packer or the kernels.
+It serves as a reference, so it shares nothing with the packer or the kernels.
 """
 
 import functools
@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.contracts.operands import Array
-from gemmery.quantization.formats import FACTOR_BYTES, FORMATS, RECORD_DEPTH, TILE_ROWS
-from gemmery.runtime.dtypes import numpy_type
+from ..runtime.dtypes import numpy_type
+from .formats import FACTOR_BYTES, FORMATS, RECORD_DEPTH, TILE_ROWS
+from .packing import Array
 
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # Where each row's factor, scales and zero points are among its tile's.
@@ -40,7 +40,7 @@ def _values(kind: str) -> Array:
 
 
 def unpacked(xp: Any, packed: Any, format: str, n: int, k: int) -> Any:
-    """One expert's (n, k) weight in fp64. `xp` is NumPy or PyTorch."""
+    """The (n, k) weight in fp64. `xp` is NumPy or PyTorch."""
     kind = FORMATS[format]
     on_device = functools.partial(xp.asarray, device=packed.device)
     lines, places = packed.reshape(kind.packed_shape(n, k)), on_device(_PLACES)
@@ -60,6 +60,8 @@ def unpacked(xp: Any, packed: Any, format: str, n: int, k: int) -> Any:
         end = rest.shape[2] // 3 * 2
         scales = on_device(rest[..., :end], copy=True).view(xp.float16)
         values = (values - by_row_and_depth(rest[..., end:])) * by_row_and_depth(scales)
+    elif kind.scale == "fp32":
+        values = values * by_row_and_depth(on_device(rest, copy=True).view(xp.float32))
     elif kind.scale:
         values = values * by_row_and_depth(looked_up(kind.scale, rest))
     factors = on_device(lines[:, :FACTOR_BYTES], copy=True).view(xp.float32)[:, places]
