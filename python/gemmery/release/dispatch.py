@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from gemmery.contracts.cases import Case
 from gemmery.contracts.limits import Limits
 from gemmery.release.contents import render
-from gemmery.release.selection import Table, Timing
+from gemmery.release.selection import Table
 from gemmery.runtime.abi import AXES_IN_A_STRUCT, View
 from gemmery.runtime.dtypes import DTYPES
 
@@ -34,8 +34,8 @@ def _key(table: Table, case: Case) -> str:
     return f"{{{{{', '.join(map(str, sizes))}}}, {{{logs}}}, {fingerprint}u}}"
 
 
-def _log_ratio(timing: Timing | None) -> str:
-    return f"{math.log(timing.screen_ms / timing.cost):.4f}f" if timing else "NAN"
+def _log_ratios(table: Table, case: Case) -> str:
+    return "".join("NAN, " if x is None else f"{x:.4f}f, " for x in table.log_ratios(case))
 
 
 def _checks(table: Table, limits: Limits) -> Iterator[str]:
@@ -79,5 +79,5 @@ def dispatch_source(tables: Sequence[Table], kernels: Sequence[str]) -> str:
         tables=tables,
         checks=checks,
         key=_key,
-        log_ratio=_log_ratio,
+        log_ratios=_log_ratios,
     )

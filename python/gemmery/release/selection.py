@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from gemmery.sweep.routes import Kind
 CandidateKey = tuple[str, str]  # a kernel's name and its run-time options
 # Finalists this close count as tied and all ship, which gives dispatch more tiles for new shapes.
 _TIE = 1.01
+_FAR_BEHIND = 1.4
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,24 @@ class Table:
     # The sizes that each user's kernel may get: those it was timed on, until trials widen them.
     limits: dict[str, Limits] = field(default_factory=dict)
     takes_any_shape: bool = False
+    shortlisted: frozenset[CandidateKey] = frozenset()  # those timed on only some problems
 
     def winner(self, case: Case) -> CandidateKey:
         return fastest(self.timings[case])
+
+    def log_ratios(self, case: Case) -> list[float | None]:
+        """Each candidate's time over its estimate, as a logarithm, or None if it is not known.
+
+        Shortlisted candidates share a unit, so one that was not timed here gets the others' median.
+        So does one that is far behind, since that says little of the problems that suit it.
+        """
+        timings = self.timings[case]
+        ratios = {c: math.log(timing.screen_ms / timing.cost) for c, timing in timings.items()}
+        if timed := {c: timings[c].screen_ms for c in self.shortlisted & timings.keys()}:
+            limit = _FAR_BEHIND * min(timed.values())
+            close = {c: ratios[c] for c, ms in timed.items() if ms <= limit}
+            ratios |= dict.fromkeys(self.shortlisted, statistics.median(close.values())) | close
+        return [ratios.get(candidate) for candidate in self.candidates]
 
 
 def fastest(timings: Mapping[CandidateKey, Timing]) -> CandidateKey:
@@ -208,22 +225,26 @@ def _table(
             f"nothing to package for {' '.join(kind)}: a release needs a verified, unchanged "
             f"kernel{' that takes any shape' * needs_general}, and {cause}"
         )
-    names = {fastest(own)[0] for own in timings.values()}
+    # Every candidate that ships costs trials. A shortlist leaves new shapes to the fallbacks, so of
+    # its candidates only the winners ship.
+    shortlisted = {(name, o) for name, o in measured if o in libraries[name].kernel.shortlisted}
+    leaders = {fastest(own) for own in timings.values()}
     for own in timings.values():
-        finals = [(timing.final_ms, name) for (name, _), timing in own.items() if timing.final_ms]
-        names |= {name for ms, name in finals if ms <= min(finals)[0] * _TIE}
+        finals = [(timing.final_ms, each) for each, timing in own.items() if timing.final_ms]
+        leaders |= {each for ms, each in finals if ms <= min(finals)[0] * _TIE} - shortlisted
+    leaders |= {(name, o) for name, o in measured if o in libraries[name].kernel.fallbacks}
+    names = {name for name, _ in leaders}
     widest = general or _least_restricted(
         [libraries[name].kernel for name in {n for n, _ in measured}]
     )
     if not names & widest:
         taken = (case for case in timings if any(name in widest for name, _ in timings[case]))
         largest = timings[max(taken, key=lambda case: math.prod(case.extents))]
-        names.add(fastest({c: timing for c, timing in largest.items() if c[0] in widest})[0])
-    candidates = {candidate for candidate in measured if candidate[0] in names}
+        leaders.add(fastest({c: timing for c, timing in largest.items() if c[0] in widest}))
+        names = {name for name, _ in leaders}
+    candidates = leaders | {each for each in measured - shortlisted if each[0] in names}
     if general:
         candidates.add((min(names & general), ""))  # with default options it takes any shape
-    candidates |= {(name, o) for name, o in measured if o in libraries[name].kernel.fallbacks}
-    names = {name for name, _ in candidates}
     kept = {
         case: {c: timing for c, timing in sorted(timings[case].items()) if c in candidates}
         for case in sorted(timings)
@@ -235,4 +256,5 @@ def _table(
         for name in sorted(names)
         if not is_shipped_family(libraries[name].kernel.family.folder)
     }
-    return Table(operation, *kind[1:], sorted(candidates), kept, limits, needs_general)
+    sparse = frozenset(shortlisted & candidates)
+    return Table(operation, *kind[1:], sorted(candidates), kept, limits, needs_general, sparse)
