@@ -92,8 +92,8 @@ def _in_order(
 
 def unpacked(call: str, arrays: Sequence[Any], settings: Sequence[Any]) -> tuple[Any, ...]:
     """Takes a call of `run` apart: its operation, its arrays in order, and its numbers by name."""
-    shift, *rest = settings if call == "run_rotated" else [0, *settings]
-    operation, _, _, names, *values = rest
+    shift = settings[0] if call == "run_rotated" else 0
+    operation, _, _, names, *values = settings[call == "run_rotated" :]
     numbers = {**dict(zip(names, values, strict=False)), **dict(names[len(values) :])}
     return operation, [*arrays[-shift:], *arrays[:-shift]], numbers
 

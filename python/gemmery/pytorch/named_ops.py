@@ -27,6 +27,7 @@ _SCHEMA_TYPES = {
     bool: "bool", int: "int", float: "float", str: "str", Any: "Tensor",
     bool | None: "bool?", int | None: "int?", float | None: "float?", str | None: "str?",
     tuple[int, int]: "int[2]", int | Sequence[int]: "int[2]", int | Sequence[int] | str: "int[2]",
+    Sequence[Any]: "Tensor[]", Sequence[Any] | None: "Tensor?[]", list[Any]: "Tensor[]",
 }  # fmt: skip
 
 
@@ -138,8 +139,9 @@ def _for_declaration(library: Any, declared: Declaration) -> tuple[str, Function
 
 
 def _for_method(method: Function) -> tuple[str, Function]:
-    parameters = inspect.signature(method, eval_str=True).parameters.values()
-    schema = f"({', '.join(_spelled(list(parameters)))}) -> Tensor"
+    signature = inspect.signature(method, eval_str=True)
+    parameters, returned = signature.parameters.values(), _SCHEMA_TYPES[signature.return_annotation]
+    schema = f"({', '.join(_spelled(list(parameters)))}) -> {returned}"
     starred = next((i for i, each in enumerate(parameters) if each.kind is each.VAR_POSITIONAL), 0)
 
     def unpacking(*arguments: Any, **named: Any) -> Any:
@@ -157,7 +159,7 @@ def _spelled(parameters: Sequence[inspect.Parameter]) -> Iterator[str]:
             yield f"Tensor[] {each.name}"
         elif not kind or each.kind is each.VAR_KEYWORD or each.name.startswith("return_"):
             continue
-        elif each.name != "out":
+        elif each.name != "out" and default != ():  # A list of tensors can have no default.
             if each.kind is each.KEYWORD_ONLY and not is_named:
                 is_named = True
                 yield "*"

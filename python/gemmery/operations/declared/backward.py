@@ -91,6 +91,9 @@ class Forward:
         function: Any = getattr(self.checker.reference, "function", self.checker.reference)
         if isinstance(function, MeasuredReference):
             arguments, function = function.with_derived(arguments), function.reference
+        # NumPy's many small steps would mostly wait for PyTorch's threads.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(threads if is_pytorchs else 1)
         try:
             returned = bound(function, arguments)()
             results = map(as_tensor, returned if isinstance(returned, tuple) else (returned,))
@@ -106,6 +109,8 @@ class Forward:
                 f"PyTorch cannot differentiate the reference of {self.checker.signature.name}: "
                 f"{error}. Write that with PyTorch, or give the backward a reference of its own"
             ) from None
+        finally:
+            torch.set_num_threads(threads)
         found, shapes = [], {x.name: x.shape for x in self.checker.signature.operands(case)}
         for own, name in link.of_inputs.items():
             gradient = leaves[name].grad if name in leaves else None
