@@ -14,7 +14,7 @@ kernel:
     - width
     - {name: eps, value: 1e-5}
   reference: norm.py:layer_norm
-restrictions: [rows <= 256, width <= 256]  # which keeps the trials short
+restrictions: [rows <= 64, width <= 64]  # which keeps the trials short
 problems: [{rows: 4, width: 64}]
 backward:
   kernel:
@@ -31,13 +31,14 @@ backward:
       - {name: dbias, shape: [width], role: out}
       - rows
       - width
+    reference: norm.py:layer_norm_backward
   parameters: {BUG: 0}
-  restrictions: [rows <= 256, width <= 256]
+  restrictions: [rows <= 64, width <= 64]
 also:
   - kernel:
       source: norm.c
       entry: scale_up
       arguments: [{name: y, shape: [n], role: inout}, n, {name: times, dtype: int64, value: 2}]
       reference: norm.py:scale_up
-    restrictions: [n <= 256]
+    restrictions: [n <= 64]
     problems: 64

@@ -157,9 +157,10 @@ def test_hugging_faces_package_loads_an_export(torch, built, inputs, tmp_path, c
 
 
 @pytest.mark.exhaustive
-def test_a_backward_that_drops_a_term_is_wrong(project):
+def test_a_derived_reference_finds_a_dropped_term(project):
     for file in ("norm.c", "norm.py", "norm.yaml"):
         text = (ROOT / "tests/named_ops" / file).read_text()
+        text = text.replace("    reference: norm.py:layer_norm_backward\n", "")
         (project.folder / file).write_text(text.replace("BUG: 0", "BUG: [0, 1]"))
     project.scons("sweep=norm.yaml", "only=*backward*", succeeds=False)
     rows = project.rows("norm/results.csv")
