@@ -73,7 +73,7 @@ def test_pages_that_source_files_and_messages_name_exist():
 
 def argument_keys():
     of_tensors = (key for keys in arguments._KEYS_BY_ROLE.values() for key in keys)
-    return {"name", "role", "value", "others", *of_tensors}
+    return {"name", "role", "value", "others", "text", *of_tensors}
 
 
 def problem_keys():

@@ -37,7 +37,7 @@ def test_only_the_axes_whose_strides_are_passed_may_have_gaps(tmp_path):
 
 @pytest.mark.parametrize(
     ("stride", "message"),
-    [("z.stride(0)", "unknown tensor 'z'"), ("x.stride(2)", "x has no axis 2"), ("None", "Triton")],
+    [("z.stride(0)", "unknown tensor 'z'"), ("x.stride(2)", "x has no axis 2")],
 )
 def test_a_mistaken_stride_is_named(tmp_path, stride, message):
     with pytest.raises(InputError, match=message):

@@ -92,10 +92,45 @@ inline Status check_room(Symbol symbol, int64_t bytes, const char* name) {
               symbol.bytes, bytes);
 }
 
+// The base of the values that convert themselves, through `as<Parameter>()`.
+struct Convertible {};
+
+// A null pointer, an empty std::optional or an undefined tensor.
+struct Absent : Convertible {
+  template <class Parameter>
+  Parameter as() const {
+    return Parameter();
+  }
+};
+
+struct Text : Convertible {
+  const char* text;
+
+  template <class Parameter>
+  Parameter as() const {
+    return Parameter(text);
+  }
+};
+
+// A list, for a parameter such as std::vector<int64_t> or at::IntArrayRef.
+template <int kCount>
+struct Integers : Convertible {
+  int64_t values[larger(kCount, 1)];
+
+  template <class Parameter>
+  Parameter as() const {
+    return Parameter(values, values + kCount);
+  }
+};
+
 // The generated header has already refused, by the argument's name, any that does not convert.
 template <class Parameter, class Value>
-Parameter convert(Value value) {
-  if constexpr (std::is_pointer_v<Parameter> == std::is_pointer_v<Value>)
+Parameter convert(const Value& value) {
+  if constexpr (std::is_base_of_v<Convertible, Value>)
+    return value.template as<Parameter>();
+  else if constexpr (std::is_null_pointer_v<Value>)
+    return {};
+  else if constexpr (std::is_pointer_v<Parameter> == std::is_pointer_v<Value>)
     return (Parameter)value;
   else
     return {};
@@ -138,10 +173,6 @@ struct HostFunction {
     return with_converted(entry, function, values...);
   }
 };
-
-constexpr bool is_same_text(const char* a, const char* b) {
-  return *a == *b && (!*a || is_same_text(a + 1, b + 1));
-}
 
 // Partial results lie as (outer, parts, inner), and become (outer, inner).
 struct Partials {

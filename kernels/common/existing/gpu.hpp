@@ -8,6 +8,9 @@ namespace gemmery::existing {
 
 struct Geometry {
   int64_t grid[3], block[3], shared_bytes;
+  int64_t cluster[3] = {1, 1, 1};
+
+  bool has_clusters() const { return cluster[0] != 1 || cluster[1] != 1 || cluster[2] != 1; }
 };
 
 #ifdef __HIP__
@@ -20,8 +23,15 @@ constexpr int64_t kLargestBlock[] = {1024, 1024, 64};
 constexpr int64_t kLargestGrid[] = {0x7fffffff, 65535, 65535};
 constexpr int kMostThreads = 1024;
 
+inline Status count_sms(void* stream, int64_t& count) {
+  gpu::Context context;
+  GEMMERY_TRY(gpu::find_context(stream, context));
+  count = context.sms;
+  return GEMMERY_OK;
+}
+
 inline Status check_geometry(const Geometry& geometry) {
-  const auto& [grid, block, shared_bytes] = geometry;
+  const auto& [grid, block, shared_bytes, cluster] = geometry;
   for (int axis = 0; axis < 3; ++axis) {
     if (block[axis] < 1 || block[axis] > kLargestBlock[axis])
       return fail(GEMMERY_UNSUPPORTED, "threads: a block has %ld along %c, and may have 1 to %ld",
@@ -29,6 +39,9 @@ inline Status check_geometry(const Geometry& geometry) {
     if (grid[axis] < 0 || grid[axis] > kLargestGrid[axis])
       return fail(GEMMERY_UNSUPPORTED, "grid: it has %ld blocks along %c, and may have %ld",
                   grid[axis], "xyz"[axis], kLargestGrid[axis]);
+    if (cluster[axis] < 1 || grid[axis] % cluster[axis])
+      return fail(GEMMERY_UNSUPPORTED, "cluster: %ld does not divide the %ld blocks along %c",
+                  cluster[axis], grid[axis], "xyz"[axis]);
   }
   const int64_t threads = block[0] * block[1] * block[2];
   if (threads > kMostThreads)
@@ -37,10 +50,41 @@ inline Status check_geometry(const Geometry& geometry) {
   return GEMMERY_OK;
 }
 
+#ifdef __HIP__
+
+inline Status check_clusters(const void*, const Geometry&) {
+  return fail(GEMMERY_UNSUPPORTED, "cluster: AMD GPUs lack it");
+}
+
+#else
+
+inline Status check_clusters(const void* kernel, const Geometry& geometry) {
+  const auto& [grid, block, shared_bytes, cluster] = geometry;
+  constexpr int64_t kTooMany = 1024;
+  gpu::Launch how;
+  how.blocks = how.cluster = smaller(cluster[0] * cluster[1] * cluster[2], kTooMany);
+  how.threads = block[0] * block[1] * block[2], how.shared_bytes = shared_bytes;
+  GEMMERY_TRY(gpu::check_attributes(how));
+  int resident;
+  return gpu::count_resident_clusters(kernel, how, resident);
+}
+
+inline Status launch_clusters(const void* kernel, dim3 grid, dim3 block, const Geometry& geometry,
+                              void* stream, void** arguments) {
+  const auto& [x, y, z] = geometry.cluster;
+  cudaLaunchAttribute attribute = {cudaLaunchAttributeClusterDimension};
+  attribute.val.clusterDim = {unsigned(x), unsigned(y), unsigned(z)};
+  const cudaLaunchConfig_t config = {
+      grid, block, size_t(geometry.shared_bytes), static_cast<gpu::Stream>(stream), &attribute, 1};
+  return gpu::status_of(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+#endif
+
 template <class... Parameters>
 Status check_resources(void (*kernel)(Parameters...), const Geometry& geometry) {
   GEMMERY_TRY(check_geometry(geometry));
-  const auto& [grid, block, shared_bytes] = geometry;
+  const auto& [grid, block, shared_bytes, cluster] = geometry;
   const int64_t threads = block[0] * block[1] * block[2];
   GEMMERY_RUNTIME(FuncAttributes) needs;
   GEMMERY_TRY_GPU(FuncGetAttributes(&needs, reinterpret_cast<const void*>(kernel)));
@@ -59,8 +103,9 @@ Status check_resources(void (*kernel)(Parameters...), const Geometry& geometry) 
   // The limit is always raised to the most, so that calls of different sizes on several threads
   // cannot undo each other.
   const int dynamic = most - int(needs.sharedSizeBytes);
-  if (bytes <= 48 << 10) return GEMMERY_OK;
-  return gpu::allow_shared_memory(reinterpret_cast<const void*>(kernel), device, dynamic);
+  const void* const untyped = reinterpret_cast<const void*>(kernel);
+  if (bytes > 48 << 10) GEMMERY_TRY(gpu::allow_shared_memory(untyped, device, dynamic));
+  return geometry.has_clusters() ? check_clusters(untyped, geometry) : GEMMERY_OK;
 }
 
 template <class... Parameters, class... Values>
@@ -71,6 +116,10 @@ Status launch(void (*kernel)(Parameters...), const Geometry& geometry, void* str
   if (!grid.x || !grid.y || !grid.z) return GEMMERY_OK;
   const auto function = [&](auto... converted) {
     void* pointers[] = {&converted..., nullptr};
+#ifndef __HIP__
+    if (geometry.has_clusters())
+      return launch_clusters((const void*)kernel, grid, block, geometry, stream, pointers);
+#endif
     return gpu::status_of(GEMMERY_RUNTIME(LaunchKernel)((const void*)kernel, grid, block, pointers,
                                                         geometry.shared_bytes,
                                                         static_cast<gpu::Stream>(stream)));

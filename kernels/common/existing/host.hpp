@@ -1,9 +1,23 @@
 // Runs an existing function on the cpu.
 #pragma once
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #include "common/existing/calling.hpp"
 
 namespace gemmery::existing {
+
+// On the cpu, `num_sms` is the number of threads.
+inline Status count_sms(void*, int64_t& count) {
+#ifdef _OPENMP
+  count = omp_get_max_threads();
+#else
+  count = 1;
+#endif
+  return GEMMERY_OK;
+}
 
 template <class Entry, class... Values>
 Status call(Entry entry, Values... values) {

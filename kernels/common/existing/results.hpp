@@ -80,7 +80,10 @@ Status status_of_call(Success usual, Function function, Values... values) {
     }
 #ifdef __cpp_exceptions
   } catch (const std::exception& error) {
-    return fail(GEMMERY_UNSUPPORTED, "status: the entry threw \"%.200s\"", error.what());
+    const char* const text = error.what();
+    const char* const trace = strstr(text, "\nException raised from");  // PyTorch appends one.
+    return fail(GEMMERY_UNSUPPORTED, "status: the entry threw \"%.*s\"",
+                int(smaller<size_t>(trace ? trace - text : strlen(text), 400)), text);
   } catch (...) {
     return fail(GEMMERY_UNSUPPORTED, "status: the entry threw an exception");
   }

@@ -1,6 +1,7 @@
 // Loads and launches the binaries that Triton compiled, as Triton's own launcher does.
 #pragma once
 
+#include "common/existing/capture.hpp"
 #include "common/existing/gpu.hpp"
 
 namespace gemmery::existing {
@@ -169,11 +170,8 @@ struct TritonLaunch {
       return fail(GEMMERY_UNSUPPORTED,
                   "shared_memory: this kernel needs %u bytes, and a block has %d",
                   binary->shared_bytes, most);
-    // The first call may come while a graph is being captured, which loading must not disturb.
-    auto mode = GEMMERY_RUNTIME(StreamCaptureModeRelaxed);
-    GEMMERY_TRY_GPU(ThreadExchangeStreamCaptureMode(&mode));
+    const RelaxedCapture relaxed;
     const Status status = load(*binary, device, kernel);
-    GEMMERY_TRY_GPU(ThreadExchangeStreamCaptureMode(&mode));
     if (status == GEMMERY_OK) __atomic_store_n(&binary->loaded[device], kernel, __ATOMIC_RELEASE);
     return status;
   }

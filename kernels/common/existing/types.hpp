@@ -80,6 +80,7 @@ constexpr Match match_integer() {
   constexpr gemmery_dtype kDtype = Element::kDtype;
   constexpr bool kIsWideFloat = kDtype == GEMMERY_FP32 || kDtype == GEMMERY_FP64;
   if (sizeof(T) == 1) {
+    if (kDtype == GEMMERY_BOOL) return Match::kSame;
     if (kBytes > 1)
       return std::is_same_v<T, bool> || std::is_same_v<T, signed char> ? Match::kWrong
                                                                        : Match::kView;
@@ -110,9 +111,9 @@ constexpr Match match_element() {
     if (sizeof(T) <= 4) {
       const bool is_bf16 = is_named<T>("bfloat") || is_named<T>("bf16");
       if (is_bf16 || is_named<T>("half") || is_named<T>("float16") || is_named<T>("fp16"))
-        return kDtype == (is_bf16 ? GEMMERY_BF16 : GEMMERY_FP16) ? Match::kSame
-               : kDtype == GEMMERY_INT16                         ? Match::kView
-                                                                 : Match::kWrong;
+        return kDtype == (is_bf16 ? GEMMERY_BF16 : GEMMERY_FP16)     ? Match::kSame
+               : kDtype == GEMMERY_INT16 || kDtype == GEMMERY_UINT16 ? Match::kView
+                                                                     : Match::kWrong;
       if (const bool is_e4m3 = is_named<T>("e4m3"); is_e4m3 || is_named<T>("e5m2"))
         return kDtype == (is_e4m3 ? GEMMERY_E4M3 : GEMMERY_E5M2) ||
                        kDtype == (is_e4m3 ? GEMMERY_E4M3FNUZ : GEMMERY_E5M2FNUZ)
@@ -145,14 +146,42 @@ constexpr Match match_workspace() {
   return match == Match::kWrong && std::is_pointer_v<Parameter> ? Match::kView : match;
 }
 
+// A class that can hold any number, such as at::Scalar or std::optional<double>.
+template <class T, class = void>
+constexpr bool kIsWideClass = false;
+template <class T>
+constexpr bool kIsWideClass<T, std::enable_if_t<std::is_class_v<T>>> = sizeof(T) > sizeof(double);
+
 template <class Parameter, class Value>
 constexpr Match match_number() {
   constexpr bool kTakesInteger = std::is_integral_v<Parameter> || std::is_enum_v<Parameter>;
   if (std::is_void_v<Parameter> || std::is_same_v<Parameter, Value>) return Match::kSame;
   if (kTakesInteger) return std::is_integral_v<Value> ? Match::kSame : Match::kWrong;
   if (std::is_same_v<Value, double>)
-    return std::is_same_v<Parameter, long double> ? Match::kSame : Match::kWrong;
-  return std::is_constructible_v<Parameter, Value> ? Match::kView : Match::kWrong;
+    if (!std::is_same_v<Parameter, long double> && !kIsWideClass<Parameter>) return Match::kWrong;
+  if (!std::is_constructible_v<Parameter, Value>) return Match::kWrong;
+  return std::is_same_v<Value, double> || kIsWideClass<Parameter> ? Match::kSame : Match::kView;
+}
+
+template <class Parameter, class... Values>
+constexpr Match match_made_of() {
+  return std::is_void_v<Parameter> || std::is_constructible_v<Parameter, Values...> ? Match::kSame
+                                                                                    : Match::kWrong;
+}
+
+template <class Parameter>
+constexpr Match match_none() {
+  return std::is_arithmetic_v<Parameter> ? Match::kWrong : match_made_of<Parameter>();
+}
+
+template <class Parameter>
+constexpr Match match_text() {
+  return std::is_arithmetic_v<Parameter> ? Match::kWrong : match_made_of<Parameter, const char*>();
+}
+
+template <class Parameter>
+constexpr Match match_list() {
+  return match_made_of<Parameter, const int64_t*, const int64_t*>();
 }
 
 template <class Parameter>

@@ -13,6 +13,7 @@ from gemmery.runtime import GemmeryError
 from gemmery.runtime.abi import Binary
 from gemmery.runtime.dependencies import missing_sanitizer
 from gemmery.runtime.elf import read_library
+from gemmery.runtime.libtorch import load_pytorch, pytorch_requirement
 from gemmery.toolchains.inputs import libraries_of
 
 # Python leaks at exit, every kernel has its own copy of each global, and CUDA maps memory into
@@ -41,7 +42,7 @@ def open_binary(library: Path) -> Binary:
     """Load a kernel's library. Raise NeedsRestart if its sanitizer needs set-up."""
     options = {name: f"{ours}:{os.getenv(name, '')}" for name, ours in _OPTIONS.items()}
     try:
-        elf = read_library(library.read_bytes())
+        elf = read_library(content := library.read_bytes())
     except (OSError, ValueError):
         return Binary(str(library))  # which reports the damage
     if name := missing_sanitizer(elf):
@@ -51,6 +52,8 @@ def open_binary(library: Path) -> Binary:
         raise NeedsRestart(options | {"LD_PRELOAD": preloaded})
     if any("ubsan" in name for name in elf.needed) and not _has_options("UBSAN_OPTIONS"):
         raise NeedsRestart(options)
+    if pytorch := pytorch_requirement(elf, content):
+        load_pytorch(library, pytorch)
     return Binary(str(library))
 
 

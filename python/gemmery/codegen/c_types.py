@@ -32,10 +32,7 @@ def with_types(header: str, log: str) -> str:
 
 
 def _defining(header: str, macros: dict[str, str]) -> str:
-    """Insert #defines for both the C and the C++ part, keeping the first line that marks them."""
-    lines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    first, _, rest = header.partition("\n")
-    return f"{first}\n#endif\n{lines}{first}\n{rest}"
+    return "".join(f"#define {name} {value}\n" for name, value in macros.items()) + header
 
 
 def _parameters(function: str) -> list[str]:

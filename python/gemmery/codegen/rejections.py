@@ -10,7 +10,7 @@ _REFUSALS = (
     # ptxas then assembles only the header's empty kernel.
     (
         r"uses too much shared data \((0x\w+) bytes, (0x\w+) max\)",
-        ("-Xptxas=--entry=gemmery_nothing",),
+        ("-Xptxas=--entry=_Z15gemmery_nothingILi0EEvv",),
     ),
     (r"local memory \((\d+)\) exceeds limit \((\d+)\)", ()),
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gemmery.codegen.c_types import with_probe, with_types
 from gemmery.codegen.rejections import declining_stub
+from gemmery.codegen.remedies import LEAN_HEADERS, has_lean_headers, remedy_for
 from gemmery.codegen.sources import SourceTree, with_real_path
 from gemmery.errors import InputError
 from gemmery.files import digest
@@ -30,8 +31,8 @@ from gemmery.toolchains.toolchain import (
     KERNELS,
     CompileRequest,
     Toolchain,
-    has_c_part,
     is_host_only,
+    parts_of,
 )
 from gemmery.toolchains.trailer import with_trailer
 from gemmery.toolchains.triton.compiler import TritonFailure, needs_triton, with_binaries
@@ -93,16 +94,22 @@ class Compilation:
     def bare_request(self, unit: Unit) -> CompileRequest:
         """Make a request that has the unit's commands but none of its files."""
         toolchain, flags = self.toolchain, self.placed(unit.flags)
-        if toolchain.host_language and is_host_only(unit.text):
-            toolchain = replace(toolchain, language=toolchain.host_language)
         # A sanitizer's report names lines only if the library keeps its line information.
         compiling = ["-g"] * flags.is_sanitized + flags.compile
-        as_c = toolchain.c_arguments(unit.path.name, compiling) if has_c_part(unit.text) else ()
+        lean = [f"{KERNELS}/{LEAN_HEADERS}"] * has_lean_headers(unit.text, unit.flags)
+        compiling = [*(f"-I{folder}" for folder in lean), *compiling]
+        parts = tuple(
+            toolchain.part_arguments(unit.path.name, number, language, compiling)
+            for number, language in parts_of(unit.text).items()
+        )
+        # Taking turns on a GPU needs device code.
+        if toolchain.host_language and is_host_only(unit.text) and f"-D{_IN_TURN}" not in compiling:
+            toolchain = replace(toolchain, language=toolchain.host_language)
         return toolchain.request(
             source=unit.path.name,
             compile=toolchain.compile_arguments(unit.path.name, compiling, unit.is_dispatch),
-            compile_c=as_c,
-            searched=(KERNELS, *flags.searched),
+            parts=parts,
+            searched=(KERNELS, *lean, *flags.searched),
             public_symbols=public_symbols(unit.kernel) if unit.kernel else (),
             archives=tuple(flags.archives),
             link=() if unit.is_dispatch else toolchain.link_arguments(flags.link),
@@ -177,15 +184,18 @@ class Compilation:
             log = self._compile_settled(replace(unit, text=probe)).log
             typed = replace(unit, text=with_types(unit.text, log))
         compiled = self._compile_settled(typed)
+        while more := remedy_for(unit.text, typed.flags, compiled.log):
+            typed = replace(typed, flags=(*typed.flags, *more))
+            compiled = self._compile_settled(typed)
         if compiled.dependencies is None and (declining := declining_stub(unit.text, compiled.log)):
             text, more = declining
-            compiled = self._compile_settled(replace(unit, text=text, flags=(*unit.flags, *more)))
+            compiled = self._compile_settled(replace(unit, text=text, flags=(*typed.flags, *more)))
         elif (
             compiled.dependencies
             and f"The build defines {_IN_TURN}" in unit.text
             and shares_memory(compiled.object_file, unit.kernel)
         ):
-            compiled = self._compile_settled(replace(typed, flags=(*unit.flags, f"-D{_IN_TURN}")))
+            compiled = self._compile_settled(replace(typed, flags=(*typed.flags, f"-D{_IN_TURN}")))
         flags = self.placed(unit.flags)
         log = compiled.log + (triton.log if triton else "")
         for name, path in flags.mounts.items():

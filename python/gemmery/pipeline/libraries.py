@@ -15,7 +15,7 @@ from gemmery.pipeline.compilation import Compilation, Outcome, Unit
 from gemmery.pipeline.parameter_use import own_declaration, require_effects, require_named
 from gemmery.pipeline.selection import Selection
 from gemmery.progress import Progress
-from gemmery.sweep.existing.family import VIEW_MARK
+from gemmery.sweep.existing.wrapper import VIEW_MARK
 from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.cache import CacheEntry, id_of
 from gemmery.toolchains.dependencies import Dependencies

@@ -8,8 +8,9 @@ from functools import cache
 from pathlib import Path
 
 from gemmery.errors import InputError
-from gemmery.sweep.existing.family import ExistingFamily, without_comments
+from gemmery.sweep.existing.family import ExistingFamily
 from gemmery.sweep.existing.macros import Macro
+from gemmery.sweep.existing.sources import without_comments
 from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.machine_code import code_digest
 

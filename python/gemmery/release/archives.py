@@ -28,6 +28,8 @@ from gemmery.quantization.formats import FORMATS
 from gemmery.release.contents import LICENSES, render
 from gemmery.release.identity import Identity
 from gemmery.release.manylinux import WheelPlatform
+from gemmery.runtime.elf import read_library
+from gemmery.runtime.libtorch import pytorch_requirement
 
 # The source that a wheel carries: always, for a model's layers, and for quantised kernels.
 _CORE = ("library.py", "frameworks.py", "pickles.py", "runtime", "calls", "pytorch")
@@ -83,8 +85,10 @@ def make_wheel(release: Identity, files: Mapping[str, bytes], platform: WheelPla
     info, package = f"{release.wheel_stem}.dist-info", package_files(release, files, platform)
     members = {f"{release.name}/{name}": content for name, content in package.items()}
     members |= {f"{info}/licenses/{name}": files[name] for name in LICENSES}
+    libraries = (files[name] for name in files if name.endswith(".so"))
+    needs = sorted({need for x in libraries if (need := pytorch_requirement(read_library(x), x))})
     for name in ("METADATA", "WHEEL"):
-        text = render(name, release=release, platform=platform, licenses=LICENSES)
+        text = render(name, release=release, platform=platform, licenses=LICENSES, needs=needs)
         members[f"{info}/{name}"] = text.encode()
     record = [f"{name},sha256={_checksum(data)},{len(data)}\n" for name, data in members.items()]
     members[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()

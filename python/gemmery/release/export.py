@@ -4,11 +4,12 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from gemmery.codegen.remedies import ALL_OF_PYTORCH, has_lean_headers
 from gemmery.codegen.sources import SourceTree
 from gemmery.toolchains.dependencies import FileView
 from gemmery.toolchains.flag_steps import FlagsByStep
 from gemmery.toolchains.flags import FILE_OPTIONS, options_in
-from gemmery.toolchains.toolchain import KERNELS, Toolchain, has_c_part
+from gemmery.toolchains.toolchain import KERNELS, Toolchain, parts_of
 
 _LONGEST_COMMAND = 1 << 20
 _SECOND_LINE = "// That command builds this file into a library with the C ABI below.\n"
@@ -29,12 +30,22 @@ def exported_source(
     ]
     libraries = [word for word in flags.archives if not word.startswith("-")]
     file = name + toolchain.suffix
-    command = [
-        Path(toolchain.compiler).name, *toolchain.flags, *flags.in_place(compile_flags), "-shared",
-        file, *["-x", "c", file, "-x", "none"] * has_c_part(header), *flags.in_place(libraries),
-        *toolchain.forward_to_link(flags.link), "-o", f"{name}.so",
+    compiler = Path(toolchain.compiler).name
+    own_flags = [*flags.in_place(compile_flags), *[ALL_OF_PYTORCH] * has_lean_headers(header, ())]
+    commands = [
+        [compiler, *toolchain.part_flags(part, language, own_flags), file, "-o", f"{name}.{part}.o"]
+        for part, language in parts_of(header).items()
+        if part != "0"  # A C entry's part needs no flag, so it joins the last command.
+    ]
+    wraps = [f"-Wl,{word}" for word in flags.archives if word.startswith("--wrap=")]
+    last = [
+        compiler, *toolchain.flags_with(own_flags), "-shared", file,
+        *["-x", "c", file, "-x", "none"] * ("0" in parts_of(header)),
+        *(command[-1] for command in commands), *flags.in_place(libraries),
+        *toolchain.forward_to_link([*flags.link, *wraps]), "-o", f"{name}.so",
     ]  # fmt: skip
-    return f"// {shlex.join(command)}\n{_SECOND_LINE}{tree.amalgamate(header, forced)}"
+    line = " && ".join(map(shlex.join, [*commands, last]))
+    return f"// {line}\n{_SECOND_LINE}{tree.amalgamate(header, forced)}"
 
 
 def is_export(path: Path) -> bool:

@@ -16,8 +16,9 @@ _BACKENDS = {"cpu": "cpu", "nvidia": "cuda", "amd": "rocm"}
 def build_variants(releases: Sequence[Release], name: str) -> dict[str, dict[str, bytes]]:
     """The files of each folder under `build/`.
 
-    A release links to no PyTorch, so one folder for each backend serves every version. That of a
-    GPU also has the cpu's kernels, since `kernels` picks one folder for all of a process's tensors.
+    One folder for each backend serves every PyTorch; an extension checks the version itself. A
+    GPU's also has the cpu's kernels, since `kernels` picks one folder for all of a process's
+    tensors.
     """
     variants = {}
     for kind in sorted({each.arch.kind for each in releases}):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gemmery.errors import BuildError
+from gemmery.runtime import libtorch
 from gemmery.runtime.elf import SharedLibrary, read_library
 from gemmery.runtime.requirements import newest_version
 from gemmery.toolchains.toolchain import program_output
@@ -18,6 +19,7 @@ _ON_EVERY_SYSTEM = (
 )  # fmt: skip
 # These must match the machine's driver, so no wheel carries them. auditwheel calls that --exclude.
 _WITH_THE_DRIVER = ("libcuda.so.", "libamdhip64.so.")
+_FROM_ELSEWHERE = (*_ON_EVERY_SYSTEM, *_WITH_THE_DRIVER, *libtorch.LIBRARY_PREFIXES)
 # The newest symbol versions that each manylinux policy allows on x86_64 and aarch64. A test checks
 # them against auditwheel, which has no public API. The loader needs glibc 2.27 for memfd_create.
 _POLICIES = {
@@ -45,7 +47,7 @@ def wheel_platform(content: bytes, compiler: str) -> WheelPlatform:
         name
         for each in libraries
         for name in each.needed
-        if name not in carried and not name.startswith(_ON_EVERY_SYSTEM + _WITH_THE_DRIVER)
+        if name not in carried and not name.startswith(_FROM_ELSEWHERE)
     }
     glibc = oldest_glibc(libraries)
     if foreign or not glibc:

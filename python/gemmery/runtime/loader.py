@@ -21,6 +21,7 @@ from .dependencies import missing_sanitizer, preload
 from .elf import SharedLibrary, read_library
 from .errors import DeviceError, GemmeryError, LoadError
 from .fingerprints import is_only_rewritten
+from .libtorch import load_pytorch, pytorch_requirement
 from .merged import MergedRelease, Part
 from .release import Origin, Release
 from .requirements import Requirements
@@ -136,6 +137,8 @@ def _open(file: Path, content: bytes, recorded: Requirements | None) -> Binary:
         )
     requirements = recorded or Requirements.of(library)
     requirements.check(file)
+    if pytorch := pytorch_requirement(library, content):
+        load_pytorch(file, pytorch)
     preload(library, file.parent)
     copy = _copy_in_memory(file, content)
     try:

@@ -21,6 +21,8 @@ _REMEDIES = {
     "libamdhip64": "ROCm's HIP runtime",
     "libcudart": "the CUDA runtime",
     "libcuda": "NVIDIA's driver",
+    **dict.fromkeys(("libc10_cuda", "libtorch_cuda"), "from PyTorch's build for CUDA"),
+    **dict.fromkeys(("libc10_hip", "libtorch_hip"), "from PyTorch's build for ROCm"),
 }
 
 

@@ -21,7 +21,7 @@ from gemmery.sweep.restrictions import restricted
 from gemmery.sweep.spaces import Space, for_arch, read_space, read_values
 from gemmery.sweep.tile_engine import is_tile_engine_config, translate_tile_engine_config
 from gemmery.sweep.variants import read_variants
-from gemmery.toolchains.flags import declared_flags, split_words
+from gemmery.toolchains.flags import declared_flags, options_in, split_words
 
 SWEEP_FORMAT = 1
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -134,6 +134,7 @@ def _sweep_of(
     families: Families,
     overrides: Mapping[str, str],
 ) -> Sweep:
+    stated_dtypes = fields.get("dtype")
     for key, text in overrides.items():
         value = text.split(",") if key in ("dtype", "layout") else text
         fields[key] = Entry(value, f"{key}=")
@@ -149,12 +150,18 @@ def _sweep_of(
             [read_space(entry, families)], entry.fields().get("restrictions"), families
         )
     ]
+    flags = tuple(
+        f for key in DECLARATIONS if key in fields for f in _flags(key, fields[key], arch)
+    )
     if "kernel" in fields:
         try:
             space, only_problem = read_kernel(
                 fields,
                 arch,
                 lambda signature: _problems_for(arch, fields.get("problems"), signature, []),
+                lambda operation: _chosen(path, fields, "dtype", operation.dtypes, operation),
+                stated_dtypes,
+                [Path(str(value)) for option, value in options_in(flags) if option == "-I"],
             )
             every_space.insert(0, space)
             if only_problem:
@@ -191,7 +198,7 @@ def _sweep_of(
         problems,
         name,
         version,
-        tuple(f for key in DECLARATIONS if key in fields for f in _flags(key, fields[key], arch)),
+        flags,
         tuple(notes),
         _file(fields["start_from"]) if "start_from" in fields else None,
         str(fields["description"].value) if "description" in fields else "",

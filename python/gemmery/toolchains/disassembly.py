@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gemmery.archs import Arch
 from gemmery.errors import BuildError
-from gemmery.toolchains.machine_code import called_sections
+from gemmery.toolchains.machine_code import called_sections, may_be_launched
 from gemmery.toolchains.symbols import symbols_in
 from gemmery.toolchains.toolchain import Toolchain, find_program, program_output
 from gemmery.toolchains.triton.compiler import binaries_in, triton_program
@@ -51,7 +51,7 @@ def _disassemble_triton(binary: bytes, arch: Arch, toolchain: Toolchain) -> str:
 
 def _idle(names: list[str], called: list[str]) -> list[str]:
     """Pick the GPU functions that none of the host's `called` sections launches."""
-    idle = [name for name in names if not any(each.endswith(name) for each in called)]
+    idle = [name for name in names if not may_be_launched(name, called)]
     # A family's object has a single code section, which names no function.
     return idle if idle != names else []
 

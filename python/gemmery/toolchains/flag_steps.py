@@ -87,7 +87,7 @@ def split_by_step(flags: Sequence[str]) -> FlagsByStep:
             for word in forwarded[1].split(","):
                 if word in ("-Bstatic", "-Bdynamic"):
                     suffixes = [".a"] if word == "-Bstatic" else [".so", ".a"]
-                if word.endswith("-whole-archive"):
+                if word.endswith("-whole-archive") or word.startswith("--wrap="):
                     steps.archives.append(word)
                 elif word.startswith("/") and word.endswith((".a", ".o")):
                     steps.add_library(Path(word))

@@ -94,6 +94,7 @@ def hip_toolchain(arch: Arch, debug: bool) -> Toolchain:
         link_flags=link,
         release_link_flags=link,
         read_resources=read_resources,
+        part_identity=("-cuid=part_{}",),
     )
 
 

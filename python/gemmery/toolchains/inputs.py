@@ -20,7 +20,10 @@ LINKER_LIST = "linker.d"
 _NAMES_NO_INPUT = re.compile(r"^-D|opt-info|-Map|-dump|-a[cdghlmns]+=|record-file|-keep")
 _TAKES_OPTIONS = re.compile(r"(@|-optf\W?|--options-file\W?|--config\W?)$")
 _PROGRAMS = ("as", "ld", "cc1", "cc1plus", "specs")  # what the folder of a -B may replace
-_SYSTEM_LIBRARY = re.compile(r"/(usr/)?lib(32|64)?/.*\.so[.\d]*|.*/lib(cuda|nvidia-.*)\.so[.\d]*")
+_SYSTEM_LIBRARY = re.compile(
+    # PyTorch's are too large to hash, and an extension's header holds their version.
+    r"(/(usr/)?lib(32|64)?/.*|.*/lib(cuda|nvidia-.*)|.*/torch/lib/lib(c10|torch)\w*)\.so[.\d]*"
+)
 _ASSEMBLER_FILE = re.compile(r'\.(incbin|include)\s*"([^"\n]+)"')
 
 

@@ -14,6 +14,7 @@ from gemmery.toolchains.symbols import Symbol, public_symbols, symbols_in
 _SHT_RELA, _SHT_NOBITS, _SHT_INIT_ARRAY = 4, 8, 14
 _SHF_WRITE, _SHF_ALLOC, _SHF_EXECINSTR, _SHF_STRINGS, _SHF_TLS = 0x1, 0x2, 0x4, 0x20, 0x400
 _STT_SECTION = 3
+_STATIC_MARK = re.compile(r"L(?=\d)")
 _CUBIN = re.compile(rb"\x7fELF\x02\x01.{12}\xbe\0", re.DOTALL)
 
 
@@ -52,6 +53,16 @@ def called_sections(object_file: bytes, kernel: str) -> list[str]:
     """The names of the sections that a call to the kernel can reach."""
     code = _Object(object_file, kernel)
     return [code.sections[index].name for index in code.called]
+
+
+def may_be_launched(function: str, called: Sequence[str]) -> bool:
+    """Whether a GPU function's host stub is among the called sections.
+
+    Only the host's name marks a static function, and each names an anonymous namespace differently.
+    """
+    stubs = (_STATIC_MARK.sub("", section) for section in called)
+    name = _STATIC_MARK.sub("", function)
+    return "_GLOBAL__N_" in function or any(stub.endswith(name) for stub in stubs)
 
 
 def shares_memory(object_file: bytes, kernel: str) -> bool:
@@ -97,14 +108,17 @@ def _body(section: Section, elf: bytes) -> bytes:
 
 
 def _gpu_code(fat_binary: bytes, called: list[str]) -> bytes:
-    """Return the cubin's code, without the GPU kernels whose host stubs are never called."""
-    if not (found := _CUBIN.search(fat_binary)):
-        return fat_binary
-    cubin = fat_binary[found.start() :]
+    """Return the code of each source's cubin, or else the whole fat binary."""
+    cubins = (fat_binary[found.start() :] for found in _CUBIN.finditer(fat_binary))
+    return b"".join(_cubin_code(cubin, called) for cubin in cubins) or fat_binary
+
+
+def _cubin_code(cubin: bytes, called: list[str]) -> bytes:
+    """Return a cubin's code, without the GPU kernels whose host stubs are never called."""
     sections = read_sections(cubin)
     prefix = ".nv.constant0"  # Each GPU kernel has such a section, and its name is the suffix.
     kernels = [s.name.removeprefix(prefix) for s in sections if s.name.startswith(f"{prefix}.")]
-    unused = tuple(name for name in kernels if not any(each.endswith(name) for each in called))
+    unused = tuple(name for name in kernels if not may_be_launched(name, called))
     return b"".join(
         _body(each, cubin)
         for each in sections

@@ -31,8 +31,6 @@ from gemmery.toolchains.dependencies import (
 from gemmery.toolchains.symbols import without_unique_symbols
 from gemmery.toolchains.toolchain import (
     ASSEMBLER_RULE,
-    C_OBJECT,
-    C_RULE,
     KERNELS,
     LIBRARY,
     OBJECT,
@@ -96,10 +94,8 @@ class _Job:
         self._stage()
         read: list[str] = []
         linked: tuple[str, ...] = ()
-        if request.compile_c:
-            read += self._compile(request.compile_c, C_RULE)
-        if request.compile:
-            read += self._compile(request.compile, RULE)
+        for arguments in filter(None, (*request.parts, request.compile)):
+            read += self._compile(arguments)
         if request.public_symbols:
             read += self._localise_symbols()
             read += [word for word in request.archives if not word.startswith("-")]
@@ -128,13 +124,13 @@ class _Job:
             (self._scratch / name).parent.mkdir(parents=True, exist_ok=True)
             (self._scratch / name).symlink_to(target)
 
-    def _compile(self, arguments: Sequence[str], rule: str) -> list[str]:
+    def _compile(self, arguments: Sequence[str]) -> list[str]:
         """Compile, and return the files that the compiler and its assembler read."""
         request = self._request
         self._execute(request.compiler, *arguments)
         listed = os.fsdecode(self._content(_HEADER_LIST)).splitlines()
         read = [re.sub(r"\\(.)", r"\1", name) for name in listed]
-        read += names_in_rule(os.fsdecode(self._required(rule)))
+        read += names_in_rule(os.fsdecode(self._required(RULE)))
         # If a precompiled header replaces a file of -include, the compiler lists neither.
         forced = (name for option, name in pairwise(arguments) if option == "-include")
         read += self._existing([name + end for name in forced for end in ("", ".gch", ".pch")])
@@ -171,7 +167,7 @@ class _Job:
         ld = _binary_utility(request.linker, "ld")
         opened = self._link(
             ld, *inputs.listing_flags(ld, "--help"), "-r", "-d", "--force-group-allocation", OBJECT,
-            *[C_OBJECT] * bool(request.compile_c),
+            *(arguments[-1] for arguments in request.parts),
             "--start-group", *request.archives, "--end-group", "-o", merged,
         )  # fmt: skip
         (self._scratch / merged).write_bytes(without_unique_symbols(self._required(merged)))

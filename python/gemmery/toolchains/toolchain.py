@@ -12,7 +12,6 @@ from gemmery.errors import BuildError
 
 # The names of files in a compile's scratch folder. A rule is a dependency file in make's syntax.
 KERNELS, OBJECT, LIBRARY, RULE = "kernels", "object.o", "library.so", "dependencies.d"
-C_OBJECT, C_RULE = "c_part.o", "c_part.d"
 ASSEMBLER_RULE = "assembler.d"
 
 
@@ -20,9 +19,13 @@ def is_host_only(source: str) -> bool:
     return "\n// The rest is only host code.\n" in source
 
 
-def has_c_part(source: str) -> bool:
-    """Whether a header must also be compiled as C, and the two objects linked into one."""
-    return source.startswith("#ifndef __cplusplus\n")
+def parts_of(source: str) -> dict[str, str]:
+    """Return the languages of the further compiles that a header asks for, by their numbers.
+
+    Each sets GEMMERY_PART to its number, and all the objects are linked into one.
+    """
+    listed = re.search(r"^// This file is also compiled as these parts: (.*)", source, re.MULTILINE)
+    return dict(word.split("=") for word in listed[1].split()) if listed else {}
 
 
 def has_sanitizer(flags: Sequence[str]) -> bool:
@@ -49,7 +52,7 @@ class CompileRequest:
     links: Mapping[str, Path] = field(default_factory=dict)  # folders that are read in place
     source: str = ""
     compile: tuple[str, ...] = ()  # the arguments that make OBJECT
-    compile_c: tuple[str, ...] = ()  # the arguments that make C_OBJECT, to be linked into OBJECT
+    parts: tuple[tuple[str, ...], ...] = ()  # compiles whose objects are linked into OBJECT
     searched: tuple[str, ...] = ()  # the include folders
     public_symbols: tuple[str, ...] = ()  # if given, all other symbols are made local
     archives: tuple[str, ...] = ()  # static libraries to link into OBJECT first
@@ -59,7 +62,7 @@ class CompileRequest:
 
     @property
     def commands(self) -> list[list[str]]:
-        compiles = (self.compiler, self.compile), (self.compiler, self.compile_c)
+        compiles = ((self.compiler, arguments) for arguments in (self.compile, *self.parts))
         steps = *compiles, (self.linker, self.link)
         return [[program, *arguments] for program, arguments in steps if arguments]
 
@@ -82,18 +85,37 @@ class Toolchain:
     assembler_listing: tuple[str, ...] = ()  # flags that make the assembler write ASSEMBLER_RULE
     host_language: tuple[str, ...] = ()  # a quicker `language`, for a source with no device code
     sanitizer_flags: tuple[str, ...] = ()  # what a link with -fsanitize needs besides
+    part_identity: tuple[str, ...] = ()  # flags that keep a part's symbols apart, by its number
 
     def compile_arguments(
         self, source: str, users_flags: Sequence[str], portable: bool = False
     ) -> tuple[str, ...]:
-        flags = (portable and self.portable_flags) or (*self.flags, *users_flags)
+        flags = (portable and self.portable_flags) or self.flags_with(users_flags)
         listing = *self.assembler_listing, "-MD", "-MF", RULE
         return f"-I{KERNELS}", *flags, *listing, "-c", *self.language, source, "-o", OBJECT
 
-    def c_arguments(self, source: str, users_flags: Sequence[str]) -> tuple[str, ...]:
-        flags = (flag for flag in (*self.flags, *users_flags) if not re.match(r"-std=.*\+\+", flag))
-        listing = *self.assembler_listing, "-MD", "-MF", C_RULE
-        return *flags, *listing, "-c", "-x", "c", source, "-o", C_OBJECT
+    def flags_with(self, users_flags: Sequence[str]) -> tuple[str, ...]:
+        """Add the user's flags. Of two standards or levels the last counts, or nvcc would warn."""
+        flags = [*self.flags, *users_flags]
+        for option in ("-std=", "-O"):
+            given = [i for i, flag in enumerate(flags) if flag.startswith(option)]
+            for index in [i for i in given if not flags[i - 1].startswith("-X")][-2::-1]:
+                del flags[index]
+        return tuple(flags)
+
+    def part_flags(self, number: str, language: str, users_flags: Sequence[str]) -> tuple[str, ...]:
+        flags = (*self.flags_with(users_flags), f"-DGEMMERY_PART={number}", "-c")
+        if language == "c":
+            return *(flag for flag in flags if not re.match(r"-std=.*\+\+", flag)), "-x", "c"
+        own = (flag.format(number) for flag in self.part_identity)
+        return *flags, *own, *((language == "host" and self.host_language) or self.language)
+
+    def part_arguments(
+        self, source: str, number: str, language: str, users_flags: Sequence[str]
+    ) -> tuple[str, ...]:
+        listing = *self.assembler_listing, "-MD", "-MF", RULE
+        flags = self.part_flags(number, language, users_flags)
+        return f"-I{KERNELS}", *listing, *flags, source, "-o", f"part_{number}.o"
 
     def link_arguments(self, users_flags: Sequence[str]) -> tuple[str, ...]:
         return "-shared", OBJECT, *self.linking(users_flags, self.link_flags), "-o", LIBRARY

@@ -5,30 +5,43 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from gemmery.archs import ARCHS, Arch
+from gemmery.archs import Arch
+from gemmery.contracts.operation import Operation
 from gemmery.contracts.parameters import Parameter
 from gemmery.contracts.signature import Signature
-from gemmery.errors import InputError, NoKernels
-from gemmery.files import user_path
+from gemmery.errors import NoKernels
 from gemmery.operations import SHIPPED, shipped_operation
 from gemmery.operations.declared.mistakes import RESERVED_OPERATIONS
-from gemmery.sweep.documents import Entry, in_package
-from gemmery.sweep.existing.arguments import SYMBOL, Argument, one_of, read_arguments
+from gemmery.sweep.documents import Entry
+from gemmery.sweep.existing.arguments import SYMBOL, optional_names, read_arguments
 from gemmery.sweep.existing.declaration import DECLARING_KEYS, declare
-from gemmery.sweep.existing.family import ExistingFamily, Wrapper
+from gemmery.sweep.existing.dtypes import by_dtype, one_of, read_dtype
+from gemmery.sweep.existing.extension import read_extension
+from gemmery.sweep.existing.family import ExistingFamily
+from gemmery.sweep.existing.geometry import (
+    GEOMETRY_KEYS,
+    Geometry,
+    check_arch,
+    is_global,
+    read_geometry,
+)
 from gemmery.sweep.existing.macros import IDENTIFIER, Macro, read_macros, spell
+from gemmery.sweep.existing.set_up import read_set_up
+from gemmery.sweep.existing.sources import common_folder, read_sources
 from gemmery.sweep.existing.triton_entry import bind, start_triton, with_configs
-from gemmery.sweep.expressions import Expression, Vocabulary
+from gemmery.sweep.existing.values import NUM_SMS, CallVocabulary
+from gemmery.sweep.existing.wrapper import Wrapper
 from gemmery.sweep.problems import Problem
 from gemmery.sweep.restrictions import listed, restrict
 from gemmery.sweep.spaces import Space, for_arch, is_by_arch
+from gemmery.toolchains.pytorch import stream_flags
 
 _KEYS = (
-    "source", "entry", "arguments", "block", "grid", "shared_bytes", "alignment", "restrictions",
-    "name", "operation", "success", *DECLARING_KEYS,
+    "source", "entry", "arguments", *GEOMETRY_KEYS, "alignment", "restrictions", "name",
+    "operation", "success", "setup", *DECLARING_KEYS,
 )  # fmt: skip
-_GPU_SUFFIXES = (".cu", ".cuh", ".hip")
-_ENTRY = re.compile(rf"(?P<function>{SYMBOL.pattern})\s*(<[\w\s:,<>()+*/%-]*>)?", re.ASCII)
+_ENTRY = re.compile(rf"{SYMBOL.pattern}\s*(<[\w\s:,<>()+*/%-]*>)?", re.ASCII)
+_NOT_SIZES = (NUM_SMS, "and", "or", "not", "is", "none", "true", "false")
 _SUCCESSES = ("zero", "nonzero", "nonnegative", "always")
 _ALIGNMENT = 16  # the widest load of a GPU, and what malloc gives
 _ADVICE = (
@@ -40,100 +53,109 @@ _ADVICE = (
 
 
 def read_kernel(
-    sweep: Mapping[str, Entry], arch: Arch, problems_of: Callable[[Signature], Sequence[Problem]]
+    sweep: Mapping[str, Entry],
+    arch: Arch,
+    problems_of: Callable[[Signature], Sequence[Problem]],
+    dtypes_of: Callable[[Operation], tuple[str, ...]],
+    stated_dtypes: Entry | None,
+    include_dirs: Sequence[Path],
 ) -> tuple[Space, tuple[int, ...]]:
-    """Return the kernel's space, and the sizes of its only problem if all shapes are constant."""
+    """Return the kernel's space, and the sizes of its only problem if all shapes are constant.
+
+    `stated_dtypes` is the file's own `dtype`, of which the command line may choose only some.
+    """
     block = sweep["kernel"]
     fields = _fields_on(block, arch)
-    source, entry = _source(fields["source"]), " ".join(fields["entry"].text().split())
-    if not (parts := _ENTRY.fullmatch(entry)):
-        raise fields["entry"].error(f"{entry!r:.60} is not a function, as in scale or scale<4>")
-    name = fields["name"].text() if "name" in fields else _name_after(parts["function"])
+    sources, known = read_sources(fields["source"]), _known_operation(fields)
+    described = listed(fields["arguments"])
+    if known:
+        dtypes, usual_dtype = dtypes_of(known), "fp32"
+    else:
+        dtypes, usual_dtype = _dtypes(stated_dtypes, described)
+    entries = {dtype: _entry(x) for dtype, x in by_dtype(fields["entry"], dtypes).items()}
+    name = fields["name"].text() if "name" in fields else _name_after(entries[dtypes[0]])
     if not IDENTIFIER.fullmatch(name):
         raise fields["name"].error(f"{name!r:.60} is not letters, digits and underscores")
 
-    triton = start_triton(block, fields, source, arch) if source.suffix == ".py" else None
-    macros = read_macros(sweep.get("parameters"), arch, has_bools=bool(triton))
-    macros, rules = with_configs(triton, macros) if triton else (macros, [])
+    path = sources[0].path
+    triton = start_triton(block, fields, path, arch) if path.suffix == ".py" else None
+    code = None if triton else "\n".join(source.code for source in sources)
+    macros = read_macros(sweep.get("parameters"), arch, dtypes, code)
+    macros, rules = with_configs(triton, macros, arch) if triton else (macros, [])
+    rules += [macro.dtype_rule() for macro in macros if macro.by_dtype]
     keys = [macro.key for macro in macros]
-    known = None
-    given: Mapping[str, str] = {}
-    if "operation" in fields:
-        allowed = [each for each in SHIPPED if shipped_operation(each).signature.entry_arguments]
-        word = one_of(fields["operation"], "operation", allowed)
-        for key in fields.keys() & set(DECLARING_KEYS):
-            raise fields[key].error(f"the operation {word} has its own")
-        known = shipped_operation(word)
-        given = known.signature.entry_arguments
     sizes = known.signature.sizes if known else _sizes(fields, macros)
     for macro in (macro for macro in macros if macro.name in sizes):
         raise sweep.get("parameters", block).error(f"{macro.name} is a size too; rename the size")
     names = {size: size for size in sizes} | {macro.name: macro.key for macro in macros}
-    words = [word for macro in macros for word in macro.words]
-    vocabulary = Vocabulary(names, words)
-    arguments = read_arguments(listed(fields["arguments"]), vocabulary, keys, given)
-    for argument in arguments:
-        if known and argument.is_operand:
-            raise argument.entry.error(f"the operation gives the tensors: {', '.join(given)}")
-        if argument.role == "none" and not triton:
-            raise argument.entry.error("only a Triton kernel takes None")
+    words, optional = [word for macro in macros for word in macro.words], optional_names(described)
+    vocabulary = CallVocabulary(names, words, optional)
+    given = known.signature.entry_arguments if known else {}
+    arguments = read_arguments(described, vocabulary, keys, given, usual_dtype)
+    for argument in (each for each in arguments if known and each.is_operand):
+        raise argument.entry.error(f"the operation gives the tensors: {', '.join(given)}")
     computed = {name: name for name in triton.description.heuristics} if triton else {}
-    for_grid = Vocabulary(computed | names, words)
-    grid, threads = _geometry(block, fields, for_grid, source, arguments, arch)
+    geometry = read_geometry(block, fields, CallVocabulary(computed | names, words, optional))
+    extension = set_up = None
+    if not triton:
+        check_arch(block, fields, geometry, sources, arguments, arch)
+        extension = read_extension(fields["source"], sources, include_dirs, arch)
+        if "setup" in fields:
+            set_up = read_set_up(fields["setup"], sources, arguments, vocabulary)
 
     stated = [*listed(sweep.get("restrictions")), *listed(fields.get("restrictions"))]
-    restrictions = [vocabulary.read(each) for each in stated]
-    on_calls = [each for each in restrictions if not each.names.isdisjoint(sizes)]
-    on_points = [each for each in restrictions if each.names.isdisjoint(sizes)]
-    on_sizes = [each for each in on_calls if each.names.isdisjoint(keys)]
-    operation, only = (known, ()) if known else declare(block, name, sizes, arguments, on_sizes)
+    with_dtype = CallVocabulary({"dtype": "dtype"} | names, [*words, *dtypes], optional)
+    restrictions = [with_dtype.read(each) for each in stated]
+    on_points = [each for each in restrictions if each.names <= {*keys, "dtype"}]
+    on_calls = [each for each in restrictions if each not in on_points]
+    on_sizes = [each for each in on_calls if each.names <= set(sizes)]
+    operation, only = known, tuple[int, ...]()
+    if operation is None:
+        operation, only = declare(block, name, dtypes, sizes, arguments, on_sizes)
 
-    shared = vocabulary.read(fields["shared_bytes"]) if "shared_bytes" in fields else None
-    alignment = 1 if triton else _ALIGNMENT
-    if "alignment" in fields:
-        alignment = fields["alignment"].positive_number(256)
-    if alignment & (alignment - 1):
-        raise fields["alignment"].error(f"{alignment} is no power of two")
-    sweep_file = re.sub(r"[^\w. -]", "_", Path(block.source).name, flags=re.ASCII)
-    success = one_of(fields["success"], "value", _SUCCESSES) if "success" in fields else "by_type"
-    expressions = [*restrictions, *grid, *threads, shared]
-    expressions += [x for each in arguments for x in (*each.shape, each.expression)]
-    if arch.kind == "cpu":
-        expressions += [
-            vocabulary.read(x) for k in ("grid", "block") for x in listed(fields.get(k))
-        ]
-    used = {key for each in expressions if each for key in each.names}
-    in_entry = re.findall(r"\w+", entry)
-    only_for_source = [m for m in macros if m.key not in used and m.name not in in_entry]
+    passed = [*arguments, *(set_up.arguments if set_up else ())]
+    expressions = [*restrictions, *geometry.expressions]
+    expressions += [x for each in passed for x in each.expressions]
+    used = {key for each in expressions for key in each.names}
+    in_entry = re.findall(r"\w+", " ".join([*entries.values(), set_up.function if set_up else ""]))
+    only_for_source = [
+        m for m in macros if not (m.key in used or m.name in in_entry or m.flags or m.by_dtype)
+    ]
     bound, problems = None, []
     if triton:
         bound, only_for_source = bind(triton, sweep, arguments, sizes, macros, used), []
         extents = (each.extents for each in problems_of(operation.signature))
         problems = [dict(zip(sizes, each, strict=False)) for each in extents]
-    is_c = source.suffix == ".c" and arch.kind == "cpu"
-    takes_default_stream = arch.kind != "cpu" and not grid and not _has_stream(arguments)
-    wrapping = Wrapper(
-        source, entry, sweep_file, not known, sizes, arguments, macros, on_calls, alignment,
-        grid, threads, shared, is_c, takes_default_stream, success, only_for_source, bound,
-        problems,
-    )  # fmt: skip
+    success = one_of(fields["success"], "value", _SUCCESSES) if "success" in fields else "by_type"
+    alignment = _alignment(fields.get("alignment"), default=1 if triton else _ALIGNMENT)
+    wrappers = {
+        dtype: Wrapper(
+            arch, sources, entry, block.source, not known, sizes, arguments, macros, on_calls,
+            alignment, Geometry() if arch.kind == "cpu" else geometry, success, only_for_source,
+            [name for name in vocabulary.of_the_call if name in used], set_up, extension, bound,
+            problems,
+        )
+        for dtype, entry in entries.items()
+    }  # fmt: skip
+    for wrapper in wrappers.values():
+        _check_entry(block, wrapper)
     prefix = f"{name}_" if known else ""  # a declared operation has that name already
+    folders = [common_folder([each.path for each in sources]), *(x.path.parent for x in sources)]
     family = ExistingFamily(
         operation=operation,
         archs=(arch.name,),
         parameters=tuple(map(Parameter, keys)),
         spell=lambda point: prefix + spell(macros, point),
-        template_values=wrapping.template_values,
-        dynamic_shared_bytes=wrapping.dynamic_shared_bytes,
-        folder=source.parent,
-        include_dirs=() if triton else (".",),
-        flags=_flags(arch, takes_default_stream),
+        template_values=lambda point: wrappers[point["dtype"]].template_values(point),
+        dynamic_shared_bytes=lambda point: wrappers[point["dtype"]].dynamic_shared_bytes(point),
+        folder=path.parent,
+        include_dirs=() if triton else tuple(dict.fromkeys(folders)),
+        flags=_flags(wrappers[dtypes[0]]),
         advice=_ADVICE.format(
             file=block.source, name=name, size=operation.signature.sizes[0], alignment=alignment
         ),
         given_name=name,
-        is_c=is_c,
-        sizes_taken=wrapping.sizes_taken,
+        sizes_taken=wrappers[dtypes[0]].sizes_taken,
         sweep_file=block.source,
         macros=macros,
         only_for_source=only_for_source,
@@ -158,25 +180,67 @@ def _fields_on(block: Entry, arch: Arch) -> dict[str, Entry]:
     return {key: field for key, field in chosen.items() if field}
 
 
-def _source(entry: Entry) -> Path:
-    try:
-        path = (Path(entry.source).parent / user_path(in_package(entry.text()))).absolute()
-    except InputError as error:
-        raise entry.error(str(error)) from None
-    if not entry.text().isprintable() or re.search(r'["\\]', path.name):
-        raise entry.error("an #include cannot name this file; rename it")
-    if not path.is_file():
-        raise entry.error(f"there is no file {str(path)!r}")
-    return path
+def _known_operation(fields: Mapping[str, Entry]) -> Operation | None:
+    if "operation" not in fields:
+        return None
+    allowed = [each for each in SHIPPED if shipped_operation(each).signature.entry_arguments]
+    word = one_of(fields["operation"], "operation", allowed)
+    for key in fields.keys() & set(DECLARING_KEYS):
+        raise fields[key].error(f"the operation {word} has its own")
+    return shipped_operation(word)
+
+
+def _dtypes(stated: Entry | None, arguments: Sequence[Entry]) -> tuple[tuple[str, ...], str]:
+    """Return the operation's dtypes, and that of a tensor without one. "" is the sweep's."""
+    described = (each.fields() for each in arguments if isinstance(each.value, dict))
+    roles = ((x, x["role"].text().lower() if "role" in x else "in") for x in described)
+    own = [x.get("dtype") for x, role in roles if "shape" in x and role != "workspace"]
+    dtypes = tuple(dict.fromkeys(map(read_dtype, listed(stated))))
+    if len(dtypes) > 1:
+        if stated and all(own):
+            raise stated.error("every tensor has its own; leave out those that are to vary")
+        return dtypes, ""
+    if own and own[0]:
+        return (read_dtype(own[0].items()[0]) if own[0].items() else "fp32",), "fp32"
+    return dtypes or ("fp32",), dtypes[0] if dtypes else "fp32"
+
+
+def _entry(field: Entry) -> str:
+    if not _ENTRY.fullmatch(entry := " ".join(field.text().split())):
+        raise field.error(f"{entry!r:.60} is not a function, as in scale or scale<4>")
+    return entry
+
+
+def _alignment(entry: Entry | None, default: int) -> int:
+    alignment = entry.positive_number(256) if entry else default
+    if entry and alignment & (alignment - 1):
+        raise entry.error(f"{alignment} is no power of two")
+    return alignment
+
+
+def _check_entry(block: Entry, wrapper: Wrapper) -> None:
+    """Refuse what the entry's kind of function cannot have."""
+    is_on_gpu = wrapper.arch.kind != "cpu" and not wrapper.triton
+    if is_on_gpu and not wrapper.geometry.grid and is_global(wrapper.entry, wrapper.main):
+        raise block.error("a __global__ function needs 'grid' and 'block'")
+    for each in wrapper.arguments:
+        if (each.is_returned or each.is_strided) and not wrapper.takes_tensors:
+            raise each.entry.error(
+                "only a PyTorch extension's host function returns tensors, or takes strided ones"
+            )
+        if each.role in ("text", "list") and (
+            wrapper.triton or wrapper.is_c or wrapper.geometry.grid
+        ):
+            raise each.entry.error("only a C++ host function takes a string or a list")
 
 
 def _name_after(function: str) -> str:
-    name = re.sub("_+", "_", function.rpartition(":")[2]).strip("_")
+    name = re.sub("_+", "_", function.partition("<")[0].rpartition(":")[2]).strip("_ ")
     return f"own_{name}" if name in RESERVED_OPERATIONS or not name[:1].isalpha() else name
 
 
 def _sizes(fields: Mapping[str, Entry], macros: Sequence[Macro]) -> tuple[str, ...]:
-    """Read `sizes`. The default is the names that appear alone in a shape, in order of use."""
+    """Read `sizes`. The default is the names in the shapes, first those that appear alone."""
     if "sizes" in fields:
         for item in listed(fields["sizes"]):
             if not IDENTIFIER.fullmatch(item.text()):
@@ -184,47 +248,15 @@ def _sizes(fields: Mapping[str, Entry], macros: Sequence[Macro]) -> tuple[str, .
         return tuple(item.text() for item in listed(fields["sizes"]))
     described = [a.fields() for a in listed(fields["arguments"]) if isinstance(a.value, dict)]
     extents = [extent.text() for each in described for extent in listed(each.get("shape"))]
-    taken = {macro.name for macro in macros}
-    return tuple(dict.fromkeys(x for x in extents if IDENTIFIER.fullmatch(x) and x not in taken))
+    alone = [x for x in extents if IDENTIFIER.fullmatch(x) and x.lower() != NUM_SMS]
+    names = [x for x in alone if x not in {macro.name for macro in macros}]
+    known = {x.lower() for x in (*alone, *(macro.name for macro in macros), *_NOT_SIZES)}
+    known |= {word.lower() for macro in macros for word in macro.words}
+    within = re.findall(r"\b[A-Za-z_]\w*\b(?!\s*\(| is )", " ; ".join(extents), re.ASCII)
+    return tuple(dict.fromkeys([*names, *(x for x in within if x.lower() not in known)]))
 
 
-def _geometry(
-    block: Entry,
-    fields: Mapping[str, Entry],
-    vocabulary: Vocabulary,
-    source: Path,
-    arguments: Sequence[Argument],
-    arch: Arch,
-) -> tuple[list[Expression], list[Expression]]:
-    """Read the grid and the block, if any. Raise NoKernels if the source is for another arch."""
-    grid, threads = ([*map(vocabulary.read, listed(fields.get(k)))] for k in ("grid", "block"))
-    for key, extents in (("grid", grid), ("block", threads)):
-        if len(extents) > 3:
-            raise fields[key].error(f"it has {len(extents)} extents, and the most is 3")
-    if grid and source.suffix == ".py":
-        return grid, []
-    if bool(grid) != bool(threads) or ("shared_bytes" in fields and not grid):
-        raise block.error(f"the key {'block' if grid else 'grid'!r} is missing")
-    has_grid = bool(grid) and source.suffix != ".c"
-    is_for_gpus = has_grid or _has_stream(arguments) or source.suffix.lower() in _GPU_SUFFIXES
-    if not is_by_arch(block.fields()["source"]) and is_for_gpus == (arch.kind == "cpu"):
-        served = ", ".join(n for n, each in ARCHS.items() if (each.kind != "cpu") == is_for_gpus)
-        reason = f"{source.name} is not for arch={arch.name}; it is for: {served}"
-        raise NoKernels(str(fields["source"].error(reason)))
-    if arch.kind == "cpu":
-        return [], []
-    function = re.split(r"\s*<", fields["entry"].text())[0].rpartition(":")[2].strip()
-    text = source.read_text(errors="replace")
-    if not grid and re.search(rf"__global__[^;{{}}]*\b{function}\s*\(", text):
-        raise block.error("a __global__ function needs 'grid' and 'block'")
-    return grid, threads
-
-
-def _has_stream(arguments: Sequence[Argument]) -> bool:
-    return any(argument.role == "stream" for argument in arguments)
-
-
-def _flags(arch: Arch, takes_default_stream: bool) -> list[str]:
+def _flags(wrapper: Wrapper) -> list[str]:
     """Return the flags for a user's source, which may use exceptions.
 
     The link drops code that the entry never reaches, such as a `main` that calls another library,
@@ -232,9 +264,12 @@ def _flags(arch: Arch, takes_default_stream: bool) -> list[str]:
     """
     host = ["-fexceptions", "-ffunction-sections", "-fdata-sections"]
     link = ["-Wl,--gc-sections", "-Wl,--no-undefined"]
+    arch, takes_default_stream = wrapper.arch, wrapper.needs_per_thread_stream
+    if wrapper.extension:
+        link += [*wrapper.extension.flags, *stream_flags(arch) * wrapper.takes_tensors]
     if arch.kind == "cpu":
         # On a GPU, a library may need the driver, which a machine that only compiles lacks.
-        return [*host, *link, "-Wl,--no-allow-shlib-undefined"]
+        return [*host, *link, *["-Wl,--no-allow-shlib-undefined"] * (not wrapper.extension)]
     if arch.kind == "nvidia":
         per_thread = ["--default-stream=per-thread"] * takes_default_stream
         return [f"-Xcompiler={','.join(host)}", *link, *per_thread]

@@ -19,11 +19,13 @@ from gemmery.operations.declared.default_tolerance import MeasuredReference
 from gemmery.operations.declared.functions import PyTorch, bound, unknown_arguments
 from gemmery.operations.declared.mistakes import is_free_name
 from gemmery.operations.declared.operation import declare_operation
+from gemmery.operations.declared.signature import NO_DEFAULT
 from gemmery.operations.declared.tensors import Indices, Tensor, Uniform
 from gemmery.plugins import load_module
 from gemmery.runtime.dtypes import DTYPES
 from gemmery.sweep.documents import Entry
-from gemmery.sweep.existing.arguments import Argument, one_of
+from gemmery.sweep.existing.arguments import Argument
+from gemmery.sweep.existing.dtypes import by_dtype, one_of
 from gemmery.sweep.expressions import Expression, Vocabulary
 from gemmery.sweep.restrictions import listed
 
@@ -64,6 +66,7 @@ class _Functions:
 def declare(
     block: Entry,
     name: str,
+    dtypes: Sequence[str],
     sizes: Sequence[str],
     arguments: Sequence[Argument],
     restrictions: Sequence[Expression],
@@ -91,8 +94,9 @@ def declare(
             each.name,
             shape,
             "in" if each.role == "constant" else each.role,
-            each.dtype,
-            _fill(each, sizes, functions),
+            each.dtype or None,
+            _fill(each, sizes, functions, dtypes),
+            optional=each.is_optional,
         )
         for each, shape in zip(operands, shapes, strict=True)
     ]
@@ -104,7 +108,7 @@ def declare(
     }
     inputs = [tensor.name for tensor in tensors if tensor.role != "out"]
     available = list(dict.fromkeys([*inputs, *(n.name for n in numbers), *derived, *sizes]))
-    given = functions.named(fields["reference"], "reference", available)
+    given = functions.named(fields["reference"], "reference", [*available, "dtype"])
     measured = MeasuredReference(getattr(given, "function", given), tensors, derived)
     scalars = [_scalar(each, measured.reference, shapes) for each in numbers]
     baseline = fields.get("baseline")
@@ -116,20 +120,23 @@ def declare(
         )
     flops = Vocabulary(sizes).read(fields["flops"]).text if "flops" in fields else 0
     outputs = [tensor.name for tensor in tensors if tensor.role != "in"]
-    own_bounds = _tolerances(fields["tolerance"], outputs) if "tolerance" in fields else {}
-    measured.stated, is_stated = {operands[0].dtype: own_bounds}, len(own_bounds) == len(outputs)
+    bounds = by_dtype(fields["tolerance"], dtypes) if "tolerance" in fields else {}
+    measured.stated = stated_by = {d: _tolerances(x, outputs) for d, x in bounds.items()}
+    is_stated = all(len(stated_by.get(dtype, ())) == len(outputs) for dtype in dtypes)
+    extents = {x for tensor in tensors if not tensor.optional for x in tensor.shape}
     asked = listed(fields.get("extremes"))
     extremes = ["large", "tiny", *(one_of(x, "extreme", EXTREMES) for x in asked)]
     try:
         operation = declare_operation(
             name=name,
-            dtypes=(operands[0].dtype,),
+            dtypes=dtypes,
             sizes=tuple(sizes),
             tensors=tensors,
             scalars=scalars,
+            settings={size: NO_DEFAULT for size in sizes if size not in extents},
             restrictions=texts,
             reference=PyTorch(measured) if isinstance(given, PyTorch) else measured,
-            tolerance=own_bounds if is_stated else measured.tolerances,
+            tolerance=(lambda dtype: stated_by[dtype]) if is_stated else measured.tolerances,
             extremes=extremes,
             edge_cases=_whole_tile_cases(sizes, shapes, texts),
             flops=lambda **sizes: evaluate(flops, sizes),
@@ -149,7 +156,7 @@ def declare(
 
 def _check_names(arguments: Sequence[Argument], sizes: Sequence[str]) -> None:
     taken = list(sizes)
-    for each in (each for each in arguments if each.role not in ("stride", "none")):
+    for each in (each for each in arguments if each.role not in ("stride", "none", "text", "list")):
         if each.role == "derived" and each.name not in taken[len(sizes) :]:
             continue  # A derived argument may have the name of the size that it passes.
         if each.name in taken or not is_free_name(each.name):
@@ -228,7 +235,7 @@ def _tolerance(entry: Entry) -> Tolerance:
 
 
 def _fill(
-    argument: Argument, sizes: Sequence[str], functions: _Functions
+    argument: Argument, sizes: Sequence[str], functions: _Functions, dtypes: Sequence[str]
 ) -> Callable[..., Any] | None:
     if (entry := argument.fill) is None:
         return None
@@ -242,5 +249,5 @@ def _fill(
         return Indices(Vocabulary(sizes).read(fields["below"]).text)
     if fields.keys() != {"min", "max"} or _real(fields["min"]) > _real(fields["max"]):
         raise entry.error("give {min, max} in that order of size, or {below}, or file.py:function")
-    is_whole = not DTYPES[argument.dtype].is_float  # an integer's range includes `max`
+    is_whole = not DTYPES[argument.dtype or dtypes[0]].is_float  # an integer's range includes `max`
     return Uniform(_real(fields["min"]), _real(fields["max"]) + is_whole)

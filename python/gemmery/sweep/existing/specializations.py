@@ -18,6 +18,7 @@ from gemmery.families import Point
 from gemmery.runtime.dtypes import DTYPES
 from gemmery.sweep.existing.arguments import Argument
 from gemmery.sweep.existing.triton_entry import TritonEntry
+from gemmery.sweep.existing.values import NUM_SMS
 from gemmery.sweep.expressions import Expression
 from gemmery.toolchains.triton.compiler import TritonFailure
 from gemmery.toolchains.triton.messages import Constants, Number, Parameter, Tensor
@@ -27,6 +28,7 @@ Call = dict[str, Number | Tensor | int | str]  # a sample call's values, by para
 _ELEMENTS = {
     "e4m3": "fp8e4nv", "e5m2": "fp8e5", "e4m3fnuz": "fp8e4b8", "e5m2fnuz": "fp8e5b16",
     "int8": "i8", "uint8": "u8", "int16": "i16", "int32": "i32", "int64": "i64",
+    "bool": "u1", "uint16": "u16", "uint32": "u32", "uint64": "u64",
 }  # fmt: skip
 _ROUND_SIZE = 1024
 _MOST_CHANGES = 3  # the most sizes in which a neighbour differs from its problem
@@ -109,7 +111,7 @@ class Specializer:
         return call | {name: self._value(each, sizes) for name, each in entry.arguments.items()}
 
     def _value(self, argument: Argument, sizes: Sizes) -> Number | Tensor | str:
-        if argument.role == "none":
+        if argument.role == "none" or _is_absent(argument, sizes):
             return "None"
         if argument.is_pointer:
             shape = [self._number(extent, sizes) for extent in self._shape(argument)]
@@ -147,6 +149,8 @@ class Specializer:
         return Number(value, cpp, varies=not expression.names.isdisjoint(sizes))
 
     def _stride(self, tensor: Argument, axis: int, sizes: Sizes) -> Number:
+        if _is_absent(tensor, sizes):
+            return Number(0, "int64_t(0)", varies=False)
         shape = self._shape(tensor)
         inner = shape[(1 - axis if self._is_transposed(tensor) else axis) + 1 :]
         extents = [self._number(extent, sizes) for extent in inner]
@@ -158,6 +162,9 @@ class Specializer:
     def _specialized(self, call: Call, computed: Constants, assumes: _Assumes) -> Specialization:
         constants = {name: x for name, x in call.items() if isinstance(x, int | str)}
         result = Specialization(constants | dict(computed), is_tuned=False)
+        for name, argument in self._entry.arguments.items():
+            if argument.is_optional:
+                result.conditions.append("!" * (call[name] == "None") + argument.given_flag)
         for parameter in self._parameters:
             name, value = parameter.name, call.get(parameter.name)
             if isinstance(value, Tensor):
@@ -233,6 +240,10 @@ class Specializer:
             result.conditions_if_narrowed.append(fits)
 
 
+def _is_absent(tensor: Argument, sizes: Sizes) -> bool:
+    return tensor.is_optional and not sizes[tensor.given_flag]
+
+
 def _names(extent: Expression | str) -> frozenset[str]:
     return frozenset([extent]) if isinstance(extent, str) else extent.names
 
@@ -240,7 +251,12 @@ def _names(extent: Expression | str) -> frozenset[str]:
 def _neighbours(problems: Sequence[Sizes]) -> Iterator[Sizes]:
     """Yield nearby sizes, odd and round, on which a heuristic such as EVEN_K may differ."""
     for sizes in problems:
-        choices = [{x, x + 1, x + 16, x + -x % _ROUND_SIZE} for x in sizes.values()]
+        choices = [
+            {x}
+            if name == NUM_SMS or name.endswith("_")
+            else {x, x + 1, x + 16, x + -x % _ROUND_SIZE}
+            for name, x in sizes.items()
+        ]
         for extents in itertools.product(*map(sorted, choices)):
             if sum(map(operator.ne, extents, sizes.values())) <= _MOST_CHANGES:
                 yield dict(zip(sizes, extents, strict=True))

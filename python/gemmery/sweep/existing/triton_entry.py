@@ -10,11 +10,14 @@ from gemmery.errors import InputError, NoKernels, unknown
 from gemmery.sweep.documents import Entry
 from gemmery.sweep.existing.arguments import Argument
 from gemmery.sweep.existing.macros import Macro
+from gemmery.sweep.existing.values import NUM_SMS
 from gemmery.toolchains.triton.compiler import TritonProcess, triton_process
 
 _NOT_FOR_TRITON = {
     "block": "Triton chooses the block; set `num_warps` under `parameters`",
     "shared_bytes": "Triton works that out itself",
+    "cluster": "set `num_ctas` under `parameters`",
+    "setup": "a release has no Python to run it with",
     "success": "a Triton kernel returns nothing",
 }
 _UNUSED_OPTIONS = {"num_ctas": 1}  # every config has these, and names need not show them
@@ -41,7 +44,7 @@ def start_triton(
 
 
 def with_configs(
-    process: TritonProcess, stated: Sequence[Macro]
+    process: TritonProcess, stated: Sequence[Macro], arch: Arch
 ) -> tuple[list[Macro], list[Callable[..., str | None]]]:
     """Add the autotuner's keys that the sweep leaves out, with rules that keep to its configs."""
     configs, taken = process.description.configs, {macro.name for macro in stated}
@@ -68,8 +71,12 @@ def with_configs(
         autotuner.__signature__ = inspect.Signature(arguments)  # type: ignore[attr-defined]
         return autotuner
 
+    # A persistent kernel is right with any count, so one that is compiled in need not be exact.
+    constexprs = (each.name for each in process.description.parameters if each.is_constexpr)
+    counts = [name for name in constexprs if name.lower() == NUM_SMS]
+    sms = [Macro(name, (arch.usual_sms,)) for name in counts if name not in {*taken, *columns}]
     # With a rule for each prefix, a search never walks the combinations that no config has.
-    return [*added, *stated], [rule_for(count) for count in range(2, len(added) + 1)]
+    return [*added, *stated, *sms], [rule_for(count) for count in range(2, len(added) + 1)]
 
 
 @dataclass(frozen=True)
