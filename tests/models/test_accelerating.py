@@ -105,7 +105,7 @@ def test_blocks_give_what_they_gave(blocks, library, launches):
         launches.clear()
         blocks.assert_close(block(x), expected)
         assert launches == operations, name
-        is_fused = name in ("gated", "the up first", "merged", "a residual")
+        is_fused = name in ("gated", "the up first", "merged", "a residual", "gated with biases")
         assert any(":" in each.product.replace(":bias", "") for each in summary.layers) == is_fused
         assert "Proxy" not in repr(vars(block))
 

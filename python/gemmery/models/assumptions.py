@@ -10,7 +10,7 @@ from torch.nn.modules import module as all_modules
 from .bytecode import Namespace, NotUnderstood
 from .classes import original_class
 
-_Module = torch.nn.Module
+_Module, _is_dynamo_compiling = torch.nn.Module, torch.compiler.is_dynamo_compiling
 
 
 def has_global_hooks() -> Any:
@@ -40,6 +40,12 @@ def _is_same_partial(found: Any, known: Any) -> bool:
     return found.func is known.func and not found.args and found.keywords == known.keywords
 
 
+def _identity_of(value: Any) -> Any:
+    if type(value) is partial and not value.args:
+        return id(value.func), [(name, id(each)) for name, each in value.keywords.items()]
+    return id(vars(value) if type(value) is Namespace else value)
+
+
 class Assumptions:
     """A block's assumptions. Modules are held by name and type, so none is kept alive."""
 
@@ -50,6 +56,15 @@ class Assumptions:
         self.entries: list[tuple[str, str, Any]] = []  # of a child, or under "" of the block
         self.called: list[str] = []  # the children's names, which an attribute would hide
         self.order: tuple[str, ...] = ()  # of a Sequential's children
+
+    def _identity(self) -> tuple[Any, ...]:
+        shared = [(_identity_of(owner), name, id(value)) for owner, name, value in self.shared]
+        entries = [(path, name, _identity_of(value)) for path, name, value in self.entries]
+        children = [(name, id(cls)) for name, cls in self.children]
+        return id(self.cls), children, shared, entries, self.called, self.order
+
+    def is_same_as(self, other: "Assumptions") -> bool:
+        return self._identity() == other._identity()
 
     def keep(self, owner: Any, name: str) -> Any:
         """Returns an attribute of a class, function or Python module, and assumes it stays."""
@@ -84,20 +99,19 @@ class Assumptions:
                 return False
         if self.order and tuple(modules) != self.order:
             return False
-        call = _Module.__call__
+        call, is_traced = _Module.__call__, _is_dynamo_compiling()
         for name, cls in self.children:
             child = modules.get(name)
             if type(child) is not cls and not _is_proxy(child, cls):
                 return False
             state = child.__dict__  # This is quicker to search than the module.
-            if (
-                state["_forward_hooks"]
-                or state["_forward_pre_hooks"]
-                or state["_backward_hooks"]
-                or state["_backward_pre_hooks"]
-                or "forward" in state
-                or cls.__call__ is not call
-            ):
+            if is_traced:  # Dynamo puts no guard on these attributes, as for any module's call.
+                hooks = child._forward_hooks or child._forward_pre_hooks
+                hooks = hooks or child._backward_hooks or child._backward_pre_hooks
+            else:
+                hooks = state["_forward_hooks"] or state["_forward_pre_hooks"]
+                hooks = hooks or state["_backward_hooks"] or state["_backward_pre_hooks"]
+            if hooks or "forward" in state or cls.__call__ is not call:
                 return False
         for path, name, value in self.entries:
             found = (modules[path].__dict__ if path else own).get(name)

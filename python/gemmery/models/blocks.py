@@ -24,6 +24,12 @@ class BlockRunner(PickledByName):
         """The runner for a copy. Its forward is read again, since the code may have changed."""
         return BlockRunner(self.router, chain_of(block))
 
+    def is_same_as(self, other: "BlockRunner") -> bool:
+        ours, theirs = self.chain, other.chain
+        if ours is None or theirs is None or not ours.assumptions.is_same_as(theirs.assumptions):
+            return False
+        return ours.steps == theirs.steps
+
     def run(self, block: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         chain = self.chain
         if chain is None or has_global_hooks() or not chain.applies(block, arguments):

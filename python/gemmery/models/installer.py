@@ -1,6 +1,8 @@
 """Attaches a runner to each of a model's modules that the release can serve."""
 
+import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -137,6 +139,16 @@ def _install_conv(router: Router, name: str, module: Any, is_tested: bool) -> La
     return replace(use, rows=(), reason=obstacle) if use.rows and obstacle else use
 
 
+def _share_runners(model: Any) -> None:
+    """Gives blocks that are alike one runner, whose state compiled code then checks only once."""
+    distinct: dict[tuple[Any, str], list[Any]] = defaultdict(list)
+    for module, name in itertools.product(model.modules(), RUNNERS):
+        if isinstance(runner := vars(module).get(name), BlockRunner | ProjectionsRunner):
+            known = distinct[type(module), name]
+            vars(module)[name] = same = next(filter(runner.is_same_as, known), runner)
+            known += [runner] * (same is runner)
+
+
 def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterator[LayerUse]:
     fused: dict[Any, LayerUse] = {}  # by linear
     serves_attention = has_attention(router.library)
@@ -219,6 +231,7 @@ def install(
         else use
         for use in _install_in(model, Router(library, everywhere), declined)
     )
+    _share_runners(model)
     # A summary that is kept must not keep the model's memory.
     changed = weakref.WeakSet(module for module in model.modules() if vars(module).keys() & RUNNERS)
     if has_attention(library):

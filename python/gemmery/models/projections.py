@@ -173,6 +173,13 @@ class ProjectionsRunner(PickledByName):
         """The runner for a copy of the block."""
         return ProjectionsRunner(self.router, groups_in(block))
 
+    def is_same_as(self, other: "ProjectionsRunner") -> bool:
+        # A group's assumptions name its layers.
+        return len(self.groups) == len(other.groups) and all(
+            ours.assumptions.is_same_as(theirs.assumptions)
+            for ours, theirs in zip(self.groups, other.groups, strict=True)
+        )
+
     def run(self, block: Any, forward: Any, arguments: Any, named: dict[str, Any]) -> Any:
         if (block.training and _is_grad_enabled()) or (
             _is_dynamo_compiling() and _bars_side_effects()
