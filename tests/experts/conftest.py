@@ -8,6 +8,7 @@ from support import Project
 def library(tmp_path_factory):
     """Packaging puts each of its kernels through every trial."""
     project = Project(tmp_path_factory.mktemp("experts"))
+    project.environment["OMP_NUM_THREADS"] = "1"  # Threads wait long for each other on a busy host.
     variants = [{"transposed": [False, True]}, {"weights": ["int4_g32", "mxfp4"]}]
     space = {"family": "cpu_experts", "block_m": 24}
     project.write_sweep(space, variant=variants, layout="r", problems="3x64x64x4x2")

@@ -158,6 +158,7 @@ def test_a_recording_builds_a_release_for_the_experts(torch, project, calls):
     [sweep] = [each for each in also if each["extends"] == "experts.yaml"]
     sizes = {"tokens": 12, "hidden": 64, "intermediate": 64, "experts": 4, "top_k": 2}
     assert [problem.items() >= sizes.items() for problem in sweep["problems"]] == [True]
+    project.environment["OMP_NUM_THREADS"] = "1"
     project.scons("package", "only=experts*")
     [release] = project.path("").glob("*/release")
     gemmery.accelerate(model, gemmery.load(release), everywhere=True)

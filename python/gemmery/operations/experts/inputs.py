@@ -4,6 +4,7 @@ The weights have unit variance. The tokens and the routing weights are small ins
 the activations and the outputs are near 1.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -48,12 +49,17 @@ def experts_in_use(tokens: int, experts: int, top_k: int, skew: int) -> int:
     return len(np.unique(routes(np.random.default_rng(0), (tokens, top_k), experts, skew)))
 
 
+@functools.lru_cache(maxsize=4)
+def _distinct_tiles(format: str, depth: int) -> Array:
+    shape = (_DISTINCT_TILES * TILE_ROWS, depth + -depth % RECORD_DEPTH)
+    values = np.random.default_rng(depth).standard_normal(shape, np.float32)
+    values[:, depth:] = 0
+    return pack(round_to_nearest(values, format))
+
+
 def _packed(format: str, random: Random, tiles: int, depth: int) -> Array:
     """Packing is slow, so a few tiles are repeated at random, each row with a factor of its own."""
-    shape = (_DISTINCT_TILES * TILE_ROWS, depth + -depth % RECORD_DEPTH)
-    values = random.standard_normal(shape, np.float32)
-    values[:, depth:] = 0
-    lines = pack(round_to_nearest(values, format))[random.integers(_DISTINCT_TILES, size=tiles)]
+    lines: Array = _distinct_tiles(format, depth)[random.integers(_DISTINCT_TILES, size=tiles)]
     factors = lines[:, :FACTOR_BYTES].view(np.float32)
     factors *= random.uniform(0.5, 1.25, factors.shape) * random.choice((-1, 1), factors.shape)
     return lines
