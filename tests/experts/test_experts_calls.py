@@ -21,7 +21,9 @@ VARIANTS = {"dense": {}, "transposed": {"transposed": True}, "int4_g32": {"weigh
 def built(request, tmp_path_factory):
     """Gives the experts of each variant, as a function of NumPy's arrays."""
     project = Project(tmp_path_factory.mktemp("experts"), request.param)
-    project.write_sweep(SPACES[request.param], variant=[*VARIANTS.values()], layout="r", problems={})
+    project.write_sweep(
+        SPACES[request.param], variant=[*VARIANTS.values()], layout="r", problems={}
+    )
     project.scons("kernels", "-j3")
     patterns = ("experts_bf16*", "experts_transposed*", "experts_int4*")
     libraries = [gemmery.load(*project.libraries(pattern)) for pattern in patterns]

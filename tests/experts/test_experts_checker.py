@@ -1,6 +1,7 @@
 """The verification of experts: its routes, its reading of packed weights, and faults it catches."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from gemmery.quantization.formats import FORMATS
 from gemmery.quantization.packing import pack
 from gemmery.quantization.unpacking import unpacked
 from gemmery.quantization.weights import source_of
+from support import output_of
 
 HOPPER = {"family": "hopper_experts", "tile_m": 32, "stages": 3}
 
@@ -71,3 +73,38 @@ def test_hopper_on_the_host_model(project, modelled_cuda, variant):
     space = HOPPER | {"order": 2, "lag": 2}
     project.write_sweep(space, variant=variant, layout="r", problems="70x136x64x3x2")
     assert len(project.selftest("s")) == 1
+
+
+C_PROGRAM = r"""
+#include <gemmery_experts.h>
+#include <stdio.h>
+enum { ONE = 0x3f80, TWO = 0x4000, THREE = 0x4040 };
+int main(void) {
+  uint16_t x[] = {TWO}, gate_up[] = {0, 0, ONE, THREE}, down[] = {0, TWO}, out[1];
+  int32_t ids[] = {1, -1};
+  float weights[] = {0.5f, 9};
+  const gemmery_tensor operands[] = {
+      {x, GEMMERY_BF16, 2, {1, 1}, {1, 1}},
+      {gate_up, GEMMERY_BF16, 3, {2, 2, 1}, {2, 1, 1}},
+      {down, GEMMERY_BF16, 3, {2, 1, 1}, {1, 1, 1}},
+      {ids, GEMMERY_INT32, 2, {1, 2}, {2, 1}},
+      {weights, GEMMERY_FP32, 2, {1, 2}, {2, 1}},
+      {out, GEMMERY_BF16, 2, {1, 1}, {1, 1}}};
+  const gemmery_experts_args args = {.size = sizeof args, .activation = GEMMERY_RELU, .alpha = 1};
+  const gemmery_call call = {.size = sizeof call, .operand_count = 6, .operands = operands,
+                             .operation = "experts", .args = &args};
+  if (gemmery_run_host(&call)) return puts(gemmery_last_error());
+  printf("%#x", out[0]);
+}
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("experts")
+def test_a_release_is_callable_from_c(library, tmp_path):
+    release = Path(library._origin.path)
+    (tmp_path / "call.c").write_text(C_PROGRAM)
+    [shared] = release.glob("lib/*.so")
+    flags = f"-I{release}/include", shared, f"-Wl,-rpath,{shared.parent}"
+    output_of("gcc", tmp_path / "call.c", *flags, "-o", tmp_path / "call")
+    assert output_of(tmp_path / "call") == "0x4140"  # relu(2) x 6 x 2 x 0.5 is 12.

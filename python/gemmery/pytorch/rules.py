@@ -75,6 +75,9 @@ def count_flops(
     """The call's FLOPs. As in PyTorch, only matrix products count."""
     if name == "conv2d":
         return 2 * outputs[0].numel() * tensors[1].shape[1:].numel()
+    if name == "experts":  # A packed weight has a line for each 64 rows.
+        is_packed, rows = tensors[1].dtype == torch.uint8, tensors[1].shape[1]
+        return 3 * tensors[3].numel() * outputs[0].shape[-1] * rows * (64 if is_packed else 1)
     if not name.endswith(("gemm", "linear", "projections")):
         return 0
     # In a grouped call, each group's A follows the previous group's output.
