@@ -1,5 +1,6 @@
 """Attention's operands and scalars, as a problem's features shape them."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -15,8 +16,13 @@ from gemmery.operations.declared.tensors import Tensor
 MOST_SEQUENCES = 1 << 20  # in a problem; a call may have more
 
 
+@functools.lru_cache(maxsize=16)
+def _offsets_of(case: Case, is_cached: bool) -> dict[str, Array]:
+    return Features.of(case).offsets(case, is_cached)
+
+
 def _constant(values: Array) -> Fill:
-    return lambda random, shape, exact: values
+    return lambda random, shape, exact: values.copy()
 
 
 @dataclass
@@ -40,17 +46,20 @@ class AttentionSignature(DeclaredSignature):
         return FeatureColumns(self.problem_formats, self.cache != "none")
 
     def _offsets(self, case: Case) -> dict[str, Array]:
-        return Features.of(case).offsets(case, self.cache != "none")
+        return _offsets_of(case, self.cache != "none")
 
     def present(self, case: Case) -> list[Tensor]:
         wanted = {"lse", *self._offsets(case), *["sinks"] * Features.of(case).sinks}
         return [each for each in super().present(case) if not each.optional or each.name in wanted]
 
     def omissions(self, case: Case) -> list[Case]:
-        cases = [replace(case, fusion=(*case.fusion, "no_lse"))]
-        if self.cache == "contiguous" and Features.of(case).starts:
-            cases.append(replace(case, fusion=(*case.fusion, "no_lengths")))
-        return cases
+        """Trials are dear, so the log-sum-exp is left out only for a single query or sequence."""
+        features, words = Features.of(case), []
+        if 1 in (case.q_len, case.by_name["batch"]) and case.heads > 1:
+            words.append("no_lse")
+        if self.cache == "contiguous" and features.starts and not features.packed:
+            words.append("no_lengths")
+        return [replace(case, fusion=(*case.fusion, word)) for word in words]
 
     def operands(self, case: Case) -> tuple[Operand, ...]:
         offsets = self._offsets(case)
