@@ -175,6 +175,37 @@ def test_other_masks_go_to_pytorch(torch, models, device, launches):
         assert reason in str(summary).splitlines()[-1]
 
 
+def test_a_mask_that_compiled_code_edits_goes_to_pytorch(torch, models, device, launches):
+    from transformers.masking_utils import create_causal_mask
+
+    def forward(model, ids, prefix):
+        embeddings = model.model.embed_tokens(ids)
+        mask = create_causal_mask(model.config, embeddings, None, None, allow_is_causal_skip=False)
+        if prefix:
+            mask[..., :prefix] = True
+        return model(ids, mask).logits
+
+    model, exact, _ = models("llama")
+    exact.set_attn_implementation("sdpa")
+    ids = batch(torch, device)[0][:1]
+    for prefix in (0, 5):
+        found = torch.compile(forward, fullgraph=True, backend="eager")(model, ids, prefix)
+        assert_close(found, forward(exact, ids, prefix))
+        assert len(launches) == LAYERS
+
+
+@pytest.mark.parametrize("kind", ["bert", "gemma2"])
+def test_dynamic_shapes_compile_once(torch, models, device, launches, kind):
+    model, exact, _ = models(kind)
+    forward, (ids, mask) = compiled(torch, model, device, dynamic=True), batch(torch, device)
+    for tokens, stance in ((11, "default"), (10, "fail_on_recompile")):
+        given = ids[:, -tokens:].clone(), mask[:, -tokens:].clone()
+        with torch.compiler.set_stance(stance):
+            found = forward(*given, use_cache=False)[0]
+        assert_close(found[given[1] > 0], exact(*given)[0][given[1] > 0])
+    assert len(launches) == 2 * LAYERS
+
+
 @pytest.mark.slow
 def test_a_recording_has_attention(torch, models, device, tmp_path):
     model, _, summary = models("gemma2")

@@ -12,7 +12,7 @@ from ..pytorch.repeats import repeat
 from ..runtime.errors import UnsupportedError
 from .attention_hooks import LayerCall, eager_home, is_attention, wrap_eager, wrap_sdpa
 from .attention_routes import attend, kind_of, route
-from .deferred_masks import attend_later
+from .deferred_masks import attend_later, edits_of
 from .masks import Bounds, bounds_of
 from .products import Router, computed_in, is_intercepted, is_served
 from .summary import LayerUse
@@ -165,7 +165,9 @@ class AttentionRunner(PickledByName):
         q, k, v, mask, _, scale, softcap, _ = call
         if mask is None:
             k, v, bounds = without_a_mask(call)
-        elif getattr(mask, "_gemmery_origin", None) is None or not fits(mask, q, k):
+        elif (
+            getattr(mask, "_gemmery_origin", None) is None or not fits(mask, q, k) or edits_of(mask)
+        ):
             return None
         elif (bounds := getattr(mask, "_gemmery_bounds", None)) is None:
             if torch.compiler.is_exporting() or not self._could_run(call):

@@ -107,7 +107,9 @@ def attend(
     q, k, v, sinks = tensors
     causal, window_left, starts, lengths, q_offsets, _ = bounds
     has_offsets = not (starts is None and lengths is None and q_offsets is None)
-    is_masked = has_offsets or window_left >= 0 or bool(softcap) or sinks is not None
+    is_masked = has_offsets or sinks is not None
+    if window_left >= 0 or softcap:  # Dynamo must decide this, even if the numbers are symbolic.
+        is_masked = True
     dtype = computed_in(q)
     call = q.device, dtype, int(q.shape[3]), kind_of(q, causal), is_masked, has_offsets
     cache, reason, needs_lengths = route(library, everywhere, *call)

@@ -1,7 +1,7 @@
-"""Two operators through which compiled code decides, as it runs, who takes a masked attention.
+"""The operators through which compiled code decides, as it runs, who takes a masked attention.
 
 A mask that is made inside a graph may turn out to have holes. One operator reads it, once for all
-the layers, and the other runs the release or else PyTorch. Reading waits for the device, which a
+the layers, and another runs the release or else PyTorch. Reading waits for the device, which a
 CUDA graph cannot do. So the `everywhere` overloads stay out of Inductor's CUDA graphs, while the
 default ones are captured, and then run PyTorch's attention.
 """
@@ -24,6 +24,11 @@ def _read(mask: Any, is_an_input: bool) -> Any:
     is_kept = is_an_input and "_gemmery_origin" in vars(mask)
     token._gemmery_bounds = bounds_of(mask) if is_kept else read_mask(mask)
     return token
+
+
+def _count_edits(mask: Any) -> Any:
+    """Dynamo hides a tensor's version but not a shape. The unused result leaves the graph."""
+    return mask.new_empty((0 if mask.is_inference() else mask._version, 0))
 
 
 def _in_pytorch(q: Any, k: Any, v: Any, sinks: Any, mask: Any, scale: Any, softcap: Any) -> Any:
@@ -85,12 +90,18 @@ _ATTEND = _define(
     _attend,
     _fake_attend,
 )
+_EDITS = _define("count_edits", "(Tensor mask) -> Tensor", _count_edits, _count_edits)[0]
+
+
+def edits_of(mask: Any) -> int:
+    """How often the graph that Dynamo is tracing has changed the mask in place."""
+    return 0 if torch.compiler.is_exporting() else int(_EDITS(mask).shape[0])
 
 
 def attend_later(
     library: Any, everywhere: bool, tensors: tuple[Any, ...], mask: Any, scale: Any, softcap: Any
 ) -> Any:
-    """Puts the two operators into the graph that Dynamo is tracing."""
+    """Puts the reading and the attention into the graph that Dynamo is tracing."""
     overload = 1 if everywhere else 0
     if mask._gemmery_origin == "eager":  # A token left on an input would outlive this call.
         token = _READ[overload](mask, True)

@@ -18,6 +18,7 @@ import torch
 
 from ..pickles import PickledByName
 from .bytecode import name_of
+from .classes import original_class
 
 _MAKERS = "transformers.masking_utils"
 _HOOK = "create_masks_for_generate"
@@ -191,7 +192,7 @@ def hook_generation(model: Any) -> bool:
     if _MAKERS not in sys.modules or not hasattr(type(model), "prepare_inputs_for_generation"):
         return False
     if isinstance(inspect.getattr_static(model, _HOOK, None), staticmethod | None):
-        vars(model)[_HOOK] = GenerationMasks(type(model))
+        vars(model)[_HOOK] = GenerationMasks(original_class(model))
     return _HOOK in vars(model)
 
 
