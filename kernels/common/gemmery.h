@@ -88,7 +88,8 @@ typedef enum gemmery_activation {
    memory they make the whole output NaN.
 
    "gemm_linear": C = activation(alpha A B + bias) + residual + beta C. Its Ds are the bias, which
-   is one row, and the residual. Pass a 0x0 matrix for one that is absent.
+   is one row, and the residual. Pass a 0x0 matrix for one that is absent. Without scales, a call
+   may list the operands of up to four such layers, which must have the same A.
    "gemm_gated": C = activation(alpha A B0) * (alpha A B1) + beta C. */
 typedef struct gemmery_variant_args {
   gemmery_gemm_args gemm; /* with the size sizeof(gemmery_variant_args) */
