@@ -181,7 +181,7 @@ def _scalars(causal: Any, scale: Any, window_size: Any, softcap: Any) -> dict[st
         )
     left, right = (min(int(side) + 1, _WIDEST_SPAN) for side in sides)
     floats = {"scale": scale if scale is None else float(scale), "softcap": float(softcap or 0)}
-    return {"causal": int(causal), "left_span": left, "right_span": right, **floats}
+    return {"causal": 1 if causal else 0, "left_span": left, "right_span": right, **floats}
 
 
 def _cache_for(given: dict[str, int]) -> str:

@@ -138,7 +138,8 @@ class AttentionRunner(PickledByName):
             return None
 
     def _run(self, tensors: Any, bounds: Bounds, scale: Any, softcap: Any) -> Any:
-        if is_intercepted() or not is_well_formed(*tensors, scale):
+        q, k, v, sinks = tensors
+        if is_intercepted() or not is_well_formed(q, k, v, sinks, scale):
             return None
         out = attend(self.router.library, self.router.everywhere, tensors, bounds, scale, softcap)
         return None if isinstance(out, str) else out

@@ -60,9 +60,10 @@ def _wrapped(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
     def attend(
         module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **named: Any
     ) -> Any:
-        runner = getattr(module, "_gemmery", None)
+        runner: Any = getattr(module, "_gemmery", None)
         if (runner is not None or observers) and not rest:
-            causal, sinks = False, module.sinks if kind == "gpt_oss" else None
+            sinks = module.sinks if kind == "gpt_oss" else None
+            causal: Any = False  # Eager attention follows its mask alone.
             if kind == "sdpa":
                 causal = named.get("is_causal")
                 causal = getattr(module, "is_causal", True) if causal is None else causal

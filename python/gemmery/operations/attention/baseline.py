@@ -32,7 +32,7 @@ def _dense_mask(case: Case, causal: bool, device: Any, dtype: Any) -> Any:
     if batch * case.q_len * case.kv_len > _MOST_SCORES:
         raise RuntimeError("its mask would be too large")
     spans = features.window_left + 1, features.window_right + 1
-    offsets = features.offsets(case, is_cached=True)
+    offsets: dict[str, Any] = features.offsets(case, is_cached=True)
     sequences = sequences_of(case.q_len, case.kv_len, batch, causal, *spans, **offsets)
     edges = torch.from_numpy(np.array([(x.firsts, x.ends) for x in sequences])).to(device)
     keys = torch.arange(case.kv_len, device=device)

@@ -111,8 +111,8 @@ def _declare(head_dim: int, causal: bool, cache: str) -> Operation:
     checker = AttentionChecker(
         signature, PyTorch(reference) if pytorch_name() else reference, tolerance, hardeners, ()
     )
-    fused = (functools.partial(through_backend, name) for name in BACKENDS)
-    peers = tuple(map(PyTorch, (*fused, unfused)))
+    fused = (PyTorch(functools.partial(through_backend, name)) for name in BACKENDS)
+    peers = (*fused, PyTorch(unfused))
     files = (*SOURCE_FILES, "operations/attention/*.py")
     return _Variant(signature.name, ("bf16", "fp16"), checker, None, peers, files)
 

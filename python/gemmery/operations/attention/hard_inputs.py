@@ -104,7 +104,7 @@ def ragged_lengths(q: Array, k: Array, v: Array, kv_len: int, **given: Any) -> I
     for sequence in mask.sequences:
         is_seen[mask.place(sequence, np.arange(sequence.keys.start, sequence.keys.stop))] = True
     if (table := given.get("page_table")) is not None:
-        inputs["page_table"] = np.where(is_seen.any(axis=1)[table], table, 2**31 - 1)
+        inputs["page_table"] = np.where(is_seen[table].any(axis=2), table, 2**31 - 1)
     inputs["q"] = _drawn_to(mask, q, k, [("firsts", 0), ("ends", -1)])
     hidden = {"k": k, "v": v}
     return inputs | {n: np.where(is_seen[..., None, None], x, np.nan) for n, x in hidden.items()}

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from gemmery.calls.attention import HEAD_DIMS
-from gemmery.contracts.cases import Case
+from gemmery.contracts.cases import Case, Shape
 from gemmery.contracts.operands import Array, Fill, Operand
 from gemmery.contracts.problem_formats import ProblemFormats
 from gemmery.operations.attention.features import FeatureColumns, Features
@@ -63,7 +64,7 @@ class AttentionSignature(DeclaredSignature):
 
     def operands(self, case: Case) -> tuple[Operand, ...]:
         offsets = self._offsets(case)
-        shapes = {}
+        shapes: dict[str, Shape] = {}
         if "cu_seqlens_q" in offsets:
             tokens = int(offsets["cu_seqlens_q"][-1])
             shapes |= dict.fromkeys(("q", "out"), (1, tokens, case.heads, case.head_dim))
@@ -92,7 +93,8 @@ class AttentionSignature(DeclaredSignature):
 
     def sequences(self, case: Case) -> Iterator[Sequence]:
         """The sequences on which the problem is timed."""
-        given: dict = {"causal": self.causal} | self.scalars_of(case) | self._offsets(case)
+        given: dict[str, Any] = {"causal": self.causal, **self.scalars_of(case)}
+        given |= self._offsets(case)
         return sequences_of(case.q_len, case.kv_len, case.by_name["batch"], **given)
 
     def refusal(self, case: Case) -> str | None:
