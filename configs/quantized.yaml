@@ -10,7 +10,7 @@ problems:
 
 spaces:
   # A few tokens. Small weights need many warps for each row, and large ones few.
-  - &gemv {family: hopper_quantized_gemv, pdl: true, tile_m: 8, stages: 1, warps: 16}
+  - &gemv {family: hopper_quantized_gemv, pdl: true, lookahead: [0, 32], tile_m: 8, stages: 1, warps: 16}
   - {<<: *gemv, warps: 4, tile_n: 32}
   - {<<: *gemv, tile_m: [8, 16], stages: 2, warps: 8}
   - {<<: *gemv, tile_m: 16, warps: 8}
@@ -34,7 +34,10 @@ spaces:
   - {<<: *batch, split_k: 2, reduction: cluster}
   # In the widest linear tile, 8-bit codes would spill.
   - {<<: *batch, tile_n: 256, split_k: [1, 2], restrictions: [tile_m == 64 or layer == gated or (weights != int8 and weights != fp8 and weights != fp8_g128 and weights != fp8_g32)]}
-  # With other formats, three consumers can spill.
-  - {<<: *batch, tile_m: 128, tile_n: 192, consumers: 3, split_k: [1, 2], reduction: cluster, restrictions: [layer == linear, weights == int4_g128]}
+  - {<<: *batch, tile_m: 128, tile_n: 192, consumers: 3, split_k: [1, 2, 3], reduction: cluster}
+  # The most tokens that a tile can have, for the formats that are slowest to unpack.
+  - {<<: *batch, tile_m: 256, split_k: [1, 4], reduction: [stream_k, cluster], restrictions: [layer == linear, weights != int4_g128 and weights != int4_g64]}
+  # A small weight has too few wide tiles for the SMs.
+  - {<<: *batch, tile_m: 128, tile_n: 64, consumers: 1, split_k: [1, 2], reduction: cluster}
 
   - family: cpu_quantized
