@@ -27,6 +27,7 @@ struct PlainGemm {
   static constexpr bool kHasOpA = false, kHasOpB = false, kHasOp = false;
   // A layer's Op is ops::Activation, which is no functor, so kHasOp stays false.
   static constexpr Layer kLayer = kNoLayer;
+  static constexpr bool kExpectsRelu = false;  // If so, ReLU gets code of its own.
   static constexpr Batching kBatching = kSingle;
   static constexpr Scaling kScalingA = kUnscaled, kScalingB = kUnscaled;
   // Each 128 of K is summed apart, then scaled and added in fp32.

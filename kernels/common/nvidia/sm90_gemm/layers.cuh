@@ -159,6 +159,11 @@ template <class L>
 __device__ __forceinline__ void activate(typename L::Accumulators& accumulators, int activation) {
   constexpr int kCount = 4 * L::kQuads, kSlice = smaller(kCount, L::kHasSpareRegisters ? 32 : 16);
   const auto accumulator = [&](int i) -> float& { return L::quad(accumulators, i / 4)[i % 4]; };
+  if (L::kExpectsRelu && activation == GEMMERY_RELU) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) L::Op::template apply<1>(GEMMERY_RELU, &accumulator(i));
+    return;
+  }
   float values[kSlice];
 #pragma unroll
   for (int i = 0; i < kSlice; ++i) values[i] = moved(accumulator(i));
