@@ -62,7 +62,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         build = Path(folder, "build")
         os.environ["TRITON_CACHE_DIR"] = f"{folder}/triton"
-        sweep = f"sweep={HERE / 'triton_matmul.yaml'}", f"build={build}", f"-j{jobs}"
+        sweep = f"sweep={HERE / 'triton_matmul.yaml'}", f"build={build}", f"-j{jobs}", "bench"
         began = time.monotonic()
         subprocess.run([sys.executable, "-m", "SCons", "-Q", *sweep], cwd=HERE.parent, check=False)
         ours = time.monotonic() - began

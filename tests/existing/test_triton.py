@@ -173,6 +173,31 @@ def test_an_edit_to_an_imported_module_rebuilds_and_an_error_is_that_kernels(tmp
 
 
 @needs_triton
+@pytest.mark.slow
+@pytest.mark.xdist_group("triton")
+def test_a_large_sweep_has_drafts_until_a_kernel_is_needed_in_full(bench, launches):
+    parameters = {"num_warps": [1, 2, 4], "num_stages": [1, 2, 3], "maxnreg": [64, 128, 255]}
+    one = ["BLOCK == 64", "num_warps == 1", "num_stages == 1", "maxnreg == 64"]
+    write_sweep(bench.folder, SCALE, parameters=parameters, restrictions=one)
+    assert bench.build() == "compiled"
+    calls = (0x100, 32, 256, 256), (0x104, 32, 256, 257)
+    tuned, declined = launches(bench, "scale", *calls)
+    assert declined == "specialization"
+    bench.paths[0] = bench.steps.libraries.built(bench.steps.selection.kernels[0]).whole()
+    general = "4x32 blocks of 32: y 8:104 8:100 8:101 8:100 gain 8:0 8:0"
+    assert launches(bench, "scale", *calls) == [tuned, general]
+
+
+@pytest.mark.exhaustive
+@needs_triton
+def test_tune_reads_a_triton_kernel(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(gemmery.TuningError, match="cannot measure sm_90a kernels"):
+        gemmery.tune(write_sweep(tmp_path, SCALE), arch="sm_90a", quiet=True)
+
+
+@needs_triton
 @pytest.mark.xdist_group("triton")
 def test_an_idle_server_ends_and_a_request_starts_it_again(bench, monkeypatch):
     write_sweep(bench.folder, SCALE)

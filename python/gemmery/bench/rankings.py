@@ -1,7 +1,8 @@
 """A problem, its candidates, and their results."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -39,6 +40,18 @@ class Built:
     sha256: str = ""  # empty if the build failed
     resources: Resources = field(default_factory=Resources)
     error: str = ""
+    # A draft takes only the tuned problems. This builds the library for any call, and names it.
+    complete: Callable[[], Path] | None = field(default=None, compare=False)
+
+    def whole(self) -> Path:
+        """The library that runs the trials, and whose object a release links."""
+        return self.complete() if self.complete else self.path
+
+
+def complete_drafts(libraries: Iterable[Built]) -> None:
+    """Build the drafts among these in full, at the same time."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(Built.whole, {each.path: each for each in libraries}.values()))
 
 
 @dataclass(eq=False)

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gemmery.bench.health import Health
+from gemmery.bench.method import Candidate
 from gemmery.bench.pool import Job, Pool
-from gemmery.bench.rankings import Outcome, Ranking
+from gemmery.bench.rankings import Outcome, Ranking, complete_drafts
 from gemmery.bench.supervisor import Supervisor
 from gemmery.bench.verdicts import Verdicts, passed
 from gemmery.bench.verification.trials import Scope
@@ -88,11 +89,12 @@ class WinnersTrials:
         for request in requests:
             batches[request[0].checker_hash, request[1]].append(request)
         finished: list[Scope] = []
+        complete_drafts(outcome.built for its in batches.values() for _, _, outcome in its)
 
         def run_batch(batch: Sequence[_Request], supervisor: Supervisor) -> None:
             self.progress.advance("Trying the winners", len(finished), len(batches))
             ranking, scope, _ = batch[0]
-            candidates = {outcome.key: outcome.candidate for _, _, outcome in batch}
+            candidates = {x.key: Candidate(x.built.whole(), x.options) for _, _, x in batch}
             examine = functools.partial(self.health.examine, supervisor, ranking)
             self.verdicts.obtain(supervisor, ranking.task.operation, scope, candidates, examine)
             finished.append(scope)

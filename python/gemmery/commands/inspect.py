@@ -33,7 +33,7 @@ def main(given: Mapping[str, str]) -> int:
 
 
 def _listing(steps: Steps, kernel: Kernel, is_whole: bool) -> str:
-    arch, library = steps.selection.arch, steps.selection.kernel_file(kernel, ".so")
+    arch, library = steps.selection.arch, steps.libraries.built(kernel).whole()
     if arch.kind == "cpu" and not is_whole:
         own = code_from(library, steps.toolchain, partial(_is_own, steps, kernel))
         return own or "No code is left of the kernel's own source; all=1 shows the whole library."

@@ -89,7 +89,7 @@ def _load(variables: Mapping[str, str], steps: Steps) -> Binary:
     if not (is_restarted := os.environ.pop(_RESTARTED, "")):
         build_kernels(variables, steps)
     try:
-        return open_binary(steps.selection.kernel_file(steps.selection.kernels[0], ".so"))
+        return open_binary(steps.libraries.built(steps.selection.kernels[0]).whole())
     except NeedsRestart as need:
         if is_restarted:
             raise

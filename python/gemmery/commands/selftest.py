@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gemmery.bench.method import Candidate
-from gemmery.bench.rankings import Built
+from gemmery.bench.rankings import Built, complete_drafts
 from gemmery.bench.supervisor import Supervisor
 from gemmery.bench.verdicts import Verdicts, passed
 from gemmery.bench.verification.trials import Scope
@@ -50,6 +50,7 @@ def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
     by_kind = defaultdict(list)
     for kernel in steps.selection.kernels:
         by_kind[kernel.kind].append(steps.libraries.built(kernel))
+    complete_drafts(built for its in by_kind.values() for built in its)
     has_problems = with_problems and all(sweep.problems for sweep in steps.selection.sweeps)
     tasks = steps.selection.tasks() if has_problems else []
 
@@ -80,7 +81,7 @@ def _faults(
     found: dict[str, list[Measurement]] = {each.kernel.name: [] for each in built}
     for scope in scopes:
         rows = [
-            (each.kernel.name, (each.sha256, options), Candidate(each.path, options))
+            (each.kernel.name, (each.sha256, options), Candidate(each.whole(), options))
             for each in built
             if all(map(passed, found[each.kernel.name]))
             for options in dict.fromkeys(("", *each.kernel.spellings()))

@@ -3,6 +3,7 @@ import atexit
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
 import SCons.Node
@@ -11,6 +12,8 @@ from SCons.Script import ARGUMENTS, COMMAND_LINE_TARGETS, DefaultEnvironment, En
 import gemmery
 from gemmery.machine import end_with_parent
 
+# SCons adds this file's folder to the path, where inspect.py would hide Python's from a child.
+sys.path[:] = [each for each in sys.path if not Path(each, "tune.SConstruct").exists()]
 caller, reply = json.loads(os.environ["GEMMERY_TUNE"])
 end_with_parent(caller, signal.SIGTERM)
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from gemmery.pipeline.comparison import races_file
-from gemmery.pipeline.libraries import LOG, OBJECT, RECORD
+from gemmery.pipeline.libraries import LOG, OBJECT, RECORD, WHOLE
 from gemmery.pipeline.package import release_identity
 from gemmery.pipeline.steps import Steps
 from gemmery.release.archives import own_wheels
@@ -25,8 +25,9 @@ def files_to_clean(steps: Steps) -> list[Path]:
     found = [*folder.glob("*"), *folder.glob("searches/*")]
     return [
         *(
-            selection.kernel_file(kernel, suffix)
+            selection.kernel_file(kernel, build + suffix)
             for kernel in selection.kernels
+            for build in ("", WHOLE)
             for suffix in (".hpp", ".so", OBJECT, RECORD, LOG)
         ),
         *(selection.verifier.with_suffix(suffix) for suffix in (".so", RECORD, LOG)),

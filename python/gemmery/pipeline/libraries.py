@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from gemmery.bench.rankings import Built
-from gemmery.errors import InputError
+from gemmery.codegen.headers import render_header
+from gemmery.errors import BuildError, InputError
 from gemmery.files import write_atomically
 from gemmery.pipeline.compilation import Compilation, Outcome, Unit
 from gemmery.pipeline.parameter_use import own_declaration, require_effects, require_named
@@ -21,9 +22,11 @@ from gemmery.toolchains.cache import CacheEntry, id_of
 from gemmery.toolchains.dependencies import Dependencies
 from gemmery.toolchains.diagnostics import errors_in, warnings_in
 from gemmery.toolchains.trailer import read_intact
+from gemmery.toolchains.triton.compiler import is_draft, without_draft
 
 # The suffixes of a library's object file, dependency record and failure log.
 OBJECT, RECORD, LOG = ".o", ".deps", ".log"
+WHOLE = ".whole"  # comes before those, for the full build of a kernel that has a draft
 
 
 class Libraries:
@@ -31,6 +34,7 @@ class Libraries:
         self._compilation, self._selection, self._progress = compilation, selection, progress
         self.errors: dict[Path, str] = {}
         self.beside_compiling: list[Callable[[], None]] = []  # starts work in the background
+        self._completed: set[Path] = set()
         self._counted: set[Path] = set()  # a search and the graph may both make one library
 
     def forget_unselected(self) -> None:
@@ -92,7 +96,8 @@ class Libraries:
         if entry := self._compilation.cached(unit):
             outcome = Outcome(entry, is_cached=True)
         else:
-            self._show_compiling()
+            if unit.path not in self._counted:
+                self._show_compiling()
             with suppress(IndexError):  # Only the first compilation finds any.
                 self.beside_compiling.pop()()
             outcome = self._compilation.compile(unit)
@@ -126,6 +131,8 @@ class Libraries:
         if unit.kernel and unit.path not in self._counted:
             self._counted.add(unit.path)
             self._progress.count(outcome)
+        elif unit.kernel:
+            return
         if outcome == "compiled":
             self._show_compiling()
 
@@ -153,7 +160,23 @@ class Libraries:
         if resources.shared_bytes is not None:
             dynamic = kernel.family.dynamic_shared_bytes(kernel.point)
             resources = replace(resources, shared_bytes=resources.shared_bytes + dynamic)
-        return Built(kernel, path, intact.sha256, resources)
+        complete = partial(self._complete, kernel) if is_draft(intact.content) else None
+        return Built(kernel, path, intact.sha256, resources, complete=complete)
+
+    def _complete(self, kernel: Kernel) -> Path:
+        """Build in full a kernel whose own library is a draft, and return the new library."""
+        files = self._selection.kernel_file
+        if (library := files(kernel, f"{WHOLE}.so")) in self._completed:
+            return library
+        text = without_draft(render_header(kernel, self._selection.arch))
+        unit = Unit(files(kernel, ".hpp"), text, kernel.name, kernel.flags)
+        parts = read_intact(library), library.with_suffix(OBJECT).exists()
+        if self.changes(unit, library.with_suffix(RECORD)) or not all(parts):
+            self.make(unit, library)
+        if library in self.errors:
+            raise BuildError(f"{kernel.name} failed to compile in full: {self.errors[library]}")
+        self._completed.add(library)
+        return library
 
     def write_compile_commands(self, path: Path, kernel_roots: list[Path]) -> None:
         toolchain, entries = self._compilation.toolchain, []

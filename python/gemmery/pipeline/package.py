@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from gemmery.bench.checker_hash import checker_hash_of
-from gemmery.bench.rankings import Built
+from gemmery.bench.rankings import Built, complete_drafts
 from gemmery.bench.verdicts import Verdicts
 from gemmery.codegen.headers import traits
 from gemmery.codegen.sources import read_source
@@ -35,7 +35,12 @@ from gemmery.sweep.expansion import Kernel
 from gemmery.toolchains.cache import CacheEntry
 from gemmery.toolchains.dependencies import Dependencies
 from gemmery.toolchains.diagnostics import errors_in
-from gemmery.toolchains.triton.compiler import TritonFailure, needs_triton, with_binaries
+from gemmery.toolchains.triton.compiler import (
+    TritonFailure,
+    needs_triton,
+    with_binaries,
+    without_draft,
+)
 
 _LINK_RECORD, _SWEEPS_RECORD = f"link{RECORD}", "packaged.json"
 
@@ -96,6 +101,7 @@ def package(steps: Steps, check: bool) -> None:
     rows = read_rows(selection.result_files.results, RESULT_COLUMNS)
     settings, note = steps.settings, steps.progress.note
     tables = select_tables(rows, libraries, wrong, settings.atomics, note, settings.batch_invariant)
+    complete_drafts(libraries[name] for table in tables for name, _ in table.candidates)
     device = steps.device() if check else f"{rows[0]['device']} ({rows[0]['driver']})"
     with (
         open_journal(selection.journal) as journal,
@@ -118,7 +124,7 @@ def _release(
     kernels = [libraries[name].kernel for name in names]
     objects = {
         kernel.name: KernelObject(
-            selection.kernel_file(kernel, OBJECT).read_bytes(),
+            libraries[kernel.name].whole().with_suffix(OBJECT).read_bytes(),
             steps.compilation.placed(kernel.flags),
         )
         for kernel in kernels
@@ -205,7 +211,8 @@ def export_text(steps: Steps, unit: Unit) -> str:
     flags = steps.compilation.placed(unit.flags)
     view = steps.compilation.view(flags)
     try:
-        text = with_binaries(unit.text, False).header if needs_triton(unit.text) else unit.text
+        text = without_draft(unit.text)
+        text = with_binaries(text, False).header if needs_triton(text) else text
     except TritonFailure as failure:
         raise BuildError(f"{unit.kernel} failed to compile:\n{failure}") from None
     return exported_source(unit.kernel, text, flags, view, steps.toolchain)

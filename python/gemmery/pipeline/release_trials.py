@@ -46,7 +46,7 @@ class ReleaseTrials:
     ) -> dict[CandidateKey, Measurement]:
         keys = {(name, o): (self.libraries[name].sha256, o) for name, o in shipped}
         if self.supervisor:
-            candidates = {key: Candidate(self.libraries[n].path, o) for (n, o), key in keys.items()}
+            candidates = {k: Candidate(self.libraries[n].whole(), o) for (n, o), k in keys.items()}
             with self.steps.claim_device():
                 found = self.verdicts.obtain(self.supervisor, table.operation, scope, candidates)
         else:

@@ -20,6 +20,7 @@ _NOT_FOR_TRITON = {
     "setup": "a release has no Python to run it with",
     "success": "a Triton kernel returns nothing",
 }
+_MOST_WITHOUT_DRAFTS = 16
 _UNUSED_OPTIONS = {"num_ctas": 1}  # every config has these, and names need not show them
 
 
@@ -90,6 +91,18 @@ class TritonEntry:
     macros: Sequence[Macro]
     defaults: Mapping[str, int | str]
     heuristics: Sequence[str]
+
+    @property
+    def has_drafts(self) -> bool:
+        """Whether there are so many configs that only winners should be compiled for any call."""
+        configs = self.process.description.configs
+        tuned, stated = 1, 1
+        for macro in self.macros:
+            if {each.get(macro.name) for each in configs} == set(macro.values[: len(configs) + 1]):
+                tuned *= len(macro.values)
+            else:
+                stated *= len(macro.values)
+        return min(tuned, len(configs) or 1) * stated > _MOST_WITHOUT_DRAFTS
 
 
 def bind(

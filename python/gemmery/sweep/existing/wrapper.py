@@ -24,6 +24,7 @@ from gemmery.sweep.existing.specializations import Sizes, Specialization, Specia
 from gemmery.sweep.existing.triton_entry import TritonEntry
 from gemmery.sweep.existing.values import NUM_SMS
 from gemmery.sweep.expressions import Expression
+from gemmery.toolchains.triton.compiler import DRAFT
 
 _C_TYPES = {"fp32": "float", "fp64": "double", "int32": "int", "int64": "long"}
 VIEW_MARK = "gemmery view: "  # starts a library's note on an argument that is read as another type
@@ -230,7 +231,7 @@ class Wrapper:
         return {
             "specializations": specializations,
             "grid_of": grid_of,
-            "order": f"{triton.process.description.identity} {order}",
+            "order": f"{triton.process.description.identity} {order}{DRAFT * triton.has_drafts}",
         }
 
     def _sample_calls(self) -> list[dict[str, int]]:

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,15 +20,20 @@ from typing import Any
 
 from gemmery.archs import Arch
 from gemmery.errors import InputError, Interrupted
+from gemmery.files import digest
 from gemmery.toolchains.dependencies import file_state
 from gemmery.toolchains.toolchain import Resources
 from gemmery.toolchains.triton.messages import ANSWER, QUESTION, Binary, Description
 
 # This line of a header says what Triton must compile, so it is part of the cache key.
 _ORDER = re.compile(r"^// The build puts Triton's binaries here: (\w+) (.*)$", re.MULTILINE)
+# In a header with this line, only the binaries for the tuned problems are compiled.
+DRAFT = "\n// This is a draft, for timing. A kernel is compiled in full before its trials."
+_LEFT_OUT = "left out of a draft of "
 _IMAGE = re.compile(rb"\x7fELF\x02\x01.{12}[\xbe\xe0]\0", re.DOTALL)  # a GPU's ELF file
 # With no GPU in sight, a file is imported alike on every machine, and takes none of its memory.
 _ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0"}
+_AT_ONCE = 4
 _IDLE_SECONDS = 20  # a server may hold PyTorch, and so a gigabyte of memory
 _ESCAPES = [f"\\{byte:o}" for byte in range(256)]
 
@@ -143,6 +149,7 @@ def _output_of_request(requests: socket.socket, folder: str, stop: threading.Eve
 
 _by_source: dict[tuple[Path, str, str], TritonProcess] = {}
 _by_identity: dict[str, TritonProcess] = {}
+_drafted: dict[str, tuple[list[Binary], str]] = {}  # each draft's binaries and Triton's output
 
 
 def triton_process(source: Path, entry: str, arch: Arch) -> TritonProcess:
@@ -165,13 +172,42 @@ def needs_triton(header: str) -> bool:
     return _ORDER.search(header) is not None
 
 
+def without_draft(header: str) -> str:
+    return header.replace(DRAFT, "")
+
+
+def is_draft(library: bytes) -> bool:
+    return _LEFT_OUT.encode() in library
+
+
 def with_binaries(header: str, debug: bool, stop: threading.Event | None = None) -> WithBinaries:
     """Compile what a header asks of Triton, or raise TritonFailure."""
     order = _ORDER.search(header)
     assert order
-    binaries, log = _by_identity[order[1]].ask("compile", json.loads(order[2]), debug, stop=stop)
-    definitions = "".join(_definition(index, each) for index, each in enumerate(binaries))
-    first = next(filter(None, binaries))
+    process, variants = _by_identity[order[1]], json.loads(order[2])
+    tuned, others = ([x for x in variants if x["is_tuned"] == each] for each in (True, False))
+    if (key := digest(order[0], debug)) in _drafted:
+        binaries, log = _drafted[key]
+    else:
+        binaries, log = process.ask("compile", tuned, None, debug, stop=stop)
+    # A draft holds the order's hash, so it changes whenever the whole kernel would.
+    defined = [f'{{nullptr, "{_LEFT_OUT}{key[:32]}"}}'] * len(others)
+    if DRAFT in header:
+        _drafted[key] = binaries, log
+    elif others:
+
+        def compile_one(variant: object) -> Any:
+            return process.ask("compile", [variant], binaries[0], debug, stop=stop)
+
+        # A winner's whole kernel is awaited alone, so it may have several cores.
+        with ThreadPoolExecutor(_AT_ONCE if key in _drafted else 1) as pool:
+            answers = list(pool.map(compile_one, others))
+        defined = [binary or "{}" for [binary], _ in answers]
+        log += "".join(output for _, output in answers)
+    of_kind = {True: iter(binaries), False: iter(defined)}
+    listed = (next(of_kind[each["is_tuned"]]) for each in variants)
+    definitions = "".join(_definition(index, each) for index, each in enumerate(listed))
+    first = binaries[0]
     resources = Resources(
         first.registers, first.shared_bytes, first.spill_bytes, first.compiler_note
     )
@@ -190,10 +226,10 @@ def triton_program(name: str) -> str:
     return str(Path(str(spec and spec.origin)).parent / "backends/nvidia/bin" / name)
 
 
-def _definition(index: int, binary: Binary | None) -> str:
-    """Define an existing::Binary, whose fields are in common/existing/triton.hpp."""
-    if binary is None:
-        return f"existing::Binary binary_{index}_ = {{}};\n"
+def _definition(index: int, binary: Binary | str) -> str:
+    """Define an existing::Binary of common/existing/triton.hpp. Text initialises an absent one."""
+    if isinstance(binary, str):
+        return f"existing::Binary binary_{index}_ = {binary};\n"
     numbers = (
         binary.threads, binary.shared_bytes, binary.cluster, binary.scratch_bytes,
         binary.tensor_memory, binary.is_cooperative, binary.overlaps_previous, binary.is_narrowed,

@@ -174,13 +174,15 @@ class _Kernel:
             arguments[name] = plain(self._heuristics[name](arguments))
         return {name: self._word(arguments[name]) for name in names}, conditions
 
-    def compile(self, variants: list[dict[str, Any]], debug: bool) -> list[Binary | None]:
+    def compile(
+        self, variants: list[dict[str, Any]], tuned: Binary | None, debug: bool
+    ) -> list[Binary | None]:
         """Compile each variant. One that no tuned problem needs is left out if it fails."""
         os.environ["TRITON_DISABLE_LINE_INFO"] = str(int(not debug))  # it holds the source's path
         triton.knobs.nvidia.dump_ptxas_log = True
         binaries: list[Binary | None] = []
         for variant in variants:
-            for attempt in self._attempts(variant, next(filter(None, binaries), None)):
+            for attempt in self._attempts(variant, tuned):
                 try:
                     binaries.append(self._compile(variant, *attempt))
                     break
@@ -194,7 +196,7 @@ class _Kernel:
         return binaries
 
     def _attempts(
-        self, variant: dict[str, Any], first: Binary | None
+        self, variant: dict[str, Any], tuned: Binary | None
     ) -> Iterator[tuple[dict[str, str], dict[str, int]]]:
         """Yield the types and the options to try for a variant, with the best first.
 
@@ -203,9 +205,9 @@ class _Kernel:
         """
         is_general = not (variant["is_tuned"] or variant["divisible"])
         sets_warps = self._is_gluon or "num_warps" in self._function.arg_names
-        if is_general and first and self._target.backend == "cuda" and not sets_warps:
-            warps = first.threads // self._target.warp_size
-            factor = triton.next_power_of_2(triton.cdiv(first.registers, _FEW_REGISTERS))
+        if is_general and tuned and self._target.backend == "cuda" and not sets_warps:
+            warps = tuned.threads // self._target.warp_size
+            factor = triton.next_power_of_2(triton.cdiv(tuned.registers, _FEW_REGISTERS))
             if (more := min(warps * factor, _MOST_WARPS)) > warps:
                 yield variant["types"], {"num_warps": more}
         yield variant["types"], {}
