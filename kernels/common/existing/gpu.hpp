@@ -86,15 +86,22 @@ Status check_resources(void (*kernel)(Parameters...), const Geometry& geometry) 
   GEMMERY_TRY(check_geometry(geometry));
   const auto& [grid, block, shared_bytes, cluster] = geometry;
   const int64_t threads = block[0] * block[1] * block[2];
-  GEMMERY_RUNTIME(FuncAttributes) needs;
-  GEMMERY_TRY_GPU(FuncGetAttributes(&needs, reinterpret_cast<const void*>(kernel)));
+  int device, most;
+  GEMMERY_TRY_GPU(GetDevice(&device));
+  // Asking for the attributes costs a good part of a launch, so each thread keeps its last answer.
+  static thread_local GEMMERY_RUNTIME(FuncAttributes) needs;
+  static thread_local decltype(kernel) asked_kernel;
+  static thread_local int asked_device;
+  if (asked_kernel != kernel || asked_device != device) {
+    asked_kernel = nullptr;
+    GEMMERY_TRY_GPU(FuncGetAttributes(&needs, reinterpret_cast<const void*>(kernel)));
+    asked_kernel = kernel, asked_device = device;
+  }
   if (threads > needs.maxThreadsPerBlock)
     return fail(GEMMERY_UNSUPPORTED,
                 "registers: with %d for each thread, or by its launch bounds, a block may have %d "
                 "threads and not %ld",
                 needs.numRegs, needs.maxThreadsPerBlock, threads);
-  int device, most;
-  GEMMERY_TRY_GPU(GetDevice(&device));
   GEMMERY_TRY_GPU(DeviceGetAttribute(&most, kMostSharedBytes, device));
   const int64_t bytes = shared_bytes + int64_t(needs.sharedSizeBytes);
   if (shared_bytes < 0 || bytes > most)
