@@ -69,6 +69,10 @@ spaces:
   # A gated layer needs 64 lines of each of its two weights.
   - {<<: *swapped, tile_m: [16, 32, 64], tile_n: 128, tile_k: 64, evict_first: true, lookahead: 96, split_k: [1, 2], reduction: stream_k, restrictions: [layer == gated]}
 
+  # A few tokens, with the least fixed cost.
+  - &gemv {family: hopper_gemv, pdl: true, lookahead: [0, 32], tile_m: [8, 16], tile_n: 8, warps: [4, 8, 16]}
+  - {<<: *gemv, tile_n: 16, warps: 8}
+
   # Few tiles and a deep K.
   - &deep {<<: *single, tile_n: 128, consumers: 2, evict_first: true, split_k: [2, 3, 5, 8, 11, 16, 22]}
   - {<<: *deep, tile_m: 64, tile_n: 64, consumers: 1, split_k: [2, 4, 8]}
