@@ -12,7 +12,7 @@ namespace gemmery::hopper_experts {
 using sm90_gemm::kLine;
 using sm90_gemm::kLineBytes;
 
-constexpr int kGatherThreads = 64;
+constexpr int kGatherThreads = 64, kPrefetchThreads = 64;
 constexpr int kQueuedTiles = 4;      // that the scheduler may be ahead of the consumers
 constexpr int kStagingBytes = 1152;  // of a consumer warp
 

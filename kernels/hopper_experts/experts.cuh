@@ -25,6 +25,26 @@ __device__ __forceinline__ void set_up(const WeightMaps& maps, SharedMemory<B> s
   ptx::fence_barrier_init();
 }
 
+// Keeps memory busy while the slots are sorted, by prefetching the start of the first slots'
+// gate_up lines into L2. The kernel that writes the ids may still be running. Then this fetches the
+// wrong experts' weights, which only costs time.
+template <class B>
+__device__ __forceinline__ void prefetch_weights(const Parameters<typename B::Element>& p) {
+  const ExpertWeights& weights = p.call.gate_up;
+  const unsigned lines = B::kPacked       ? weights.rows / packed::kTileRows
+                         : B::kTransposed ? weights.depth
+                                          : weights.rows;
+  const int64_t length =
+      B::kPacked ? weights.line_bytes : 2 * int64_t(B::kTransposed ? weights.rows : weights.depth);
+  const unsigned piece = threadIdx.x * gridDim.x + blockIdx.x,
+                 slot = piece / lines % p.call.slots();
+  const int64_t offset = int64_t(piece / lines / p.call.slots()) * p.prefetched_bytes;
+  const int expert = p.call.expert(slot / p.call.top_k, slot % p.call.top_k);
+  if (expert >= 0 && offset < length)
+    ptx::bulk_prefetch(weights.line(expert, piece % lines) + offset,
+                       smaller<int64_t>(p.prefetched_bytes, length - offset));
+}
+
 // The consumer warpgroups come first, and then the producers'.
 template <class B>
 __global__ void __launch_bounds__(B::kThreads, B::kResidentBlocks)
@@ -33,7 +53,9 @@ __global__ void __launch_bounds__(B::kThreads, B::kResidentBlocks)
   extern __shared__ __align__(1024) char shared_bytes[];
   const SharedMemory<B> shared(shared_bytes);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  if (warp == 0 && ptx::elect_one()) set_up(maps, shared);
+  if (warp == B::kConsumerWarps && ptx::elect_one()) set_up(maps, shared);
+  if (threadIdx.x < kPrefetchThreads && parameters.prefetched_bytes)
+    prefetch_weights<B>(parameters);
   __syncthreads();
   gpu::wait_for_previous_grid();
   gpu::launch_next_grid();
@@ -126,6 +148,9 @@ class HopperExperts {
     if (larger(most_tiles(), c.tokens * blocks_of_a_token()) > INT32_MAX)
       return fail(GEMMERY_UNSUPPORTED, "tiles: %ld are too many", most_tiles());
     sorting_.blocks = smaller<int64_t>(ceil_div(c.slots(), kSlotsOfASorter), kMostSorters);
+    // With many slots, their experts' turn would come too late for the prefetch to be of use.
+    const int prefetched = options_.lookahead * 1024 / (kPrefetchThreads * B::kResidentBlocks);
+    p_.prefetched_bytes = sorting_.blocks == 1 ? prefetched / 128 * 128 : 0;
     sorting_.slots_each = ceil_div(c.slots(), sorting_.blocks);
     return GEMMERY_OK;
   }

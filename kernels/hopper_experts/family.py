@@ -130,13 +130,14 @@ FAMILY = Family(
     parameters=(
         Parameter("tile_m", default=128, most=208),
         Parameter("tile_n", default=256, choices=(128, 256, 384)),
-        Parameter("tile_k", default=64, choices=(64, 128)),
+        Parameter("tile_k", default=64, choices=(64, 128, 256)),
         Parameter("stages", default="full", words=("full", "half"), most=MOST_STAGES),
     ),
     options=(
         Parameter("order", default=16, most=1024),
         Parameter("lag", default="all", words=("all",), most=1 << 20),
         Parameter("pdl", default=True, choices=(False, True)),
+        Parameter("lookahead", default=96, most=4096),
         Parameter("evict_first", default=True, choices=(False, True)),
     ),
     rules=(whole_units, registers, shared_memory),

@@ -84,6 +84,7 @@ struct Parameters {
   // The second product's results, by position. `feature_of_unit` has their order.
   uint16_t* partials;
   int partial_stride;
+  int prefetched_bytes;  // by each of the threads that do
   bool evict_first;
   Experts<Element> call;
 
