@@ -207,11 +207,8 @@ def main() -> None:
     if arguments.action == "record":
         models = [model_named(name, arguments.layers or 1) for name in arguments.model]
         with gemmery.record(arguments.path):
-            for model, batch in itertools.product(models, arguments.batch):
-                model.generate(
-                    torch.randint(1000, (batch, PROMPT), device=DEVICE), do_sample=False,
-                    min_new_tokens=2, max_new_tokens=2, pad_token_id=0,
-                )  # fmt: skip
+            for model, batch, mode in itertools.product(models, arguments.batch, arguments.mode):
+                generate(model, batch, mode, id)
         return
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
     print(f"{device}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
