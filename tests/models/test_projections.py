@@ -8,6 +8,15 @@ import pytest
 import yaml
 
 import gemmery
+from gemmery.archs import ARCHS
+from gemmery.calls.gemm_abi import absent, variant_arguments
+from gemmery.errors import InputError
+from gemmery.operations.gemm import GEMM
+from gemmery.operations.ops import ops_in
+from gemmery.runtime.abi import PlannedCall, View
+from gemmery.sweep.documents import Entry
+from gemmery.sweep.problems import read_problems
+from support import ROOT
 from tiny_configs import tiny_config
 
 pytestmark = [pytest.mark.needs("torch"), pytest.mark.xdist_group("models")]
@@ -56,6 +65,41 @@ def test_a_call_equals_its_linear_layers(torch, library):
     ):
         with pytest.raises(gemmery.OperandError, match=words):
             library.projections(x, *arguments)
+
+
+def test_the_c_call_refuses_members_that_clash(torch, library):
+    def view(tensor):
+        return View(tensor.data_ptr(), "bf16", tuple(tensor.shape), tensor.stride())
+
+    def plan(*members):
+        none = absent("bf16")
+        operands = [v for x, y in members for v in (view(x), view(weight.T), none, none, view(y))]
+        PlannedCall(library._release.binary, operands, variant_arguments(), operation="gemm_linear")
+
+    x, other, weight, *outputs = torch.zeros(8, 24, 24).bfloat16()
+    plan((x, outputs[0]), (x, outputs[1]))
+    for members, words in (
+        ([(x, outputs[0]), (other, outputs[1])], "the A of projection 1 is not the first's"),
+        ([(x, outputs[0]), (x, outputs[0])], "overlaps an operand of another projection"),
+        ([(x, each) for each in outputs], "there are 5, and the most is 4"),
+    ):
+        with pytest.raises(gemmery.GemmeryError, match=words):
+            plan(*members)
+
+
+def test_a_problems_parts_are_checked():
+    values = {p.name: p.default for p in GEMM.variant_parameters({})} | {"layer": "linear"}
+    signature = GEMM.variant(values, ARCHS["cpu"], ops_in((ROOT / "kernels",))).signature
+
+    def case_of(text):
+        [problem] = read_problems(Entry([text], "sizes"), ROOT, signature)
+        return problem.case(signature, "bf16", "rcr")
+
+    assert case_of("1x72x24:40+16+16:bias").sizes == "1x72x24:bias:40+16+16"
+    assert "add up to 56, and N is 72" in signature.refusal(case_of("1x72x24:40+16"))
+    for parts in ("72+0", "72+", "8+8+8+8+40", "36+36:36+36"):
+        with pytest.raises(InputError, match="parts are 2 to 4 widths"):
+            case_of(f"1x72x24:{parts}")
 
 
 def test_one_launch_with_the_same_state(torch, library, launches, block):

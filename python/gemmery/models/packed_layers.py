@@ -233,9 +233,11 @@ class PackedLinear(PackedLayer, QuantizedLinear):
 
     def tensors(self) -> tuple[Any, ...]:
         """The packed bytes, and the bias if there is one."""
-        buffers = self._buffers  # A module takes a microsecond to find each as an attribute.
-        bias = self._parameters["bias"] if "bias" in self._parameters else buffers["bias"]
-        return (buffers["packed_weight"],) if bias is None else (buffers["packed_weight"], bias)
+        try:  # A module takes a microsecond to find each as an attribute.
+            weight, bias = self._buffers["packed_weight"], self._parameters["bias"]
+        except KeyError:
+            weight, bias = self.packed_weight, self.bias
+        return (weight,) if bias is None else (weight, bias)
 
     def forward(self, input: Any) -> Any:
         if self.library is None:

@@ -68,7 +68,9 @@ class Group:
         """Every layer's result, or None if each must compute its own."""
         if has_global_hooks() or not self.assumptions.hold(block):
             return None
-        modules, tensors, site = block._modules, (), (router,)
+        modules = block._modules
+        tensors: tuple[Any, ...] = ()
+        site: tuple[Any, ...] = (router,)
         for name in self.names:
             own = parameters_of(modules[name])
             tensors += own
