@@ -96,10 +96,11 @@ def error_of(found: torch.Tensor, x: torch.Tensor, weights: Any, route: Route) -
     """The relative error of the last few tokens, against fp64."""
     x, ids, shares = (each[-CHECKED_TOKENS:] for each in (x, route.ids, route.weights))
     format = getattr(weights[0], "format", "dense")
-    pair = [Widened(each) if format == "dense" else each.array for each in weights[:2]]
+    gate_up, down = (Widened(each) if format == "dense" else each.array for each in weights[:2])
     right = reference(
-        x.double(), *pair, ids, shares.double(), None, None, weights[1].shape[2], activation=2,
-        interleaved=0, alpha=1, limit=0, up_offset=0, format=format, transposed=False,
+        x.double(), gate_up, down, ids, shares.double(), None, None, weights[1].shape[2],
+        activation=2, interleaved=0, alpha=1, limit=0, up_offset=0, format=format,
+        transposed=False,
     )  # fmt: skip
     return float((found[-CHECKED_TOKENS:] - right).norm() / right.norm())
 

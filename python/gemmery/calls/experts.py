@@ -130,7 +130,7 @@ def _scalars(
             raise OperandError(f"{name}: it is {value!r:.60}, and must be a number")
     if not numbers["limit"] > 1e-38:
         raise OperandError(f"limit: it is {limit}, and must be above 0, or None")
-    flags = {"activation": activation_code(activation), "interleaved": int(interleaved)}
+    flags = {"activation": activation_code(activation), "interleaved": int(bool(interleaved))}
     return {**numbers, **flags, "limit": limit or 0.0, "skew": int(skew)}
 
 

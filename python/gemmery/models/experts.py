@@ -52,7 +52,8 @@ def has_experts(library: Any, format: str | None = None) -> bool:
 
 def layer_of(module: Any) -> Layer:
     if is_packed(module):
-        return Layer(*module.sizes, module.format, False)
+        hidden, intermediate, experts = module.sizes
+        return Layer(hidden, intermediate, experts, module.format, False)
     experts, *matrix = module.down_proj.shape
     hidden, intermediate = matrix[::-1] if module.is_transposed else matrix
     return Layer(hidden, intermediate, experts, DENSE, module.is_transposed)
@@ -75,7 +76,7 @@ def gate_or_obstacle(module: Any) -> Gate | str:
         return "its experts have no gate"
     if getattr(module, "has_post_expert_norm", False):
         return "it normalises each expert's output"
-    weights = [getattr(module, name, None) for name in ("gate_up_proj", "down_proj")]
+    weights: list[Any] = [getattr(module, name, None) for name in ("gate_up_proj", "down_proj")]
     if not all(is_served(x) and x.dim() == 3 and x.numel() for x in weights):
         return "its weights are not plain tensors"
     if any(x.itemsize == 1 for x in weights):

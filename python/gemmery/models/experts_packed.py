@@ -105,9 +105,9 @@ def _joined(sources: Sequence[Source], shape: tuple[int, int], is_reordered: boo
         return sources[0]
     order = _interleaving(shape[0]) if is_reordered else slice(None)
     parts = zip(*(each.rows(slice(0, each.shape[0])) for each in sources), strict=True)
-    whole = [None if part[0] is None else np.concatenate(part)[order] for part in parts]
+    whole: list[Any] = [None if part[0] is None else np.concatenate(part)[order] for part in parts]
     return Source(
-        sources[0].format, shape, lambda r: Quantized(*(x if x is None else x[r] for x in whole))
+        sources[0].format, shape, lambda r: Quantized._make(x if x is None else x[r] for x in whole)
     )
 
 

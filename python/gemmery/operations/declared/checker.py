@@ -71,7 +71,10 @@ class DeclaredChecker(Checker):
             with pytorch_stream(device):
                 tensors = (pytorch_tensor(device, view) for view in inputs)
                 # Copies, since a reference may work in place.
-                copies = [(t.double() if t.is_floating_point() else t).clone() for t in tensors]
+                copies = [
+                    t.clone() if t.itemsize == 8 or not t.is_floating_point() else t.double()
+                    for t in tensors
+                ]
                 for view, result in zip(expected, self._results(case, copies), strict=True):
                     pytorch_tensor(device, view).copy_(result)
             return
