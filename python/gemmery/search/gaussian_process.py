@@ -11,12 +11,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmery.search.space import Candidate
+from gemmery.search.space import Candidate, other_kernels
 from gemmery.search.surrogate import Features, Times
 
 Array = NDArray[np.float64]
 _MOST_ROWS = 256  # A fit takes the cube of this.
 _FITTING_STEPS = 10
+_LEADERS = 2
 # The prior on the logarithms of the distances' weights, of the signal and of the noise.
 _LOG_WEIGHT, _LOG_SIGNAL, _LOG_NOISE, _PRIOR_DEVIATION = math.log(0.2), 0.0, -4.0, 1.5
 _OPTIMISM = 2  # Speeds have heavier tails than a normal distribution, so deviations are widened.
@@ -31,8 +32,8 @@ def by_expected_improvement(
 ) -> Iterator[Candidate]:
     """Rank the pool. Each pick counts as tried for the later ones, so a round's picks spread out.
 
-    Every second pick must differ from the leader in a random parameter. That is the way out of a
-    local optimum whose parameters only pay off together.
+    Picks alternate between the leader's neighbours, which the model may misjudge, and any point
+    that differs from the leader in a random parameter, which is the way out of a local optimum.
     """
     from scipy.special import ndtr
 
@@ -52,13 +53,17 @@ def by_expected_improvement(
     for index in range(len(pending)):
         posterior.assume_tried(index)
     left = np.arange(len(untried)) >= len(pending)
+    # Once a leader's neighbours have all been tried, those of the next best follow.
+    neighbourhoods = [set(other_kernels(leader)) for leader in tried[:_LEADERS]]
+    nears = np.array([[each in its for each in (*pending, *pool)] for its in neighbourhoods])
     for turn in range(len(pool)):
         deviation = _OPTIMISM * np.sqrt(np.maximum(posterior.variance, 1e-9))
         z = (posterior.mean - speeds[0]) / deviation
         gain = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
         column = rng.randrange(table.shape[1])
-        away = left & (untried[:, column] != table[0, column])
-        pick = int(np.where(away if turn % 2 and away.any() else left, gain, -1).argmax())
+        choices = [untried[:, column] != table[0, column]] if turn % 2 else nears
+        wanted = next((left & each for each in choices if (left & each).any()), left)
+        pick = int(np.where(wanted, gain, -1).argmax())
         left[pick] = False
         yield pool[pick - len(pending)]
         posterior.assume_tried(pick)
