@@ -12,7 +12,7 @@ from ..pytorch.repeats import repeat
 from ..runtime.errors import UnsupportedError
 from .attention_hooks import LayerCall, eager_home, is_attention, wrap_eager, wrap_sdpa
 from .attention_routes import attend, kind_of, route
-from .deferred_masks import attend_later, edits_of
+from .deferred_masks import attend_later, edits_of, is_exporting
 from .masks import Bounds, bounds_of
 from .products import Router, computed_in, is_intercepted, is_served
 from .summary import LayerUse
@@ -171,7 +171,7 @@ class AttentionRunner(PickledByName):
         ):
             return None
         elif (bounds := getattr(mask, "_gemmery_bounds", None)) is None:
-            if torch.compiler.is_exporting() or not self._could_run(call):
+            if is_exporting() or not self._could_run(call):
                 return None
             dtype, router = computed_in(q), self.router
             tensors = q.to(dtype), k.to(dtype), v.to(dtype), sinks

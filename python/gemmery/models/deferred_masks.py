@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from ..pickles import OPERATOR_NAMESPACE, library_from
+from ..pytorch.custom_op import constant_when_compiling
 from ..runtime.errors import UnsupportedError
 from .attention_routes import attend
 from .masks import Bounds, bounds_of, read_mask
@@ -93,9 +94,15 @@ _ATTEND = _define(
 _EDITS = _define("count_edits", "(Tensor mask) -> Tensor", _count_edits, _count_edits)[0]
 
 
+@constant_when_compiling
+def is_exporting() -> bool:
+    """Dynamo must call this and not trace it, since PyTorch 2.11's takes it to be always true."""
+    return bool(torch.compiler.is_exporting())
+
+
 def edits_of(mask: Any) -> int:
     """How often the graph that Dynamo is tracing has changed the mask in place."""
-    return 0 if torch.compiler.is_exporting() else int(_EDITS(mask).shape[0])
+    return 0 if is_exporting() else int(_EDITS(mask).shape[0])
 
 
 def attend_later(
