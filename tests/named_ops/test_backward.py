@@ -102,7 +102,7 @@ def test_a_reference_that_cannot_be_differentiated_says_what_to_do(read):
         ([tensor("dy"), tensor("dx", "out", ("n", "m"))], "dx must have the shape"),
         ([tensor("dy", dtype="fp64"), tensor("dx", "out")], "dy is fp64, and must be fp32"),
         ([tensor("dy"), tensor("x", "inout"), tensor("dx", "out")], "two gradients of x"),
-        ([tensor("dy", shape=("a", "b")), tensor("dx", "out", ("a", "b"))], "forward's sizes"),
+        ([tensor("dy", shape=("a", "b")), tensor("dx", "out", ("a", "b"))], "unknown name 'a'"),
     ],
 )
 def test_a_mismatch_is_named(read, arguments, message):

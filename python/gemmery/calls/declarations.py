@@ -39,6 +39,7 @@ class Declaration(NamedTuple):
     inputs: tuple[str, ...]  # those that it reads; none if some are optional
     sizes: tuple[str, ...]  # those that a call may pass
     not_scalars: frozenset[str]  # `names` and `sizes`
+    passed_outputs: tuple[str, ...]  # those that are updated in place, or that give a size
     summary: str
     backward: Backward | None
 
@@ -66,9 +67,22 @@ def _declaration(kernels: Sequence[Kernel], notes: Mapping[str, Any]) -> Declara
         * (not any(t.get("optional") for t in tensors)),
         sizes,
         frozenset(names + sizes),
+        _passed_outputs(tensors, sizes),
         notes.get("description", ""),
         Backward(*(link[key] for key in Backward._fields)) if link else None,
     )
+
+
+def _passed_outputs(tensors: Sequence[Mapping[str, Any]], sizes: Sequence[str]) -> tuple[str, ...]:
+    def sizes_shown(given: Sequence[Mapping[str, Any]]) -> set[str]:
+        extents = ((extent, 1) for tensor in given for extent in tensor["shape"])
+        return set(solve_sizes(extents, dict.fromkeys(sizes, 1)))
+
+    given = [t for t in tensors if t["role"] != "out" and not t.get("optional")]
+    for output in (t for t in tensors if t["role"] == "out"):
+        if sizes_shown([*given, output]) != sizes_shown(given):
+            given.append(output)
+    return tuple(t["name"] for t in given if t["role"] != "in")
 
 
 def with_functions(declarations: Mapping[str, Declaration]) -> list[Declaration]:
@@ -80,14 +94,10 @@ def with_functions(declarations: Mapping[str, Declaration]) -> list[Declaration]
 def parameters_of(declared: Declaration) -> list[Parameter]:
     """The inputs, the outputs that give a size and so cannot be allocated, and then the numbers."""
     kernel = declared.kernels[0]
-    given = [t for t in kernel.tensors if t["role"] != "out" and not t.get("optional")]
-    for output in (t for t in kernel.tensors if t["role"] == "out"):
-        if _sizes_shown_by([*given, output], declared) != _sizes_shown_by(given, declared):
-            given.append(output)
     parameters = [
-        Parameter(t["name"], "Array", t in given, is_written=t["role"] != "in")
+        Parameter(t["name"], "Array", not t.get("optional"), is_written=t["role"] != "in")
         for t in kernel.tensors
-        if t in given or t.get("optional")
+        if t["role"] == "in" or t["name"] in declared.passed_outputs
     ]
     parameters.sort(key=lambda each: not each.is_required)
     for scalar in kernel.scalars:
@@ -98,11 +108,6 @@ def parameters_of(declared: Declaration) -> list[Parameter]:
         is_derived = scalar.get("is_size")  # if it is left out, the tensors may show it
         parameters.append(Parameter(scalar["name"], kind, False, None if is_derived else default))
     return parameters
-
-
-def _sizes_shown_by(tensors: Sequence[Mapping[str, Any]], declared: Declaration) -> set[str]:
-    extents = ((extent, 1) for tensor in tensors for extent in tensor["shape"])
-    return set(solve_sizes(extents, dict.fromkeys(declared.sizes, 1)))
 
 
 def function_source(declared: Declaration) -> str:

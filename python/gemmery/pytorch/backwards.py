@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from ..calls.declarations import Declaration
 from ..calls.declared import unpacked
+from ..calls.expressions import evaluate, solve_sizes
 from ..runtime.errors import OperandError
 from .tensors import framework_type
 
@@ -70,7 +71,10 @@ class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
                 gradient = any_gradient.new_zeros(context.shapes[name], dtype=context.results[name])
             named[own] = gradient
         named = {own: x.contiguous() if torch.is_tensor(x) else x for own, x in named.items()}
-        _prepare_updates(backward, named, context.shapes, link.of_inputs, any_gradient)
+        if backward.sizes or backward.passed_outputs:
+            sizes = _sizes(declared, context.shapes, numbers)
+            named |= {name: int(sizes[name]) for name in backward.sizes}
+            _add_outputs(backward, named, sizes, any_gradient)
         results = library.run(backward.name, **named)
         results = results if isinstance(results, tuple) else (results,)
         written = (link.of_inputs[backward.names[at]] for at in backward.written)
@@ -79,14 +83,20 @@ class _WithBackward(torch.autograd.Function):  # type: ignore[misc]
         return None, None, *[of_inputs[name] if is_needed else None for name, is_needed in needed]
 
 
-def _prepare_updates(
-    backward: Declaration,
-    named: dict[str, Any],
-    shapes: Mapping[str, Any],
-    of_inputs: Mapping[str, str],
-    like: Any,
+def _sizes(
+    forward: Declaration, shapes: Mapping[str, Any], numbers: Mapping[str, Any]
+) -> dict[str, int]:
+    tensors = (each for each in forward.kernels[0].tensors if each["name"] in shapes)
+    extents = [x for t in tensors for x in zip(t["shape"], shapes[t["name"]], strict=True)]
+    passed = {name: numbers[name] for name in forward.sizes if numbers.get(name) is not None}
+    defaults = {x["name"]: x["default"] for x in forward.kernels[0].scalars if x.get("is_size")}
+    return defaults | solve_sizes(extents, passed)
+
+
+def _add_outputs(
+    backward: Declaration, named: dict[str, Any], sizes: Mapping[str, int], like: Any
 ) -> None:
-    """Copies each tensor that the backward overwrites, and zeroes each that it accumulates in."""
+    """Adds the gradients that the backward cannot allocate, and copies what it overwrites."""
     dtypes = {name: x.dtype for name, x in named.items() if torch.is_tensor(x)}
     tensors = next(
         (
@@ -98,9 +108,10 @@ def _prepare_updates(
         ),
         backward.kernels[0].tensors,
     )
-    for tensor in (each for each in tensors if each["role"] == "inout"):
+    for tensor in (each for each in tensors if each["name"] in backward.passed_outputs):
         if (name := tensor["name"]) in named:
             named[name] = named[name].clone()
         else:
-            shape, dtype = shapes[of_inputs[name]], framework_type(tensor["dtype"])
-            named[name] = like.new_zeros(shape, dtype=dtype)
+            make = like.new_zeros if tensor["role"] == "inout" else like.new_empty
+            shape = [evaluate(extent, sizes) for extent in tensor["shape"]]
+            named[name] = make(shape, dtype=framework_type(tensor["dtype"]))

@@ -16,7 +16,7 @@ from gemmery.operations.declared.operation import Declared
 from gemmery.operations.declared.tensors import Tensor, Uniform
 from gemmery.operations.pytorch import pytorch_name
 from gemmery.sweep.documents import Entry
-from gemmery.sweep.existing.declaration import FROM_THE_FORWARD
+from gemmery.sweep.existing.declaration import FROM_THE_FORWARD, ONLY_SIZE
 from gemmery.sweep.problems import Problem
 
 _GRADIENT_NAMES = ("d{}", "d_{}", "grad_{}", "{}_grad")
@@ -26,7 +26,7 @@ _SAMPLE_SIZES = range(384, 1 << 20, 640)  # on which two shapes are compared
 def with_defaults(
     own: Mapping[str, Entry], origin: Entry, forward: Operation, problems: Sequence[Problem]
 ) -> tuple[dict[str, Entry], bool]:
-    """Give a backward the forward's problems and reference, unless it has its own.
+    """Give a backward the forward's sizes, problems and reference, unless it has its own.
 
     The flag says whether its reference is to be derived.
     """
@@ -35,11 +35,15 @@ def with_defaults(
         place = f"{origin.path}, which must have the forward's sizes: problems"
         fields.setdefault("problems", Entry(listed, origin.source, place))
     is_derived = "kernel" in fields and "reference" not in fields["kernel"].fields()
-    if is_derived:
-        if not pytorch_name():
-            raise origin.error("deriving its reference needs PyTorch; install it, or write one")
-        block = fields["kernel"]
-        fields["kernel"] = replace(block, value=block.value | {"reference": FROM_THE_FORWARD})
+    if is_derived and not pytorch_name():
+        raise origin.error("deriving its reference needs PyTorch; install it, or write one")
+    if block := fields.get("kernel"):
+        # With its sizes in the forward's order, `problems=` means the same to both.
+        usual = {"reference": FROM_THE_FORWARD} | (
+            {} if sizes == (ONLY_SIZE,) else {"sizes": [*sizes]}
+        )
+        added = {key: value for key, value in usual.items() if key not in block.fields()}
+        fields["kernel"] = replace(block, value=block.value | added)
     return fields, is_derived
 
 
@@ -119,7 +123,7 @@ def _mistakes(
         yield "it reads no output's gradient; that of y is named dy, d_y, grad_y or y_grad"
     for gradients in (list(each.values()) for each in (link.of_inputs, link.of_outputs)):
         yield from (f"it has two gradients of {x}" for x in gradients if gradients.count(x) > 1)
-    if set(ours.sizes) != set(theirs.sizes):
+    if ours.sizes != theirs.sizes:
         yield f"its sizes are {', '.join(ours.sizes)}, and must be {', '.join(theirs.sizes)}"
     sizes = dict(zip(theirs.sizes, _SAMPLE_SIZES, strict=False))
     for dtype in dtypes:

@@ -32,7 +32,7 @@ from gemmery.sweep.restrictions import listed
 DECLARING_KEYS = ("sizes", "reference", "tolerance", "extremes", "baseline", "flops")
 FROM_THE_FORWARD = "the gradient of the forward's"  # a backward's default reference
 _TOLERANCE_KEYS = ("relative", "absolute")
-_ONLY_SIZE = "extent"  # the size that a kernel gets if all its shapes are constant
+ONLY_SIZE = "extent"  # the size that a kernel gets if all its shapes are constant
 _LARGEST_EXPONENT, _MOST_ELEMENTS, _MOST_POINTS = 14, 1 << 18, 1 << 24  # bounds of an edge case
 
 
@@ -86,9 +86,9 @@ def declare(
     texts = [each.text for each in restrictions]
     only_problem: tuple[int, ...] = ()
     if not sizes:
-        sizes, only_problem = [_ONLY_SIZE], (evaluate(shapes[0][0], {}),)
-        texts.append(f"{_ONLY_SIZE} == {only_problem[0]}")
-        shapes[0] = (_ONLY_SIZE, *shapes[0][1:])
+        sizes, only_problem = [ONLY_SIZE], (evaluate(shapes[0][0], {}),)
+        texts.append(f"{ONLY_SIZE} == {only_problem[0]}")
+        shapes[0] = (ONLY_SIZE, *shapes[0][1:])
     tensors = [
         Tensor(
             each.name,
