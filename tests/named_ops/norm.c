@@ -36,7 +36,8 @@ void layer_norm_backward(const float* dy, const float* x, const float* weight, c
     along = 0;
 #endif
     for (long i = 0; i < width; ++i)
-      dx[i] = rstd[r] * ((double)dy[i] * weight[i] - (sum + along * (x[i] - mean[r]) * rstd[r]) / width);
+      dx[i] = rstd[r] *
+              ((double)dy[i] * weight[i] - (sum + along * (x[i] - mean[r]) * rstd[r]) / width);
   }
 }
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -166,3 +167,22 @@ def test_a_derived_reference_finds_a_dropped_term(project):
     rows = project.rows("norm/results.csv")
     assert [row["status"] for row in rows] == ["ok", "wrong"]
     assert "of dx are out of tolerance" in rows[1]["detail"]
+
+
+@pytest.mark.exhaustive
+def test_sizes_that_are_passed_and_a_gradient_that_accumulates(torch, project):
+    project.scons(f"sweep={ROOT / 'tests/named_ops/pool.yaml'}", "package")
+    library = gemmery.load(project.path("pool/release"))
+
+    def reference(x, bias=0, *, copies):
+        return ((x[:, :3] - x[:, 3:]).sum(1) + bias).repeat_interleave(copies)
+
+    for function in (library.pool, torch.ops.pools.pool):
+        for copies, count in ((2, 2), (3, 2), (3, 1)):
+            given = [torch.randn(5, 6), torch.randn(5)][:count]
+            ours, theirs = (partial(each, copies=copies) for each in (function, reference))
+            torch.testing.assert_close(ours(*given), theirs(*given))
+            found, right = (gradients(torch, each, given) for each in (ours, theirs))
+            torch.testing.assert_close(found, right, atol=1e-4, rtol=1e-4)
+    with pytest.raises(gemmery.OperandError, match="pool also needs copies"):
+        library.pool(given[0])
