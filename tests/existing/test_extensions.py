@@ -1,6 +1,8 @@
 """PyTorch extensions as kernels. Most of the time goes to PyTorch's headers, so sources are few."""
 
+import json
 import shutil
+import subprocess
 import sys
 import zipfile
 
@@ -13,7 +15,7 @@ from existing.signatures import Block
 from gemmery.errors import InputError
 from gemmery.runtime.elf import read_library
 from gemmery.runtime.libtorch import load_pytorch, pytorch_requirement
-from support import ROOT, Project, output_of
+from support import ROOT, Project, integers, output_of, product
 
 torch = pytest.importorskip("torch")
 VERSION = torch.__version__.partition("+")[0]
@@ -237,3 +239,20 @@ def test_an_extension_that_uses_the_default_stream_runs_on_the_callers(tmp_path)
         torch.cuda._sleep(10**8)
         x = torch.randn(1000, device="cuda")
         assert torch.equal(library.run("f", x), x)
+
+
+@pytest.mark.exhaustive
+def test_an_extension_may_implement_gemm_and_be_debugged_and_exported(tmp_path):
+    source = "at::Tensor f(at::Tensor a, at::Tensor b) { return torch::mm(a, b); }"
+    (tmp_path / "f.cpp").write_text(f"#include <torch/script.h>\n{source}")
+    block = {"source": "f.cpp", "entry": "f", "operation": "gemm"}
+    block["arguments"] = ["A", "B", {"name": "C", "role": "return"}]
+    sweep = {"kernel": block, "dtype": "bf16", "layout": "rcr", "problems": "16x24x32"}
+    (tmp_path / "s.json").write_text(json.dumps(sweep))
+    project, a, b = Project(tmp_path), integers((5, 8)), integers((7, 8), seed=1).T
+    project.scons("sweep=s.json", "debug=1", "kernels", "export")
+    [exported] = tmp_path.glob("build/*/s/export/*.cpp")
+    command = exported.read_text().partition("\n")[0].removeprefix("// ")
+    subprocess.run(command, shell=True, cwd=exported.parent, check=True)
+    for path in (exported.with_suffix(".so"), *tmp_path.glob("build/*/kernels/*.so")):
+        np.testing.assert_array_equal(gemmery.load(path).gemm(a, b), product(a, b))

@@ -206,3 +206,27 @@ FP32 = {"dtype": "fp32"}
 def test_a_mistake_is_named(tmp_path, kernel, keys, message):
     with pytest.raises(InputError, match=message):
         Block(tmp_path, {"f.c": COPY}, {"arguments": [X, Y, "n"]} | kernel, **keys).prepare()
+
+
+@pytest.mark.exhaustive
+def test_the_first_tensors_may_be_optional_or_keep_their_dtype(tmp_path):
+    source = """\
+template <class T>
+void f(const T* bias, const uint16_t* ids, const T* x, T* y, uint64_t* wide, void* unused, long n) {
+  for (long i = 0; i < n; ++i) y[i] = x[i] + (bias ? *bias : 0), wide[i] = ~uint64_t(ids[i]);
+}"""
+    reference = (
+        "def reference(bias, ids, x):\n  return x if bias is None else x + bias, ~ids.astype('u8')"
+    )
+    arguments = [
+        {"name": "bias", "shape": [1], "optional": True},
+        X | {"name": "ids", "dtype": "uint16"},
+        *(X, Y, Y | {"name": "wide", "dtype": "uint64"}, None, "n"),
+    ]
+    kernel = {"source": "f.cpp", "entry": "f<dtype>", "arguments": arguments}
+    project, files = Project(tmp_path), {"f.cpp": source, "k.py": reference}
+    Block(tmp_path, files, kernel, dtype=["fp32", "fp64"])
+    project.scons("sweep=s.json", "package")
+    for x in (np.ones(3, "f"), np.ones(3, "d")):
+        y, wide = gemmery.load(project.path("s")).run("f", ids=np.ones(3, "u2"), x=x, bias=x[:1])
+        assert (y.dtype, y.tolist(), wide.tolist()) == (x.dtype, [2] * 3, [2**64 - 2] * 3)

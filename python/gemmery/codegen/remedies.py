@@ -4,11 +4,8 @@ import re
 from collections.abc import Sequence
 from itertools import chain
 
-from gemmery.toolchains.pytorch import NO_HALF_OPERATORS
+from gemmery.toolchains.pytorch import ALL_OF_PYTORCH, NO_HALF_OPERATORS
 
-# Without this flag, an extension gets small stand-ins for PyTorch's slowest headers.
-ALL_OF_PYTORCH = "-DGEMMERY_ALL_OF_PYTORCH"
-LEAN_HEADERS = "common/existing/pytorch/lean"
 _EXTENSION = "\n// This is a PyTorch extension.\n"
 _JOINED = "GEMMERY_JOINED"
 # Each remedy has a text that marks the headers that it suits, a pattern in the log, and its flags.
@@ -22,7 +19,7 @@ _REMEDIES = (
     # The extension's own build script allows the operators of half types.
     (
         _EXTENSION,
-        r"error: .*(\n.*)?\b(__half2?|half2?|__nv_bfloat162?|nv_bfloat162?)\b",
+        r"error: (no operator|no suitable|no viable|invalid operands to binary expression)",
         tuple(f"-U{macro}" for macro in chain(*NO_HALF_OPERATORS.values())),
     ),
     (_EXTENSION, r"(?<!collect2): (fatal )?error: (?!static.assert|#error)", (ALL_OF_PYTORCH,)),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gemmery.codegen.c_types import with_probe, with_types
 from gemmery.codegen.rejections import declining_stub
-from gemmery.codegen.remedies import LEAN_HEADERS, has_lean_headers, remedy_for
+from gemmery.codegen.remedies import has_lean_headers, remedy_for
 from gemmery.codegen.sources import SourceTree, with_real_path
 from gemmery.errors import InputError
 from gemmery.files import digest
@@ -25,6 +25,7 @@ from gemmery.toolchains.flags import with_absolute_paths
 from gemmery.toolchains.inputs import thin_members
 from gemmery.toolchains.local_compiler import LocalCompiler
 from gemmery.toolchains.machine_code import shares_memory
+from gemmery.toolchains.pytorch import LEAN_FLAGS, LEAN_FOLDER, lean_headers
 from gemmery.toolchains.scratch import SENT, Compiled
 from gemmery.toolchains.symbols import public_symbols
 from gemmery.toolchains.toolchain import (
@@ -96,8 +97,8 @@ class Compilation:
         toolchain, flags = self.toolchain, self.placed(unit.flags)
         # A sanitizer's report names lines only if the library keeps its line information.
         compiling = ["-g"] * flags.is_sanitized + flags.compile
-        lean = [f"{KERNELS}/{LEAN_HEADERS}"] * has_lean_headers(unit.text, unit.flags)
-        compiling = [*(f"-I{folder}" for folder in lean), *compiling]
+        is_lean = has_lean_headers(unit.text, unit.flags)
+        compiling = [*LEAN_FLAGS * is_lean, *compiling]
         parts = tuple(
             toolchain.part_arguments(unit.path.name, number, language, compiling)
             for number, language in parts_of(unit.text).items()
@@ -109,7 +110,7 @@ class Compilation:
             source=unit.path.name,
             compile=toolchain.compile_arguments(unit.path.name, compiling, unit.is_dispatch),
             parts=parts,
-            searched=(KERNELS, *lean, *flags.searched),
+            searched=(KERNELS, *[LEAN_FOLDER] * is_lean, *flags.searched),
             public_symbols=public_symbols(unit.kernel) if unit.kernel else (),
             archives=tuple(flags.archives),
             link=() if unit.is_dispatch else toolchain.link_arguments(flags.link),
@@ -266,6 +267,9 @@ class Compilation:
             request = replace(request, links=flags.mounts)
         tree = SourceTree(view, [name for name in request.searched if name not in request.links])
         forced = [name for spelling in flags.forced for name in (spelling, *tree.find(spelling))]
+        forced += (
+            lean_headers() if LEAN_FOLDER in request.searched else []
+        )  # PyTorch includes them.
         reached = tree.reached_from(
             unit.text, self._sendable((*forced, *self._found_needed), request)
         )

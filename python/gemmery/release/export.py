@@ -4,11 +4,12 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from gemmery.codegen.remedies import ALL_OF_PYTORCH, has_lean_headers
+from gemmery.codegen.remedies import has_lean_headers
 from gemmery.codegen.sources import SourceTree
 from gemmery.toolchains.dependencies import FileView
 from gemmery.toolchains.flag_steps import FlagsByStep
 from gemmery.toolchains.flags import FILE_OPTIONS, options_in
+from gemmery.toolchains.pytorch import ALL_OF_PYTORCH
 from gemmery.toolchains.toolchain import KERNELS, Toolchain, parts_of
 
 _LONGEST_COMMAND = 1 << 20

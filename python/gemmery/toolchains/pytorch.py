@@ -3,12 +3,20 @@
 import importlib.util
 import re
 import sysconfig
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from gemmery.archs import Arch
 from gemmery.errors import InputError
+from gemmery.locations import DATA
+from gemmery.toolchains.toolchain import KERNELS
 
+# Without this flag, an extension gets small stand-ins for PyTorch's slowest headers.
+ALL_OF_PYTORCH = "-DGEMMERY_ALL_OF_PYTORCH"
+LEAN_FOLDER = f"{KERNELS}/common/existing/pytorch/lean"
+LEAN_FLAGS = (f"-I{LEAN_FOLDER}", "-DAT_PER_OPERATOR_HEADERS")
+_LONGEST_NAME = 100
 _OLDEST = (2, 7)  # the first whose wheels all have the C++11 ABI
 # PyTorch builds extensions with these, since its half types clash with the vendor's operators.
 NO_HALF_OPERATORS = {
@@ -37,6 +45,11 @@ class PyTorchInstallation:
 
     def flags(self, arch: Arch) -> list[str]:
         return [*self._compile_flags(arch), *self._link_flags(arch)]
+
+    def operator_headers(self, names: Iterable[str]) -> list[str]:
+        """List the header of each name that is one of ATen's operators."""
+        headers = (f"ATen/ops/{name}.h" for name in sorted(set(names)) if len(name) < _LONGEST_NAME)
+        return [header for header in headers if (self.folder / "include" / header).is_file()]
 
     def _compile_flags(self, arch: Arch) -> list[str]:
         include = self.folder / "include"
@@ -71,6 +84,10 @@ class PyTorchInstallation:
             libraries += [f"c10_{gpu}", f"torch_{gpu}"]
         words = ["--as-needed", f"-L{self.folder / 'lib'}", *(f"-l{x}" for x in libraries)]
         return [f"-Wl,{word}" for word in words]
+
+
+def lean_headers() -> list[str]:
+    return [str(path.relative_to(DATA)) for path in (DATA / LEAN_FOLDER).rglob("*.h")]
 
 
 def stream_flags(arch: Arch) -> list[str]:

@@ -25,6 +25,7 @@ _KEYS_BY_ROLE = {
     "stream": (),
 }
 _DESCRIPTIONS = {"stream": "the stream", "none": "absent", "text": "a string", "list": "a list"}
+_ABSENT = ("None", "null", "nullptr", "")  # JSON's null is read as ""
 _REDUCTIONS = ("sum", "min", "max")
 _REDUCIBLE = ("fp32", "fp64", "int32", "int64")
 _INTEGER_LIMITS = {
@@ -183,8 +184,8 @@ def _argument(
         return Argument(entry, f"[{', '.join(map(str, items))}]", "list", items=items)
     if isinstance(entry.value, str):
         text = entry.text()
-        if text == "None":
-            return Argument(entry, text, "none")
+        if text in _ABSENT:
+            return Argument(entry, "None", "none")
         if text == "stream" or text in given:
             return Argument(
                 entry, text, "given" if text in given else "stream", given.get(text, "")
@@ -205,6 +206,8 @@ def _argument(
     entry.fields(("name", "role", *_KEYS_BY_ROLE[role], *["value"] * (role == "in")))
     if role == "stream":
         return Argument(entry, name, role)
+    if role == "return" and given.get(name) == "":
+        return Argument(entry, name, "given", is_returned=True)
     if "shape" not in fields:
         raise entry.error(f"{name} needs a 'shape' if it is a tensor, or a 'value' if a number")
     if "dtype" in fields and isinstance(fields["dtype"].value, list):

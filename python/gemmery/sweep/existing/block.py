@@ -196,13 +196,12 @@ def _dtypes(stated: Entry | None, arguments: Sequence[Entry]) -> tuple[tuple[str
     roles = ((x, x["role"].text().lower() if "role" in x else "in") for x in described)
     own = [x.get("dtype") for x, role in roles if "shape" in x and role != "workspace"]
     dtypes = tuple(dict.fromkeys(map(read_dtype, listed(stated))))
-    if len(dtypes) > 1:
-        if stated and all(own):
-            raise stated.error("every tensor has its own; leave out those that are to vary")
-        return dtypes, ""
-    if own and own[0]:
-        return (read_dtype(own[0].items()[0]) if own[0].items() else "fp32",), "fp32"
-    return dtypes or ("fp32",), dtypes[0] if dtypes else "fp32"
+    first = (read_dtype(own[0]),) if own and own[0] and isinstance(own[0].value, str) else ()
+    if stated and len(dtypes) > 1 and all(own):
+        raise stated.error("every tensor has its own; leave out those that are to vary")
+    if not dtypes or dtypes == first or all(own):
+        return first or ("fp32",), "fp32"
+    return dtypes, "" if len(dtypes) > 1 else dtypes[0]
 
 
 def _entry(field: Entry) -> str:

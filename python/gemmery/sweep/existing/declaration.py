@@ -78,6 +78,9 @@ def declare(
     operands = [each for each in arguments if each.is_operand]
     if not any(each.role in ("out", "inout") for each in operands):
         raise fields["arguments"].error("none is a tensor with the role 'out' or 'inout'")
+    if operands[0].is_optional:  # A call's device and dtype come from its first tensor.
+        first = next((x for x in operands if x.role == "in" and not x.is_optional), operands[0])
+        operands.sort(key=lambda each: each is not first)
     for size in (size for size in sizes if not is_free_name(size)):
         where = fields.get("sizes", fields["arguments"])
         raise where.error(f"the name {size!r} is taken, by C++, Python or Gemmery; rename the size")
@@ -209,7 +212,7 @@ def _scalar(
     if number.others:
         others = tuple(_real(x) if is_float else x.whole_number() for x in listed(number.others))
     elif not is_float:
-        is_named = number.name in bound(reference, {number.name: 0}).keywords  # type: ignore[attr-defined]
+        is_named = number.name in bound(reference, {number.name: 0}).keywords
         is_extent = number.number > 1 and any(str(number.number) in shape for shape in shapes)
         others = () if is_extent or not is_named else None
     return Scalar(number.name, number.number, number.dtype, others, number.limits)

@@ -78,6 +78,8 @@ def read_macros(
             raise stated.error("a macro's name is letters, digits and underscores")
         if not (chosen := for_arch(stated, arch) if is_by_arch(stated) else stated):
             continue
+        if isinstance(chosen.value, dict) and [*chosen.fields()] == ["values"]:
+            chosen = chosen.fields()["values"]
         if is_by_dtype(chosen):
             lists = by_dtype(chosen, dtypes)
             own = {dtype: read_values_with(x, read_value, _bound) for dtype, x in lists.items()}

@@ -1,4 +1,4 @@
-// The part of PyTorch's header that kernels use, which compiles in a third of the time. If a source
+// The part of PyTorch's header that kernels use, which compiles in a fraction of the time. If a source
 // needs more, the build compiles it again without this folder.
 #pragma once
 
