@@ -177,13 +177,16 @@ def test_an_edit_to_an_imported_module_rebuilds_and_an_error_is_that_kernels(tmp
 @pytest.mark.xdist_group("triton")
 def test_a_large_sweep_has_drafts_until_a_kernel_is_needed_in_full(bench, launches):
     parameters = {"num_warps": [1, 2, 4], "num_stages": [1, 2, 3], "maxnreg": [64, 128, 255]}
-    one = ["BLOCK == 64", "num_warps == 1", "num_stages == 1", "maxnreg == 64"]
-    write_sweep(bench.folder, SCALE, parameters=parameters, restrictions=one)
+    two = ["num_warps * 64 == BLOCK", "num_stages == 1", "maxnreg == 64"]
+    write_sweep(bench.folder, SCALE, parameters=parameters, restrictions=two)
     assert bench.build() == "compiled"
+    assert len(bench.steps.compilation._stencils) == 1
+    assert launches(bench, "scale", (0x100, 32, 256, 256))[0].startswith("2x32 blocks of 64: ")
+    assert bench.paths.pop(0).stem.encode() not in bench.paths[0].read_bytes()
     calls = (0x100, 32, 256, 256), (0x104, 32, 256, 257)
     tuned, declined = launches(bench, "scale", *calls)
     assert declined == "specialization"
-    bench.paths[0] = bench.steps.libraries.built(bench.steps.selection.kernels[0]).whole()
+    bench.paths[0] = bench.steps.libraries.built(bench.steps.selection.kernels[1]).whole()
     general = "4x32 blocks of 32: y 8:104 8:100 8:101 8:100 gain 8:0 8:0"
     assert launches(bench, "scale", *calls) == [tuned, general]
 

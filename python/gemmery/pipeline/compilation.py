@@ -36,6 +36,7 @@ from gemmery.toolchains.toolchain import (
     parts_of,
 )
 from gemmery.toolchains.trailer import with_trailer
+from gemmery.toolchains.triton import stencils
 from gemmery.toolchains.triton.compiler import TritonFailure, needs_triton, with_binaries
 
 _MOST_TRIES = 3
@@ -83,6 +84,8 @@ class Compilation:
         self._changes: dict[tuple[str, tuple[str, ...]], list[str]] = {}
         self._views: dict[tuple[str, ...], FileView] = {}
         self._found_needed: set[str] = set()  # files that no plain #include leads to
+        self._stencils: dict[Unit, Compiled] = {}
+        self._stencil_locks: dict[Unit, threading.Lock] = {}
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -184,7 +187,10 @@ class Compilation:
         if probe := with_probe(unit.text):
             log = self._compile_settled(replace(unit, text=probe)).log
             typed = replace(unit, text=with_types(unit.text, log))
-        compiled = self._compile_settled(typed)
+        if triton and triton.stencil:
+            compiled = self._from_stencil(typed, triton.stencil)
+        else:
+            compiled = self._compile_settled(typed)
         while more := remedy_for(unit.text, typed.flags, compiled.log):
             typed = replace(typed, flags=(*typed.flags, *more))
             compiled = self._compile_settled(typed)
@@ -210,6 +216,16 @@ class Compilation:
         entry = CacheEntry(compiled.dependencies.text, compiled.object_file, library)
         self.share(unit, entry)
         return Outcome(entry, log)
+
+    def _from_stencil(self, unit: Unit, stencil: stencils.Stencil) -> Compiled:
+        """Make a Triton kernel's draft from a library that its other configs share."""
+        text = stencil.source(unit.text, unit.kernel)
+        shared = Unit(Path(f"{stencils.KERNEL}.hpp"), text, stencils.KERNEL, unit.flags)
+        with self._stencil_locks.setdefault(shared, threading.Lock()):
+            if shared not in self._stencils:
+                self._stencils[shared] = self._compile_settled(shared)
+        compiled = self._stencils[shared]
+        return replace(compiled, library=compiled.library and stencil.filled(compiled.library))
 
     def _compile_settled(self, unit: Unit) -> Compiled:
         """Compile until the files that the compiler read match those on this machine.

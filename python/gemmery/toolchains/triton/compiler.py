@@ -24,6 +24,7 @@ from gemmery.files import digest
 from gemmery.toolchains.dependencies import file_state
 from gemmery.toolchains.toolchain import Resources
 from gemmery.toolchains.triton.messages import ANSWER, QUESTION, Binary, Description
+from gemmery.toolchains.triton.stencils import Stencil
 
 # This line of a header says what Triton must compile, so it is part of the cache key.
 _ORDER = re.compile(r"^// The build puts Triton's binaries here: (\w+) (.*)$", re.MULTILINE)
@@ -166,6 +167,7 @@ class WithBinaries:
     header: str
     log: str
     resources: Resources
+    stencil: Stencil | None  # of a draft, whose header still has to go through it
 
 
 def needs_triton(header: str) -> bool:
@@ -190,10 +192,11 @@ def with_binaries(header: str, debug: bool, stop: threading.Event | None = None)
         binaries, log = _drafted[key]
     else:
         binaries, log = process.ask("compile", tuned, None, debug, stop=stop)
-    # A draft holds the order's hash, so it changes whenever the whole kernel would.
-    defined = [f'{{nullptr, "{_LEFT_OUT}{key[:32]}"}}'] * len(others)
+    stencil, defined = None, []
     if DRAFT in header:
-        _drafted[key] = binaries, log
+        _drafted[key], stencil = (binaries, log), Stencil()
+        # A draft holds the order's hash, so it changes whenever the whole kernel would.
+        defined = [f"{{nullptr, {stencil.field(_LEFT_OUT + key)}}}" for _ in others]
     elif others:
 
         def compile_one(variant: object) -> Any:
@@ -206,12 +209,12 @@ def with_binaries(header: str, debug: bool, stop: threading.Event | None = None)
         log += "".join(output for _, output in answers)
     of_kind = {True: iter(binaries), False: iter(defined)}
     listed = (next(of_kind[each["is_tuned"]]) for each in variants)
-    definitions = "".join(_definition(index, each) for index, each in enumerate(listed))
+    definitions = "".join(_definition(index, each, stencil) for index, each in enumerate(listed))
     first = binaries[0]
     resources = Resources(
         first.registers, first.shared_bytes, first.spill_bytes, first.compiler_note
     )
-    return WithBinaries(header.replace(order[0], definitions), log, resources)
+    return WithBinaries(header.replace(order[0], definitions), log, resources, stencil)
 
 
 def binaries_in(library: bytes) -> list[bytes]:
@@ -226,7 +229,7 @@ def triton_program(name: str) -> str:
     return str(Path(str(spec and spec.origin)).parent / "backends/nvidia/bin" / name)
 
 
-def _definition(index: int, binary: Binary | str) -> str:
+def _definition(index: int, binary: Binary | str, stencil: Stencil | None) -> str:
     """Define an existing::Binary of common/existing/triton.hpp. Text initialises an absent one."""
     if isinstance(binary, str):
         return f"existing::Binary binary_{index}_ = {binary};\n"
@@ -234,6 +237,9 @@ def _definition(index: int, binary: Binary | str) -> str:
         binary.threads, binary.shared_bytes, binary.cluster, binary.scratch_bytes,
         binary.tensor_memory, binary.is_cooperative, binary.overlaps_previous, binary.is_narrowed,
     )  # fmt: skip
+    if stencil:
+        fields = ", ".join(map(stencil.field, (binary.image, binary.name, *numbers)))
+        return f"existing::Binary binary_{index}_ = {{{fields}}};\n"
     fields = ", ".join(map(json.dumps, (binary.name, *numbers)))
     image = "".join(map(_ESCAPES.__getitem__, binary.image))
     return (
