@@ -45,7 +45,7 @@ def is_capturing(tensor: Any) -> bool:
 
 
 def _on_device(values: Any, mask: Any) -> Any:
-    return torch.from_numpy(values.astype(np.int32)).to(mask.device)
+    return torch.tensor(values.astype(np.int32), device=mask.device)
 
 
 def _spans(seen: Any) -> tuple[Any, Any] | None:
