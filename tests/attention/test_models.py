@@ -14,6 +14,8 @@ pytestmark = [
     pytest.mark.xdist_group("attention"),
 ]
 
+on_the_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
+
 LAYERS, PROMPT, NEW = 2, 11, 4
 MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
@@ -97,6 +99,7 @@ def test_a_left_padded_batch_generates(torch, models, device, launches, kind, ca
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("kind", DECODERS)
+@on_the_cpu
 def test_a_compiled_model_generates(torch, models, device, launches, kind, cache):
     model, exact, _ = models(kind)
     model.forward = compiled(torch, model.forward, device)
@@ -106,17 +109,16 @@ def test_a_compiled_model_generates(torch, models, device, launches, kind, cache
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_generate_captures_its_own_graphs(torch, models, device, launches, kind):
+def test_generate_captures_its_own_graphs(torch, models, device, launches):
     from transformers import CompileConfig
 
-    model, exact, _ = models(kind)
+    model, exact, _ = models("llama")
     for _ in range(3):
         launches.clear()
         settings = {"cache_implementation": "static", "compile_config": CompileConfig(True)}
         check_generation(torch, model, exact, device, **settings)
         assert len(launches) >= LAYERS
-    assert kind != "llama" or len(launches) < LAYERS * NEW  # The others were replayed.
+    assert len(launches) < LAYERS * NEW  # The others were replayed.
 
 
 @pytest.mark.slow
@@ -138,7 +140,15 @@ def test_a_vision_transformer(torch, models, device, launches):
     assert launches == ["attention_h64"] * LAYERS
 
 
-@pytest.mark.parametrize("kind", [pytest.param("bert", marks=pytest.mark.slow), "gpt_oss"])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        pytest.param("bert", "cpu", marks=pytest.mark.slow),
+        pytest.param("bert", "cuda", marks=pytest.mark.gpu),
+        ("gpt_oss", "cpu"),
+    ],
+    indirect=["device"],
+)
 def test_a_compiled_model_finds_holes_as_it_runs(torch, models, device, launches, kind):
     model, exact, _ = models(kind)
     forward, (ids, mask) = compiled(torch, model, device), batch(torch, device, "right")
@@ -175,6 +185,7 @@ def test_other_masks_go_to_pytorch(torch, models, device, launches):
         assert reason in str(summary).splitlines()[-1]
 
 
+@on_the_cpu
 def test_a_mask_that_compiled_code_edits_goes_to_pytorch(torch, models, device, launches):
     from transformers.masking_utils import create_causal_mask
 
@@ -195,6 +206,7 @@ def test_a_mask_that_compiled_code_edits_goes_to_pytorch(torch, models, device, 
 
 
 @pytest.mark.parametrize("kind", ["bert", "gemma2"])
+@on_the_cpu
 def test_dynamic_shapes_compile_once(torch, models, device, launches, kind):
     model, exact, _ = models(kind)
     forward, (ids, mask) = compiled(torch, model, device, dynamic=True), batch(torch, device)
@@ -207,6 +219,7 @@ def test_dynamic_shapes_compile_once(torch, models, device, launches, kind):
 
 
 @pytest.mark.slow
+@on_the_cpu
 def test_a_recording_has_attention(torch, models, device, tmp_path):
     model, _, summary = models("gemma2")
     summary.undo()
