@@ -63,9 +63,11 @@ def model_named(name: str, layers: int | None, change: Callable[[Any], object] =
     return model
 
 
-def generate(model: Any, batch: int, mode: str, at_token: Callable[[int], object]) -> None:
+def generate(
+    model: Any, batch: int, mode: str, at_token: Callable[[int], object], **more: Any
+) -> None:
     """Generates a turn's tokens. `at_token` gets the number of each, from -SETTLING_TOKENS + 1."""
-    ids = torch.randint(1000, (batch, PROMPT), device=DEVICE)
+    ids = torch.randint(1000, (batch, PROMPT), generator=torch.manual_seed(0)).to(DEVICE)
     go_on, stop = (torch.full((batch,), each, device=DEVICE) for each in (False, True))
 
     def is_done(made: Any, *_: Any, **__: Any) -> Any:
@@ -75,7 +77,7 @@ def generate(model: Any, batch: int, mode: str, at_token: Callable[[int], object
     model.generate(
         ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0,
         min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS,
-        stopping_criteria=transformers.StoppingCriteriaList([is_done]), **MODES[mode],
+        stopping_criteria=transformers.StoppingCriteriaList([is_done]), **MODES[mode], **more,
     )  # fmt: skip
 
 
@@ -114,6 +116,19 @@ class Side:
         stamps: list[float] = []
         generate(cls.model, cls.batch, mode, lambda _: stamps.append(time.perf_counter()))
         return [b - a for a, b in itertools.pairwise(stamps[-TIMED_TOKENS - 1 :])]
+
+    @classmethod
+    def logits(cls, mode: str) -> Any:
+        """The last step's logits for some words, after tokens that every side shares."""
+        seen = []
+
+        def forced(made: Any, scores: Any) -> Any:
+            seen.append(scores[:, 1000:2000].float().cpu().numpy())
+            return torch.zeros_like(scores).index_fill_(1, made.new_tensor(made.shape[1]), 1)
+
+        processors = transformers.LogitsProcessorList([forced])
+        generate(cls.model, cls.batch, mode, id, logits_processor=processors)
+        return seen[-1]
 
     @classmethod
     def _profile(cls, mode: str, start: Callable[[], object], stop: Callable[[], object]) -> None:
@@ -171,6 +186,7 @@ def race(title: str, processes: dict[str, Any], mode: str, rounds: int, details:
             statistics.median(processes[side].submit(Side.wall_times, mode).result())
         )
     gpu = dict.fromkeys(sides, math.nan)
+    stock = processes[sides[0]].submit(Side.logits, mode).result()
     for side, process in processes.items():
         ratios = sorted(a / b for a, b in zip(samples[sides[0]], samples[side], strict=True))
         line = (
@@ -182,6 +198,9 @@ def race(title: str, processes: dict[str, Any], mode: str, rounds: int, details:
             kernels = process.submit(Side.gpu_times, mode).result()
             gpu[side] = sum(kernels.values())
             line += f"; GPU {gpu[side] * 1e3:.3f} ms, {gpu[sides[0]] / gpu[side]:.3f}x"
+        if side == "bf16":  # Packed weights are other weights.
+            logits = process.submit(Side.logits, mode).result()
+            line += f"; logits differ by {(logits - stock).std() / stock.std():.1%}"
         print(line, flush=True)
         if details:
             shares = process.submit(Side.host_shares, mode).result()
