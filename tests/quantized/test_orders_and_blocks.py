@@ -20,7 +20,7 @@ pytestmark = pytest.mark.xdist_group("quantized")
 def on_hopper(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("hopper"), "sm_90a")
     spaces = [
-        {"family": "hopper_quantized", "tile_m": 64},
+        {"family": "hopper_quantized", "tile_m": 64, "tile_n": 256},
         {"family": "hopper_quantized_gemv", "tile_m": 16},
     ]
     variants = [{"weights": ["int4_g32", "fp8_g128"], "layer": ["linear", "gated"]}]
