@@ -118,11 +118,18 @@ class HopperConv : HopperGemm<Config, WindowLayout<Config>> {
     down = {int(down.reach()), 1, down.taps, 1, 0, down.dilation};
   }
 
-  // The GEMM's estimate is given the K with which its operands would have this many bytes.
+  // The GEMM's estimate is given the K with which its operands would have this many bytes. K is
+  // often short here, so each tile's epilogue counts too. TMA is slow on pixels that overlap.
   float estimate() {
+    constexpr float kEpilogue = L::kRows * L::kColumns * (L::kSwap ? 8.5e-5f : 6.4e-5f);
+    constexpr float kOverlappingStep = L::Pixels::kMatrixBytes / kLineBytes * 5e-3f;
+    const TileSchedule& s = this->schedule();
     Problem<L> p = job().whole;
     p.k = larger((bytes_ / 2 / conv_.groups - double(p.m) * p.n) / (double(p.m) + p.n), 1.0);
-    return estimate_microseconds<L>(p, this->schedule(), this->partial_bytes()) +
+    const float waves = ceil_div(s.rows * s.columns * s.members, s.workers);
+    const bool overlaps = conv_.x.pixel_stride < conv_.inputs;
+    return estimate_microseconds<L>(p, s, this->partial_bytes()) + (waves - 1) * kEpilogue +
+           overlaps * waves * s.steps / s.splits * kOverlappingStep + (s.stream_workers ? 2 : 0) +
            x_.estimate_microseconds() + weight_.estimate_microseconds();
   }
 
@@ -166,6 +173,7 @@ class HopperConv : HopperGemm<Config, WindowLayout<Config>> {
     GEMMERY_TRY(workspace_.locate(call, workspace));
     GEMMERY_TRY(weight_.run(conv_.weight, workspace, call.stream, options_.pdl));
     GEMMERY_TRY(x_.run(conv_.x, workspace, call.stream, options_.pdl));
+    if (x_.bytes() || weight_.bytes()) options_.pdl = true;  // The copies hand over early.
     WindowMaps maps = {};
     GEMMERY_TRY(encode_maps(maps));
     return this->launch_kernel(call, maps, workspace);

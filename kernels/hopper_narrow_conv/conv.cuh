@@ -12,7 +12,7 @@ namespace gemmery::hopper_narrow_conv {
 
 // A block keeps to one slab, so it lays its weights out once. Its first thread drives TMA.
 template <class Config>
-__global__ void __launch_bounds__(32 * kMostWarps, Config::kBlocks)
+__global__ void __launch_bounds__(32 * kMostWarps, kLeastBlocks)
     conv_kernel(const __grid_constant__ Patches p, const __grid_constant__ PatchMaps maps) {
   extern __shared__ __align__(1024) char shared[];
   const uint32_t base = __cvta_generic_to_shared(shared), barriers = base + p.barriers_offset();
@@ -158,6 +158,7 @@ class NarrowConv {
       return fail(GEMMERY_UNSUPPORTED, "window: a patch has at most %d rows and columns",
                   kLargestBox);
     p_.diagonal = conv.inputs == conv.outputs && conv.inputs <= 2 && !p_.paired;
+    p_.in_octets = conv.inputs % 8 == 0 && conv.outputs % 8 == 0 && conv.weight.aligned();
     p_.slid_taps = slides(conv.down) ? conv.down.taps : 1;
     p_.chunks = conv.down.taps / p_.slid_taps * p_.across.taps * p_.depth;
     return GEMMERY_OK;
@@ -186,7 +187,7 @@ class NarrowConv {
   }
 
   int blocks_on_an_sm() const {
-    constexpr int kWarps = round_up(kMostWarps * Config::kBlocks, 4), kReserved = 1024;
+    constexpr int kWarps = round_up(kMostWarps * kLeastBlocks, 4), kReserved = 1024;
     return smaller(kWarps / p_.warps,
                    (kMostSharedBytes + kReserved) / (p_.shared_bytes() + kReserved));
   }
@@ -195,20 +196,21 @@ class NarrowConv {
     return larger(smaller(p_.tiles, sms * blocks_on_an_sm() / p_.slabs), 1);
   }
 
-  // The rates are an H100's, in microseconds.
+  // The rates were fitted to times on Hopper, in microseconds.
   float estimate(int sms) const {
-    constexpr float kMemoryRate = 2.8e6, kIngestRate = 45e3, kProductRate = 900, kFullWarps = 12;
-    const float blocks = float(p_.slabs) * workers(sms), resident = ceil_div(blocks, sms);
-    const float tiles = resident * ceil_div(p_.tiles, workers(sms));  // of the busiest SM
+    constexpr float kMemoryRate = 3.2e6, kCopyRate = 33e3, kFullWarps = 6.5, kTileLatency = 0.85;
+    const float resident = ceil_div(p_.slabs * workers(sms), sms);
+    const float rounds = ceil_div(p_.tiles, workers(sms)), tiles = resident * rounds;  // of an SM
     const int reads = p_.slid_taps > 1 ? p_.conv.down.reach(Config::kRows) : Config::kRows;
-    const float products = p_.pairs() * larger(Config::kRows * p_.slid_taps, 2 * reads);
-    const float idleness = larger(kFullWarps / (resident * p_.warps), 1.f);
-    const float limits[] = {
-        float(p_.conv.bytes()) / kMemoryRate, tiles * p_.patch_bytes / kIngestRate,
-        tiles * p_.warps * (products + 4 * Config::kRows) * idleness / kProductRate};
-    float sum = 0;
-    for (float limit : limits) sum += limit * limit;
-    return 4 + p_.warp_slots() / 400.f + sqrtf(sum) + copy_.estimate_microseconds();
+    const float pair = 0.34e-3f * Config::kRows * p_.slid_taps + 4.3e-3f * reads;
+    const float limits[] = {float(p_.conv.bytes()) / kMemoryRate,
+                            tiles * (p_.patch_bytes + p_.staging_bytes) / kCopyRate,
+                            rounds * larger(resident * p_.warps, kFullWarps) * p_.pairs() * pair,
+                            rounds * kTileLatency};
+    float sum = 0;  // A soft maximum, the 4-norm, since limits that are close interfere.
+    for (float limit : limits) sum += limit * limit * limit * limit;
+    const float set_up = 5 + p_.warp_words() / (p_.in_octets ? 1000.f : 300.f);
+    return set_up + sqrtf(sqrtf(sum)) + copy_.estimate_microseconds();
   }
 
   Status encode(CUtensorMap& map, const Images& images, int channels, int width, int height,
@@ -242,7 +244,7 @@ class NarrowConv {
     p_.by_slid_taps = Divisor::of(p_.slid_taps), p_.by_slots = Divisor::of(p_.slots());
     p_.by_outputs = Divisor::of(conv.outputs);
     const gpu::Launch how = {unsigned(p_.slabs * p_.workers), unsigned(32 * p_.warps), call.stream,
-                             options_.pdl != 0, unsigned(p_.shared_bytes())};
+                             options_.pdl || copy_.bytes(), unsigned(p_.shared_bytes())};
     return gpu::launch(conv_kernel<Config>, how, p_, maps);
   }
 

@@ -8,15 +8,12 @@ from gemmery.authoring import CONV, Family, Parameter, Tiling
 FAMILY = Family(
     operation=CONV,
     archs=("sm_90a",),
-    parameters=(
-        Parameter("rows", default=8, choices=tuple(range(2, 17))),
-        Parameter("blocks", default=2, choices=(1, 2, 3)),
-    ),
+    parameters=(Parameter("rows", default=8, choices=tuple(range(2, 17))),),
     options=(
         Parameter("warps", default=8, most=9),
         Parameter("stages", default=2, most=4),
         Parameter("pdl", default=False, choices=(False, True)),
     ),
     tiling=lambda point: Tiling(persistent=True),
-    spell=lambda point: "hopper_narrow_{rows}_b{blocks}".format(**point),
+    spell=lambda point: "hopper_narrow_{rows}".format(**point),
 )

@@ -18,6 +18,7 @@ namespace gemmery::hopper_narrow_conv {
 
 constexpr int kTileWidth = 16, kOctetBytes = 16;
 constexpr int kMostWarps = 9, kMostStages = 4;
+constexpr int kLeastBlocks = 2;  // of that many warps, which share an SM's registers
 
 // Whether there is code that reads each row of a patch once, for all the rows of taps.
 GEMMERY_HOST_DEVICE bool slides(const WindowAxis& down) {
@@ -39,6 +40,7 @@ struct Patches {
   WindowAxis across;  // in the patch's pixels
   bool paired;        // Each of those is two pixels of 4 channels.
   bool diagonal;      // Only one in four of a fragment's registers can hold weights.
+  bool in_octets;     // Each group is whole octets, and the weight's are aligned.
   bool out_by_tma;
   int warps, slabs, workers, stages;
   int tiles, tiles_across, tiles_down;
@@ -50,16 +52,17 @@ struct Patches {
   Divisor by_outputs;
 
   GEMMERY_HOST_DEVICE int pairs() const { return (chunks + 1) / 2; }
-  // A fragment has a slot of 8 bytes for each lane, or else for each output and one of zeros.
+  // A matrix of weights has a slot of 4 bytes for each lane, or else for each output and one of
+  // zeros.
   GEMMERY_HOST_DEVICE int slots() const { return diagonal ? 9 : 32; }
-  GEMMERY_HOST_DEVICE int warp_slots() const { return pairs() * slid_taps * slots(); }
+  GEMMERY_HOST_DEVICE int warp_words() const { return 2 * pairs() * slid_taps * slots(); }
 
   // The patches come first, and then these.
   GEMMERY_HOST_DEVICE int staging_offset() const { return stages * stage_bytes; }
   GEMMERY_HOST_DEVICE int barriers_offset() const { return staging_offset() + 2 * staging_bytes; }
   GEMMERY_HOST_DEVICE int fragments_offset() const { return barriers_offset() + 8 * kMostStages; }
   GEMMERY_HOST_DEVICE int chunks_offset() const {
-    return fragments_offset() + 8 * warps * warp_slots();
+    return fragments_offset() + 4 * warps * warp_words();
   }
   int shared_bytes() const { return chunks_offset() + 8 * pairs(); }
 };

@@ -16,8 +16,8 @@ class Warp {
 
   __device__ Warp(const Patches& p, char* shared, int first_octet, int index)
       : p_(p),
-        fragments_(reinterpret_cast<uint2*>(shared + p.fragments_offset()) +
-                   index * p.warp_slots()),
+        fragments_(reinterpret_cast<uint32_t*>(shared + p.fragments_offset()) +
+                   index * p.warp_words()),
         chunks_(reinterpret_cast<uint32_t*>(shared + p.chunks_offset())),
         index_(index),
         octet_(first_octet + index) {
@@ -35,15 +35,7 @@ class Warp {
       const bool has_bias = conv.bias && channel(i) < conv.channels();
       bias_[i] = has_bias ? widen(Element{}, conv.bias[channel(i)]) : 0;
     }
-#pragma unroll 4
-    for (int index = lane(); index < p_.warp_slots(); index += 32) {
-      const int fragment = p_.by_slots.divide(index), slot = index - fragment * p_.slots();
-      const int pair = p_.by_slid_taps.divide(fragment), row = fragment - pair * p_.slid_taps;
-      const int output = p_.diagonal ? slot : slot / 4;
-      const int input = p_.diagonal ? slot / 2 * 2 : slot % 4 * 2;
-      fragments_[index] = {weights(2 * pair, row, output, input),
-                           weights(2 * pair + 1, row, output, input)};
-    }
+    p_.in_octets ? copy_weights() : gather_weights();
     for (int index = threadIdx.x; index < 2 * p_.pairs(); index += blockDim.x) {
       const Chunk chunk = chunk_at(p_, smaller(index, p_.chunks - 1));
       chunks_[index] = chunk.row * conv.down.dilation * p_.row_bytes +
@@ -92,21 +84,66 @@ class Warp {
   __device__ static int lane() { return threadIdx.x % 32; }
   __device__ int channel(int value) const { return 8 * octet_ + lane() % 4 * 2 + value % 2; }
 
-  // The weights of two neighbouring inputs of a chunk, for one of the warp's outputs.
-  __device__ __forceinline__ uint32_t weights(int index, int row, int output, int input) const {
+  // A fragment is two 8x8 matrices, one for each chunk. This gives a matrix's chunk and its row of
+  // taps, and says whether the chunk exists.
+  __device__ __forceinline__ bool find_chunk(int matrix, Chunk& chunk) const {
+    const int pair = p_.by_slid_taps.divide(matrix / 2), index = 2 * pair + matrix % 2;
+    chunk = chunk_at(p_, index);
+    chunk.row += matrix / 2 - pair * p_.slid_taps;
+    return index < p_.chunks;
+  }
+
+  // Where groups are whole octets, each row of a matrix is 16 bytes of one filter.
+  __device__ __forceinline__ void copy_weights() const {
     const Conv& conv = p_.conv;
-    const Chunk chunk = chunk_at(p_, index);
-    const int filter = 8 * octet_ + output;
-    const int tap = p_.paired ? 2 * chunk.tap + input / 4 : chunk.tap;
-    const int first = p_.paired ? input % 4
-                                : 8 * (first_input_ + chunk.octet) + input -
-                                      p_.by_outputs.divide(filter) * conv.inputs;
-    const bool exists =
-        index < p_.chunks && output < 8 && filter < conv.channels() && tap < conv.across.taps;
-    const uint16_t* const from = conv.weight.at(filter, chunk.row + row, tap) + first;
-    const uint32_t low = exists && unsigned(first) < unsigned(conv.inputs) ? from[0] : 0;
-    const uint32_t high = exists && unsigned(first + 1) < unsigned(conv.inputs) ? from[1] : 0;
-    return low | high << 16;
+    const int filter = 8 * octet_ + lane() % 8;
+    for (int line = lane(); line < p_.warp_words() / 4; line += 32) {
+      Chunk chunk;
+      uint4* const to = reinterpret_cast<uint4*>(fragments_) + line;
+      if (find_chunk(line / 8, chunk) && filter < conv.channels())
+        ptx::copy_async<16>(__cvta_generic_to_shared(to),
+                            conv.weight.at(filter, chunk.row, chunk.tap) + 8 * chunk.octet);
+      else
+        *to = {};
+    }
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
+  }
+
+  // No load is under a branch, so that those of a round are all in flight at once.
+  __device__ __forceinline__ void gather_weights() const {
+    constexpr int kAtOnce = 8;
+    const Conv& conv = p_.conv;
+#pragma unroll 1
+    for (int first = lane(); first < p_.warp_words(); first += 32 * kAtOnce) {
+      uint32_t values[kAtOnce][2];
+      bool exist[kAtOnce][2];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int word = first + 32 * i, matrix = p_.by_slots.divide(word);
+        const int slot = word - matrix * p_.slots(), output = p_.diagonal ? slot : slot / 4;
+        const int input = p_.diagonal ? slot & 6 : slot % 4 * 2, filter = 8 * octet_ + output;
+        Chunk chunk;
+        const bool has_chunk = find_chunk(matrix, chunk);
+        const int tap = p_.paired ? 2 * chunk.tap + input / 4 : chunk.tap;
+        const int in_group = p_.paired ? input % 4
+                                       : 8 * (first_input_ + chunk.octet) + input -
+                                             p_.by_outputs.divide(filter) * conv.inputs;
+        const bool has_tap =
+            has_chunk & (output < 8) & (filter < conv.channels()) & (tap < conv.across.taps);
+        const uint16_t* const from = conv.weight.at(filter, chunk.row, tap) + in_group;
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          exist[i][j] = has_tap & (unsigned(in_group + j) < unsigned(conv.inputs));
+          values[i][j] = *(exist[i][j] ? from + j : conv.weight.data);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        if (first + 32 * i < p_.warp_words())
+          fragments_[first + 32 * i] =
+              (exist[i][0] ? values[i][0] : 0) | (exist[i][1] ? values[i][1] << 16 : 0);
+    }
   }
 
   // Takes a pair of chunks at a time down the patch. Each row that is read serves every row of taps
@@ -120,10 +157,8 @@ class Warp {
     for (int pair = 0; pair < p_.pairs(); ++pair) {
       uint32_t b[kTaps][2];
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
-        const uint2 fragment = fragments_[(pair * kTaps + tap) * p_.slots() + slot];
-        b[tap][0] = fragment.x, b[tap][1] = fragment.y;
-      }
+      for (int i = 0; i < 2 * kTaps; ++i)
+        b[i / 2][i % 2] = fragments_[(2 * kTaps * pair + i) * p_.slots() + slot];
       const uint32_t top = patch + origin_ + chunks_[2 * pair + lane() / 16];
 #pragma unroll
       for (int y = 0; y < (kRows - 1) * kStride + kTaps; ++y) {
@@ -184,7 +219,7 @@ class Warp {
   }
 
   const Patches& p_;
-  uint2* fragments_;
+  uint32_t* fragments_;
   uint32_t* chunks_;
   int index_, octet_, first_input_;
   uint32_t origin_;  // of this lane's pixel and the warp's first input, in a patch

@@ -108,7 +108,7 @@ class TileConv {
     constexpr float kDirectRate = 3e5, kStep = B::kTileK * (B::kTileM + B::kTileN) / 2.5e4f;
     if (is_direct_) return 3 + conv_.products() / kDirectRate + 0.05f * conv_.taps() * conv_.inputs;
     const TileSchedule& s = arguments_.schedule;
-    return 3 + (ceil_div(s.workers, sms) + 1) * (s.steps + 4) * kStep +
+    return 3 + (ceil_div(s.workers, sms) + 1) * (s.steps + 4) * kStep + conv_.bytes() / 4e6f +
            x_copy_.estimate_microseconds() + weight_copy_.estimate_microseconds();
   }
 
