@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from ..calls.kernels import find_kernels
 from ..pickles import PickledByName
 from ..pytorch.repeats import repeat
+from ..pytorch.tracing import is_exporting
 from ..runtime.errors import UnsupportedError
 from .attention_hooks import LayerCall, eager_home, is_attention, wrap_eager, wrap_sdpa
 from .attention_routes import attend, kind_of, route
-from .deferred_masks import attend_later, edits_of, is_exporting
+from .deferred_masks import attend_later, edits_of
 from .masks import Bounds, bounds_of
 from .products import Router, computed_in, is_intercepted, is_served
 from .summary import LayerUse

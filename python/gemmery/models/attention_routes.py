@@ -8,8 +8,8 @@ import torch
 
 from ..calls.attention import HEAD_DIMS, choose_variant, takes_masks
 from ..pickles import library_from
-from ..pytorch.custom_op import constant_when_compiling
 from ..pytorch.gradients import DTYPE_NAMES
+from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError, UnsupportedError
 from .masks import Bounds
 from .products import computed_in, part_on

@@ -16,8 +16,8 @@ from ..calls.conv import SETTINGS, has_channels_last, output_extents, window_set
 from ..calls.kernels import find_kernels
 from ..pickles import PickledByName, library_from
 from ..pytorch.coverage import Ranges, spans, winning_ranges
-from ..pytorch.custom_op import constant_when_compiling
 from ..pytorch.gradients import DTYPE_NAMES, is_among
+from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError
 from ..runtime.release import Release
 from .bytecode import name_of

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 from ..pickles import OPERATOR_NAMESPACE, library_from
-from ..pytorch.custom_op import constant_when_compiling
+from ..pytorch.tracing import is_exporting
 from ..runtime.errors import UnsupportedError
 from .attention_routes import attend
 from .masks import Bounds, bounds_of, read_mask
@@ -92,12 +92,6 @@ _ATTEND = _define(
     _fake_attend,
 )
 _EDITS = _define("count_edits", "(Tensor mask) -> Tensor", _count_edits, _count_edits)[0]
-
-
-@constant_when_compiling
-def is_exporting() -> bool:
-    """Dynamo must call this and not trace it, since PyTorch 2.11's takes it to be always true."""
-    return bool(torch.compiler.is_exporting())
 
 
 def edits_of(mask: Any) -> int:

@@ -13,8 +13,8 @@ import torch
 from ..calls.experts import DENSE, operation_name
 from ..calls.kernels import find_kernels
 from ..pickles import PickledByName, library_from
-from ..pytorch.custom_op import constant_when_compiling
 from ..pytorch.gradients import DTYPE_NAMES
+from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError
 from .experts_gates import Gate, gate_of, gate_state
 from .products import Router, is_intercepted, is_served, part_on

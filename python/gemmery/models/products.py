@@ -12,10 +12,11 @@ from ..calls.kernels import find_kernels
 from ..calls.quantized import PackedWeight
 from ..pickles import PickledByName, library_from
 from ..pytorch.coverage import Ranges, Span, spans, winning_ranges
-from ..pytorch.custom_op import constant_when_compiling, is_transformed
+from ..pytorch.custom_op import is_transformed
 from ..pytorch.gradients import DTYPE_NAMES, is_among
 from ..pytorch.rules import autocast_dtype
 from ..pytorch.tensors import PLAIN_TYPES, check_device
+from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError
 from ..runtime.release import Release
 from .summary import EVERY_COUNT

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 from ..calls.gemm_abi import MOST_PROJECTIONS
 from ..pickles import PickledByName
-from ..pytorch.custom_op import constant_when_compiling
 from ..pytorch.repeats import repeat
+from ..pytorch.tracing import constant_when_compiling
 from .assumptions import Assumptions, has_global_hooks
 from .bytecode import calls_on_one_input, forward_code
 from .classes import is_ordinary, original_class, running

@@ -33,6 +33,7 @@ from .tensors import (
     launch_if_plain,
     view_without_address,
 )
+from .tracing import constant_when_compiling
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -44,12 +45,6 @@ _BACKENDS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
 # A release holds only some layouts, so a compiler must leave the operands' strides alone.
 _EXACT_STRIDES = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
 TAGS = _EXACT_STRIDES, torch.Tag.pt2_compliant_tag
-
-
-def constant_when_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Does what torch.compiler.assume_constant_result does, without importing the compiler."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def is_transformed() -> bool:

@@ -13,6 +13,7 @@ from ..calls.quantized import PackedWeight
 from ..runtime.errors import DeviceError, OperandError
 from .conv_gradients import conv_gradients
 from .coverage import Ranges, spans, winning_ranges
+from .tracing import is_exporting
 
 DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _M, _K = 0, 2  # their positions among a product's sizes
@@ -29,7 +30,7 @@ def is_among(size: Any, ranges: Ranges) -> bool:
     """Whether a size, which may be symbolic, is in a range. A data-dependent size is in none."""
     shapes = torch.fx.experimental.symbolic_shapes
     for first, last in ranges:
-        if torch.compiler.is_exporting():
+        if is_exporting():
             # An exported program cannot be compiled again, so it may hold no guard on its sizes.
             known = shapes.statically_known_true
             if not known(size < first) and not known(size > last):
