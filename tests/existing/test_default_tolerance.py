@@ -6,15 +6,16 @@ import pytest
 from gemmery.bench.verification.mismatches import within_tolerance
 from gemmery.operations.declared.default_tolerance import MeasuredReference
 from gemmery.operations.declared.tensors import Tensor
+from gemmery.runtime.dtypes import numpy_type
 
 
-def passes(reference, found, **inputs):
-    tensors = [Tensor(name, x.shape, dtype="fp32") for name, x in inputs.items()]
+def passes(reference, found, dtype="fp32", **inputs):
+    tensors = [Tensor(name, x.shape, dtype=dtype) for name, x in inputs.items()]
     measured = MeasuredReference(
-        reference, [*tensors, Tensor("out", found.shape, "out", "fp32")], {}
+        reference, [*tensors, Tensor("out", found.shape, "out", dtype)], {}
     )
     [expected] = measured(**{name: x.astype(np.float64) for name, x in inputs.items()})
-    tolerance = measured.tolerances("fp32")["out"]
+    tolerance = measured.tolerances(dtype)["out"]
     return within_tolerance(found, expected.astype(np.float32), tolerance).all()
 
 
@@ -53,3 +54,15 @@ def test_small_results_are_held_to_their_own_size(reference):
     x = normal(100_000)
     assert passes(reference, reference(x), x=x)
     assert not passes(reference, reference(x) * np.float32(1.02), x=x)
+
+
+def test_a_16_bit_kernel_may_round_a_factor_but_not_to_fewer_bits():
+    def rounded(values, dtype="bf16"):
+        return values.astype(numpy_type(dtype)).astype(np.float32)
+
+    def silu(a):
+        return a / (1 + np.exp(-a))
+
+    a, b = rounded(normal(256, 256)), rounded(normal(256, 256, seed=1))
+    for factor, is_right in ((rounded(silu(a)), True), (rounded(silu(a), "e4m3"), False)):
+        assert passes(lambda a, b: silu(a) * b, rounded(factor * b), "bf16", a=a, b=b) == is_right

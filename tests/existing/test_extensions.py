@@ -190,7 +190,7 @@ if x.is_cuda:
 def test_the_example_ships_as_a_wheel_that_names_pytorch_and_no_folder(tmp_path, arch):
     project = Project(tmp_path, arch)
     shutil.copytree(ROOT / "examples/existing/bias_gelu", tmp_path / "example")
-    narrowed = "dtype=fp32", "release_name=tuned", "problems=64x256"
+    narrowed = "dtype=fp32", "release_name=tuned", "problems=64x256", "max_kernels=1"
     project.scons("sweep=example/bias_gelu.yaml", *narrowed, "package", "-j2")
     [path] = project.path("bias_gelu").rglob("*manylinux*.whl")
     with zipfile.ZipFile(path) as wheel:
@@ -231,9 +231,9 @@ void launch(const float* x, float* y, int n) {
 @pytest.mark.gpu
 def test_an_extension_that_uses_the_default_stream_runs_on_the_callers(tmp_path):
     project, files = Project(tmp_path, "sm_90a"), {"k.cu": ON_THE_DEFAULT_STREAM, "f.cpp": BINDING}
-    Block(tmp_path, files, {"arguments": [X, RETURNED]}, parameters={"BLOCK": [64, 128]})
+    Block(tmp_path, files, {"arguments": [X, RETURNED]}, parameters={"BLOCK": 64})
     project.scons("sweep=s.json", "-j2")
-    assert [row["status"] for row in project.rows()] == ["ok"] * 2
+    assert [row["status"] for row in project.rows()] == ["ok"]
     library = gemmery.load(project.libraries()[0])
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(10**8)

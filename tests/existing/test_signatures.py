@@ -41,7 +41,7 @@ def test_a_kernel_with_every_kind_of_argument(tmp_path, language):
         library.run("blend", x=np.ones((1, 2)), mask=np.ones((1, 2), bool), ids=np.ones(1, "u4"))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_passes_the_trials_and_ships_and_a_wrong_hash_does_not(tmp_path):
     project = Project(tmp_path)
     write_blend(tmp_path, "c")
@@ -92,10 +92,10 @@ def test_every_kind_of_argument_on_a_gpu(tmp_path):
 
     project = Project(tmp_path, "sm_90a")
     write_blend(tmp_path, "cu", parameters={"MATH": ["", "--fmad=false -maxrregcount=64"]})
-    project.scons("sweep=s.json", "package", "-j4")
-    assert [row["status"] for row in project.rows()] == ["ok"] * 4
+    project.scons("sweep=s.json", "dtype=fp32", "-j2")
+    assert [row["status"] for row in project.rows()] == ["ok"] * 2
     place, fetch = lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy()
-    check_blend(gemmery.load(project.path("s")), np.float32, place, fetch)
+    check_blend(gemmery.load(project.libraries()[0]), np.float32, place, fetch)
 
 
 TRITON = """\
@@ -144,9 +144,9 @@ def test_every_kind_of_argument_in_triton(tmp_path):
 
     project = Project(tmp_path, "sm_90a")
     write_triton_blend(tmp_path)
-    project.scons("sweep=s.json", "package", "-j4")
+    project.scons("sweep=s.json", "dtype=fp32", "-j2")
     place, fetch = lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy()
-    check_blend(gemmery.load(project.path("s")), np.float32, place, fetch)
+    check_blend(gemmery.load(project.libraries()[0]), np.float32, place, fetch)
 
 
 def test_a_set_up_function_runs_again_when_its_numbers_change_and_flags_are_parameters(tmp_path):

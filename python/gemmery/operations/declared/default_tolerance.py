@@ -104,13 +104,15 @@ def _tolerance(
     # A kernel for 16-bit inputs may round what it holds on the way to that type too.
     read = {tensor.dtype for tensor in tensors if tensor.role != "out"}
     narrow = floats if "fp32" not in read else read
-    coarse = [4 * Tolerance.one_rounding(x).relative for x in ("fp16", "bf16") if x in narrow]
-    absolute = size * (unit * (16 + math.sqrt(length)) + max(coarse, default=0))
+    roundings = (Tolerance.one_rounding(x).relative for x in ("fp16", "bf16") if x in narrow)
+    coarse = max(roundings, default=0)
+    absolute = size * (unit * (16 + math.sqrt(length)) + 4 * coarse)
     dtype = str(output.dtype)
     if bool(((finite.round() == finite) & (abs(finite) < _EXACT_BELOW)).all()):
         # However long a sum of whole numbers is, a term that it drops then shows.
         return Tolerance.one_rounding(dtype, absolute=min(absolute, 0.25))
-    return Tolerance.one_rounding(dtype, 4 * unit, absolute)
+    # A rounded factor, as in silu(a) * b, moves a result in proportion to its own size.
+    return Tolerance.one_rounding(dtype, 4 * unit + coarse, absolute)
 
 
 def _is_float(tensor: Tensor) -> bool:
