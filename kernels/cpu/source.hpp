@@ -23,6 +23,10 @@ struct Source {
     for (int i = 0; i < Config::kDs; ++i) d[i] = p.d[i];
   }
 
+  const void* output_at(int64_t row, int64_t column) const {
+    return c.data + row * c.pitch + column;
+  }
+
   __attribute__((always_inline)) void store(int64_t row, int64_t column,
                                             const Floats (&sums)[Config::kBs]) const {
     const auto in = [&](const MatrixOf<Output>& matrix) {

@@ -58,6 +58,8 @@ class Blocks {
       for (int i = 0; i < down; ++i) {
         a.pack(source_, first_row + i * kMicroM, k, depth);
         for (int j = 0; j < across; ++j) {
+          prefetch_rows(first_row + (i + 1) * kMicroM, j, across, k, depth);
+          if (last) expect_store(source_, first_row + i * kMicroM, first_column + j * kMicroN, 0);
           Accumulators whole[kWeights];
           for (int w = 0; w < kWeights; ++w) {
             Accumulators* const partial = kept + (i * across + j) * kWeights + w;
@@ -90,6 +92,23 @@ class Blocks {
         ++columns;
     }
   }
+
+  // Each product fetches a share of A's next panel. All at once, the fetches would stall it.
+  void prefetch_rows(int64_t first, int share, int shares, int64_t k, int depth) const {
+    if constexpr (Config::kRowMajorA && std::is_same_v<decltype(source_.a), StoredLines>)
+      for (int row = share; row < kMicroM; row += shares)
+        for (int i = 0; i < depth; i += 32)
+          __builtin_prefetch(source_.a.read(first + row, k + i, 0, nullptr), 0, 2);
+  }
+
+  template <class Own>
+  static auto expect_store(const Own& source, int64_t row, int64_t column, int)
+      -> decltype(source.output_at(row, column), void()) {
+    for (int i = 0; i < kMicroM; ++i)
+      for (int v = 0; v < Config::kMicroVectors; ++v)
+        __builtin_prefetch(source.output_at(row + i, column + v * kLanes), 1, 2);
+  }
+  static void expect_store(const Source&, int64_t, int64_t, ...) {}
 
   void store(const Accumulators (&tiles)[kWeights], int64_t row, int64_t column) const {
     const Source source = source_;  // A copy stays in registers, which the stores cannot alias.

@@ -7,6 +7,7 @@
 //   StoredLines a, b[kBs];
 //   // Takes each B's sums for kLanes columns of a row. Those past n are padding.
 //   void store(int64_t row, int64_t column, const Floats (&sums)[kBs]) const;
+//   const void* output_at(int64_t row, int64_t column) const;  // optional, for prefetches
 //
 // An operand whose lines run along K may be of any type with StoredLines' `pitch` and `read`. It
 // can then gather its lines, or compute them.

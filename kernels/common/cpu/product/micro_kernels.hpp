@@ -43,7 +43,8 @@ struct VectorKernel {
       __builtin_prefetch(&(earlier ? earlier : &result)->values[i][v], 1, 2);
     });
     const int64_t steps = ceil_div(depth, Unit::kDepth);
-#pragma GCC unroll 4
+    // Unrolled, this loop is a quarter slower on Zen 5.
+#pragma GCC unroll 1
     for (int64_t step = 0; step < steps; ++step) {
       for (unsigned ahead = 0; ahead < sizeof b.values[0]; ahead += 64)
         __builtin_prefetch(reinterpret_cast<const char*>(b.values[step]) + 1024 + ahead);

@@ -33,10 +33,8 @@ struct RowPanel {
       uint16_t scratch[Config::kBlockK];
       for (int row = 0; row < rows; ++row) {
         const uint16_t* const from = source.a.read(first_row + row, k, depth, scratch);
-        for (int i = 0; i < depth; i += kStep) {
-          __builtin_prefetch(from + i + kRows * source.a.pitch, 0, 2);
+        for (int i = 0; i < depth; i += kStep)
           values[row][i / kStep] = Unit::load(from + i, depth - i);
-        }
       }
       for (int row = rows; row < kRows; ++row) memset(values[row], 0, sizeof values[row]);
     } else {
