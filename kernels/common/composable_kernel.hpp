@@ -76,6 +76,7 @@ GEMMERY_API int dispatcher_get_kernel_name_at(int index, char* buffer, int size)
   return registered && index == 0 ? copy_name(buffer, size) : -1;
 }
 
+// For a shape that the kernel takes, this returns 1, and dispatcher_select_kernel returns 0.
 GEMMERY_API int dispatcher_is_supported(int64_t m, int64_t n, int64_t k) {
   return initialized && takes(m, n, k);
 }
@@ -95,6 +96,8 @@ GEMMERY_API int dispatcher_get_kernel_config(int* tile_m, int* tile_n, int* tile
   return 0;
 }
 
+// Takes dense host arrays, and times 20 launches, or 3 on the cpu. Returns 0, or -2 for a declined
+// shape, or -1 for another failure.
 GEMMERY_API int dispatcher_run_gemm(const void* a, const void* b, void* c, int64_t m, int64_t n,
                                     int64_t k, float* time_ms) {
   if (!initialized || !a || !b || !c) return -1;

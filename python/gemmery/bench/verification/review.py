@@ -2,6 +2,14 @@
 
 Only the reference of such an operation is known. The review runs it again on nearby inputs, to
 learn which mismatches no correct kernel could have avoided. Kernels that pass are never reviewed.
+These misses are excused:
+
+- The result does not fit its type, or the reference itself overflows.
+- One rounding of an input explains the miss, as with a near-tie in a quantiser.
+- A long sum drifts by up to 2^-25 for each term and 2^-6 in all, and no tolerance is stated.
+- Tiny inputs give a result within the ordinary absolute tolerance, where results do not scale with
+  the inputs.
+- NumPy wraps a narrow integer, and the kernel matches the 64-bit result.
 """
 
 import functools
