@@ -5,6 +5,7 @@
 #include "common/gpu/tile_gemm/epilogue.hpp"
 #include "common/gpu/tile_gemm/mainloop.hpp"
 #include "common/options.hpp"
+#include "tile_conv/depthwise.hpp"
 #include "tile_conv/direct.hpp"
 #include "tile_conv/window_operand.hpp"
 
@@ -60,6 +61,7 @@ class TileConv {
   static Status run(const Given& given, const Call& call) {
     TileConv conv;
     GEMMERY_TRY(conv.prepare(given, call));
+    if (Depthwise::suits(conv.conv_)) return launch_depthwise<B>(conv.conv_, call.stream);
     return conv.is_direct_ ? launch_direct<B>(conv.conv_, call.stream) : conv.launch(call);
   }
 
@@ -106,6 +108,8 @@ class TileConv {
   // The rates are an H100's.
   float estimate_microseconds(int sms) const {
     constexpr float kDirectRate = 3e5, kStep = B::kTileK * (B::kTileM + B::kTileN) / 2.5e4f;
+    if (Depthwise::suits(conv_))
+      return 3 + 0.3f * conv_.taps() + conv_.products() / 6e6f + conv_.bytes() / 5e6f;
     if (is_direct_) return 3 + conv_.products() / kDirectRate + 0.05f * conv_.taps() * conv_.inputs;
     const TileSchedule& s = arguments_.schedule;
     return 3 + (ceil_div(s.workers, sms) + 1) * (s.steps + 4) * kStep + conv_.bytes() / 4e6f +

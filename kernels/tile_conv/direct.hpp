@@ -1,4 +1,4 @@
-// The kernel for calls that are no use as a GEMM, such as depthwise ones. Each thread sums whole
+// The kernel for any other call, such as one with narrow groups. Each thread sums whole
 // outputs, and neighbouring threads take neighbouring channels.
 #pragma once
 
