@@ -111,14 +111,15 @@ STABLE_TORCH_LIBRARY(twice, m) { m.def("f(Tensor out, Tensor x) -> Tensor[]"); }
 
 def test_the_stable_abi_needs_only_a_pytorch_that_is_no_older(tmp_path):
     arguments = [Y | {"name": "out"}, X | {"shape": ["2 * n"]}, RETURNED]
-    bench = Block(tmp_path, {"f.cpp": STABLE}, {"arguments": arguments}, parameters={"T": 3})
+    keys = {"parameters": {"T": 3}, "flags": ["-DTORCH_TARGET_VERSION=0x020a000000000000ULL"]}
+    bench = Block(tmp_path, {"f.cpp": STABLE}, {"arguments": arguments}, **keys)
     [library] = bench.libraries()
     assert [[*each] for each in library.run("f", x=2 * ones(4))] == [[12, 12]] * 2
     assert not hasattr(torch.ops.twice, "f")
     with pytest.raises(gemmery.UnsupportedError, match="six"):
         library.run("f", x=ones(6))
     content = bench.paths[0].read_bytes()
-    assert pytorch_requirement(read_library(content), content) == f"torch>={VERSION}"
+    assert pytorch_requirement(read_library(content), content) == "torch>=2.10"
 
 
 def test_another_pytorch_is_refused(tmp_path):

@@ -14,10 +14,14 @@ _CPP_SYMBOL = re.compile(rb"\0_Z[A-Z]*(2at|3c10|5torch|6caffe2)\d")
 
 def pytorch_requirement(library: SharedLibrary, content: bytes) -> str | None:
     """A requirement such as `torch==2.13.0`. Code that keeps to the stable ABI takes later ones."""
-    built = re.search(VERSION_MARK.encode() + rb"([\w.]+)", content)
+    built = re.search(VERSION_MARK.encode() + rb"([\w.]+)\S* for (0x[\da-fA-F]+)?", content)
     if not (built and any(name.startswith(LIBRARY_PREFIXES) for name in library.needed)):
         return None
-    return f"torch{'==' if _CPP_SYMBOL.search(content) else '>='}{built[1].decode()}"
+    if _CPP_SYMBOL.search(content):
+        return f"torch=={built[1].decode()}"
+    if target := int(built[2] or b"0", 16):  # TORCH_TARGET_VERSION, with a byte for each number
+        return f"torch>={target >> 56}.{target >> 48 & 255}"
+    return f"torch>={built[1].decode()}"
 
 
 def load_pytorch(file: Path, requirement: str) -> None:

@@ -21,7 +21,7 @@ _WITH_VALUE = re.compile(rf"({'|'.join(_LONG_NAMES)})(?:=|$)(.*)|({'|'.join(_SHO
 # These only look like -l or -include with a value.
 _LOOKALIKES = re.compile(r"-(lineinfo|link|lib|ltoir|lto|ldir|include-pch)(=.*)?")
 # The word after one of these is its value, whatever it looks like.
-_FORWARDING = re.compile(r"-X[\w-]+|--\w+-options|-mllvm|-[DUzu]|-ccbin|--param")
+FORWARDING = re.compile(r"-X[\w-]+|--\w+-options|-mllvm|-[DUzu]|-ccbin|--param")
 _LIBRARY_FILE = re.compile(r"[^-].*\.(a|o|so(\.\d+)*)")
 
 
@@ -34,7 +34,7 @@ def options_in(flags: Iterable[str]) -> Iterator[tuple[str, str | None]]:
     words = iter(flags)
     for word in words:
         match = None if _LOOKALIKES.fullmatch(word) else _WITH_VALUE.fullmatch(word)
-        if not match and not _FORWARDING.fullmatch(word):
+        if not match and not FORWARDING.fullmatch(word):
             yield word, None
             continue
         value = (match and (match[2] or match[4])) or next(words, None)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmery.errors import BuildError
+from gemmery.toolchains.flags import FORWARDING
 
 # The names of files in a compile's scratch folder. A rule is a dependency file in make's syntax.
 KERNELS, OBJECT, LIBRARY, RULE = "kernels", "object.o", "library.so", "dependencies.d"
@@ -97,9 +98,9 @@ class Toolchain:
     def flags_with(self, users_flags: Sequence[str]) -> tuple[str, ...]:
         """Add the user's flags. Of two standards or levels the last counts, or nvcc would warn."""
         flags = [*self.flags, *users_flags]
-        for option in ("-std=", "-O"):
-            given = [i for i, flag in enumerate(flags) if flag.startswith(option)]
-            for index in [i for i in given if not flags[i - 1].startswith("-X")][-2::-1]:
+        for spellings in (("-std=c++", "-std=gnu++"), "-O"):
+            given = [i for i, flag in enumerate(flags) if flag.startswith(spellings)]
+            for index in [i for i in given if not FORWARDING.fullmatch(flags[i - 1])][-2::-1]:
                 del flags[index]
         return tuple(flags)
 
