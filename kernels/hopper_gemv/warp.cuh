@@ -104,8 +104,8 @@ class Warp {
     const unsigned k = first + threadIdx.x % 4 * 8;
     GEMMERY_UNROLL
     for (int i = 0; i < kFragments * kCount; ++i)
-      ptx::load_streaming(rows_[i / kCount] + k + i % kCount * kLoadDepth,
-                          to.weights[i / kCount][i % kCount], ptx::eviction_policy(true));
+      ptx::load_streaming_line(rows_[i / kCount] + k + i % kCount * kLoadDepth,
+                               to.weights[i / kCount][i % kCount], ptx::eviction_policy(true));
     GEMMERY_UNROLL
     for (int i = 0; i < kTokenGroups * kCount; ++i)
       to.tokens[i % kCount][i / kCount] =

@@ -151,6 +151,16 @@ Action decode_mbarrier(const Text& text) {
   if (text.has("mbarrier.init"))
     return
         [](In o) { in_shared(o[0], 8), thread->block->mbarriers[o[0]] = {int(o[1]), int(o[1])}; };
+  if (text.has("mapa.") && !text.has("mbarrier"))
+    return [](In o) { *o.place<uint32_t>(0) = in_block(o[1], o[2]); };
+  if (text.has("st.async"))
+    return [](In o) {
+      if (block_of(o[0]).running == 0) fault("a block writes the memory of one that has ended");
+      const std::vector<uint32_t> values = {uint32_t(o[1]), uint32_t(o[2]), uint32_t(o[3]),
+                                            uint32_t(o[4])};
+      char* const to = in_shared(o[0], 16);
+      start_load(o[0], 16, o[5], [=] { memcpy(to, values.data(), 16); });
+    };
   if (text.has("mapa.")) return [](In o) { arrive(mbarrier(in_block(o[0], o[1]))); };
   if (text.has("arrive.expect_tx")) return [](In o) { arrive(mbarrier(o[0]), o[1]); };
   if (text.has("mbarrier.arrive.shared")) return [](In o) { arrive(mbarrier(o[0])); };

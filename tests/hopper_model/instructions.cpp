@@ -121,6 +121,10 @@ Action decode_memory(const Text& text) {
     return [](In o) {
       for (int i = 0; i < 4; ++i) memcpy(in_shared(o[0], 16) + 4 * i, o.place<char>(1 + i), 4);
     };
+  if (text.has("ld.shared.v4"))
+    return [](In o) {
+      for (int i = 0; i < 4; ++i) memcpy(o.place<char>(i), in_shared(o[4], 16) + 4 * i, 4);
+    };
   if (const int bytes = text.has(".u16") ? 2 : 4; text.has("ld.shared"))
     return [=](In o) { memcpy(o.place<char>(0), in_shared(o[1], bytes), bytes); };
   if (text.has("st.shared.u16"))

@@ -344,6 +344,30 @@ GEMMERY_PTX void publish_in_block(uint32_t to, uint32_t rank, uint16_t value) {
   asm volatile("fence.acq_rel.cluster;" ::: "memory");
 }
 
+GEMMERY_PTX uint32_t address_in_block(uint32_t address, uint32_t rank) {
+  uint32_t remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+  return remote;
+}
+
+// Writes to another block of the cluster, whose barrier counts the bytes as they land.
+GEMMERY_PTX void send_to_block(uint32_t to, float4 value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(to),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(barrier)
+      : "memory");
+}
+
+GEMMERY_PTX float4 load_shared_quad(uint32_t from) {
+  float4 value;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(from)
+               : "memory");
+  return value;
+}
+
 GEMMERY_PTX float4 load_shared_in_block(uint32_t from, uint32_t rank) {
   float4 value;
   asm volatile(
@@ -395,6 +419,15 @@ GEMMERY_PTX void barrier_arrive_after_copies(uint32_t barrier) {
 
 GEMMERY_PTX void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// As load_streaming, where a warp reads half a line at a time: L2 fetches the whole line at once.
+GEMMERY_PTX void load_streaming_line(const void* from, uint32_t (&to)[4], uint64_t policy) {
+  asm volatile(
+      "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+      : "l"(from), "l"(policy)
+      : "memory");
 }
 
 // For data that is read once, and so should displace nothing in L1.

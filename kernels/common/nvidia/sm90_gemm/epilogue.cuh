@@ -23,7 +23,10 @@ class Epilogue {
       : maps_(maps),
         arguments_(arguments),
         staging_(shared.staging(warp)),
-        loaded_(shared.chunk_loaded(warp)) {}
+        loaded_(shared.chunk_loaded(warp)) {
+    // A cluster's partial sums arrive in this barrier's first phase.
+    if constexpr (L::kReducesInCluster) fetches_ = arguments.schedule.clustered;
+  }
 
   // Prefetches the Ds that `accept` will need. (row, column) is the warp's first accumulator. For a
   // layer, each `accept` has one `expect` before it, and no other tile has any.
@@ -45,28 +48,16 @@ class Epilogue {
 
   // Takes a finished tile. The previous tile's held chunks must all be stored. After a streamed
   // input's time-out, the results are NaN.
+  //
+  // A rehearsal stores a tile that lies outside C, while the first operands are still on their way.
+  // TMA drops it, but the code is then in the instruction cache when the real tile needs it.
   __device__ __forceinline__ void accept(typename L::Accumulators& accumulators, int member,
-                                         int row, int column, bool timed_out) {
-    const auto& problem = arguments_.problem(member);
-    const Scalars& scalars = arguments_.job.scalars;
-    const float factor = timed_out ? not_a_number() : common_factor(problem, scalars);
-    if (factor != 1) scale(accumulators, factor);
-    if constexpr (L::kLayer != kNoLayer) {
-      apply_layer(accumulators, problem, row, column);
-    } else if constexpr (L::kStagesDs) {
-      wait_for_stores();
-      fuse_through_staging(accumulators, problem, scalars.op_scale, row, column, staging_);
-    } else if constexpr (L::kFuses) {
-      fuse_in_place(accumulators, problem, scalars.op_scale, row, column);
-    }
+                                         int row, int column, bool timed_out, bool last,
+                                         bool rehearsal) {
+    if (!rehearsal) apply_operations(accumulators, member, row, column, timed_out);
     if constexpr (L::kStagesOutput) {
-      if (L::kBatching == kGrouped && member != member_)
-        ptx::acquire_tensor_map(&arguments_.maps(maps_, member).c);
-      member_ = member, row_ = row, column_ = column;
-      if (scalars.beta != 0) add_old_output(accumulators);
-      send_or_hold(accumulators);
-    } else {
-      store_directly(accumulators, problem, scalars.beta, row, column);
+      row_ = row, column_ = column;
+      send_or_hold(accumulators, L::kRehearses && last);
     }
   }
 
@@ -105,6 +96,32 @@ class Epilogue {
   // tile.
   __device__ bool stages_residual_early() const { return Bias<L>::kLoadsEarly && member_ < 0; }
 
+  // Everything but the store through the staging buffers.
+  __device__ __forceinline__ void apply_operations(typename L::Accumulators& accumulators,
+                                                   int member, int row, int column,
+                                                   bool timed_out) {
+    const auto& problem = arguments_.problem(member);
+    const Scalars& scalars = arguments_.job.scalars;
+    const float factor = timed_out ? not_a_number() : common_factor(problem, scalars);
+    if (factor != 1) scale(accumulators, factor);
+    if constexpr (L::kLayer != kNoLayer) {
+      apply_layer(accumulators, problem, row, column);
+    } else if constexpr (L::kStagesDs) {
+      wait_for_stores();
+      fuse_through_staging(accumulators, problem, scalars.op_scale, row, column, staging_);
+    } else if constexpr (L::kFuses) {
+      fuse_in_place(accumulators, problem, scalars.op_scale, row, column);
+    }
+    if constexpr (L::kStagesOutput) {
+      if (L::kBatching == kGrouped && member != member_)
+        ptx::acquire_tensor_map(&arguments_.maps(maps_, member).c);
+      member_ = member, row_ = row, column_ = column;
+      if (scalars.beta != 0) add_old_output(accumulators);
+    } else {
+      store_directly(accumulators, problem, scalars.beta, row, column);
+    }
+  }
+
   __device__ __forceinline__ void apply_layer(typename L::Accumulators& accumulators,
                                               const Problem<L>& problem, int row, int column) {
     const Residual<L> residual(problem, row, column, staging_);
@@ -123,7 +140,8 @@ class Epilogue {
     if constexpr (L::kLayer == kGated) multiply_gates_by_ups<L>(accumulators);
   }
 
-  __device__ __forceinline__ void send_or_hold(typename L::Accumulators& accumulators) {
+  // No steps follow the last tile, so holding its chunks would only delay them.
+  __device__ __forceinline__ void send_or_hold(typename L::Accumulators& accumulators, bool last) {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk < kFirstHeld) {
@@ -133,9 +151,10 @@ class Epilogue {
         send(chunk);
       } else {
         round(accumulators, chunk, held_[chunk - kFirstHeld]);
+        if (last) stage(held_[chunk - kFirstHeld], claim_buffer()), send(chunk);
       }
     }
-    next_held_ = 0;
+    next_held_ = last ? L::kHeldChunks : 0;
   }
 
   __device__ int2 origin(unsigned chunk) const { return Chunk::origin(row_, column_, chunk); }

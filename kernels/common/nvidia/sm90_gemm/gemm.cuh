@@ -172,7 +172,7 @@ class HopperGemm {
   }
 
   Status check_cluster_reduction() const {
-    if (!L::kReducesInCluster)
+    if (!L::kReducesInCluster || Partials<L>::received_bytes(options_.split_k) > L::kStagingOffset)
       return fail(GEMMERY_UNSUPPORTED,
                   "reduction: cluster needs a kernel with no multicast and no ping-pong, whose "
                   "stages can hold a tile's sums");
@@ -259,6 +259,7 @@ class HopperGemm {
     if (!multiplies_) return launch_reduction(0, call.stream);
 
     arguments_.cache = cache_advice();
+    arguments_.rehearses = arguments_.c_by_tma;
     if constexpr (kRepacks) {
       GEMMERY_TRY(
           repack_a_.run(job().whole.a[0], job().a_step, workspace, call.stream, options_.pdl));

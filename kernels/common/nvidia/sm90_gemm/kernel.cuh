@@ -52,23 +52,26 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
   auto queue = arguments.queue(place.worker);
   // Without this initialiser, ptxas 12.6 and 12.8 serialise the wgmma instructions.
   typename L::Accumulators accumulators = {};
-  gpu::wait_for_previous_grid();
-  for (unsigned turn = 0;; ++turn) {
+  if constexpr (!L::kRehearses) gpu::wait_for_previous_grid();
+  for (int turn = L::kRehearses && arguments.rehearses ? -1 : 0;; ++turn) {
+    const bool rehearsal = L::kRehearses && turn < 0;
     Work work;
-    const bool working = queue.next(work);
+    if (rehearsal) work = {0, arguments.schedule.rows, 0, 0, 0, arguments.schedule.steps};
+    const bool working = !rehearsal && queue.next(work);
     uint16_t timed_out = 0;
     const auto row = [&] {
       return place.first_row(work.row, arguments.job.streaming) + L::first_row(tile_warp, 0);
     };
     if (working) {
+      if constexpr (L::kRehearses) gpu::wait_for_previous_grid();
       const int steps = work.end_step - work.first_step;
       if constexpr (L::kPingPong) {
         // The consumer warpgroups take turns, so one stores while the other multiplies.
-        if (turn % 2 != warpgroup) {
+        if ((turn & 1) != warpgroup) {
           multiplier.skip(steps);
           continue;
         }
-        if (turn > 0) ptx::barrier_wait(shared.turn(warpgroup), (turn - 1) / 2 % 2);
+        if (turn > 0) ptx::barrier_wait(shared.turn(warpgroup), (turn - 1) >> 1 & 1);
       }
       if constexpr (L::kDs > 0)
         if (L::kLayer == kNoLayer || partials.completes(work))
@@ -87,13 +90,13 @@ __device__ __forceinline__ void consume(const TensorMaps& maps, const Arguments<
     }
 #pragma unroll 1
     while (epilogue.holding()) epilogue.store_held_chunk();
-    if (!working) break;
+    if (!working && !rehearsal) break;
     if (partials.settle(accumulators, work))
-      epilogue.accept(accumulators, work.member, row(), place.first_column(work.column), timed_out);
+      epilogue.accept(accumulators, work.member, row(), place.first_column(work.column), timed_out,
+                      rehearsal || queue.exhausted(), rehearsal);
     else
       epilogue.forget_held();
   }
-  partials.wait_for_cluster();
   epilogue.wait_for_stores();
 }
 

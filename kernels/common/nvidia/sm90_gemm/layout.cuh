@@ -95,7 +95,7 @@ template <class L>
 struct Arguments {
   TileSchedule schedule;
   CacheAdvice cache;
-  bool c_by_tma;
+  bool c_by_tma, rehearses;
   Reduction reduction;
   float4* partials;
   uint64_t* flags;
@@ -235,6 +235,10 @@ struct Layout : Config {
   static constexpr bool kStagesDs = kFuses && kStagesOutput && C::kDs > 0;
   static constexpr bool kBlockScaled = C::kScalingA == kByBlock || C::kScalingB == kByBlock;
   static constexpr bool kSplits = C::kBatching != kGrouped && !C::kStreamed;
+
+  // See Epilogue::accept. A kernel that is short of registers would spill.
+  static constexpr bool kRehearses = C::kBatching == kSingle && !C::kStreamed && kStagesOutput &&
+                                     kHasSpareRegisters && !C::kPacksWeights;
 
   static constexpr int kPacking = 2 / sizeof(typename C::Element::Bits);
   static constexpr int kSlabs = C::kDepth / kLine;

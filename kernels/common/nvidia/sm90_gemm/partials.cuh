@@ -13,6 +13,8 @@ class Partials {
   static constexpr int kThreads = 32 * L::kTileWarps;
   static constexpr int kQuads = L::kWeights * L::kQuads;  // float4s in a thread
   static constexpr int kBlockQuads = kThreads * kQuads;
+  static constexpr int kQuadStep = 32 * sizeof(float4),
+                       kShareBytes = kQuads * kQuadStep;  // a warp's
 
   __device__ Partials(const Arguments<L>& arguments, SharedMemory<L> shared, BlockPlace<L> place,
                       int tile_warp)
@@ -58,9 +60,9 @@ class Partials {
     return false;
   }
 
-  // A block must outlive the other blocks' reads of its partial sums.
-  __device__ void wait_for_cluster() const {
-    if (is_clustered()) ptx::cluster_arrive(), ptx::cluster_wait();
+  // The bytes that one block of a cluster receives, at most.
+  static constexpr int received_bytes(int splits) {
+    return ceil_div(L::kTileWarps, splits) * (splits - 1) * kShareBytes;
   }
 
  private:
@@ -69,29 +71,40 @@ class Partials {
   }
 
   // The warps' parts of a tile are dealt out to the cluster's blocks, so that all share the
-  // reading.
+  // adding.
   __device__ bool completes_in_cluster(const Work& work) const {
     const TileSchedule& schedule = arguments_.schedule;
     return warp_ - schedule.by_unit_run.divide(warp_) * schedule.splits == work.split;
   }
 
-  // A block has no other tile, so its partial sums take the place of its stages. The producers have
-  // ended or soon will, and a cluster's barrier does not wait for threads that have.
+  // A block has no other tile, so the shares that it receives take the place of its stages. They
+  // are sent rather than fetched, which needs no fence and lets the sender end at once. The
+  // producers have ended or soon will, and a cluster's barrier does not wait for threads that have.
   __device__ __forceinline__ bool settle_in_cluster(typename L::Accumulators& accumulators,
                                                     const Work& work) const {
-    constexpr int kQuadStep = kThreads * sizeof(float4);
-    const uint32_t first = shared_.stage(0) + threadIdx.x * sizeof(float4);
-    const bool completes = completes_in_cluster(work);
-    ptx::named_barrier_sync<kThreads>(1);
-    if (!completes) {
+    const TileSchedule& schedule = arguments_.schedule;
+    const int deal = schedule.by_unit_run.divide(warp_), others = schedule.splits - 1;
+    const int owner = warp_ - deal * schedule.splits, lane = threadIdx.x % 32;
+    const bool completes = owner == work.split;
+    const uint32_t first = shared_.stage(0) + deal * others * kShareBytes + lane * sizeof(float4);
+    const uint32_t received = shared_.chunk_loaded(warp_);
+    if (completes && lane == 0) ptx::barrier_arrive_expecting(received, others * kShareBytes);
+    __syncwarp();
+    ptx::cluster_arrive();
+    ptx::cluster_wait();  // Every block is now done with its stages.
+    if (completes) {
+      ptx::barrier_wait(received, 0);
+    } else {
+      const int share = work.split - (work.split > owner);
+      const uint32_t to = ptx::address_in_block(first + share * kShareBytes, owner);
+      const uint32_t barrier = ptx::address_in_block(received, owner);
 #pragma unroll
       for (int i = 0; i < kQuads; ++i)
-        ptx::store_shared(first + i * kQuadStep, quad(accumulators, i));
+        ptx::send_to_block(to + i * kQuadStep, quad(accumulators, i), barrier);
     }
-    ptx::cluster_arrive_releasing();
-    ptx::cluster_wait();
-    add_shares(accumulators, completes ? arguments_.schedule.splits - 1 : 0, [&](int other, int i) {
-      return ptx::load_shared_in_block(first + i * kQuadStep, other + (other >= work.split));
+    __syncwarp();
+    add_shares(accumulators, completes ? others : 0, [&](int share, int i) {
+      return ptx::load_shared_quad(first + share * kShareBytes + i * kQuadStep);
     });
     return completes;
   }
