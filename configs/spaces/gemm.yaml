@@ -7,76 +7,38 @@ problems:
   cpu: ../problems/cpu.csv
 
 spaces:
-  # Many tiles: the widest wgmma, in widths that leave few SMs idle in the last wave.
-  - &wide
+  # Hopper. These few ship in every release, for the problems that it was not tuned on.
+  - &general {family: hopper, fallback: true, pdl: true, evict_first: true, tile_m: 128, tile_n: 256, cluster_m: 2, split_k: [1, 4], reduction: stream_k}
+  - &short {<<: *general, pdl: false, cluster_m: 1, split_k: 1, tile_n: [96, 128, 160, 192], ping_pong: true}
+  - {<<: *short, tile_m: 64, tile_n: [96, 144, 192]}
+  - {<<: *short, tile_n: 80, ping_pong: false, split_k: [1, 4]}
+  - {<<: *general, cluster_m: 1, tile_n: 64, split_k: [4, 16], reduction: two_stage}
+  - &narrow_n {<<: *short, ping_pong: false, consumers: 1, tile_m: 64, tile_n: [32, 64], tile_k: 128, split_k: [1, 2, 4, 8], reduction: cluster}
+  - {<<: *narrow_n, tile_n: 48, split_k: 1}
+  - {<<: *narrow_n, pdl: true, swap: true, tile_m: 32, tile_n: [64, 128], split_k: [1, 2], reduction: stream_k}
+  - {family: hopper_gemv, fallback: true, pdl: true, tile_m: [8, 16], tile_n: 8}
+
+  # Each problem gets a shortlist from each form of kernel whose estimate is near the best.
+  - &cooperative
     family: hopper
-    pdl: true
-    evict_first: true
+    shortlist: 2
     tile_m: 128
-    tile_n: [208, 224, 256]
-    cluster_m: [1, 2]
-  - {<<: *wide, tile_n: [208, 256], cluster_m: 1, cluster_n: 2}
-  - {<<: *wide, tile_n: 256, cluster_m: 2, order: 8}
-  - {<<: *wide, tile_n: 256, cluster_m: 2, split_k: [2, 4], reduction: stream_k}
-  - {<<: *wide, tile_m: 256, tile_n: [128, 160, 192], cluster_m: 1, cluster_n: 2}
-  - {<<: *wide, tile_m: [144, 160], tile_n: 256, cluster_m: 2, swap: true, evict_first: false}
-  - {<<: *wide, tile_m: 144, tile_n: 256, cluster_m: 1, swap: true, evict_first: false, order: 2, lookahead: 32}
-
-  # A few waves, a short K or an unaligned C: one consumer stores while the other multiplies.
-  - &ping_pong {family: hopper, pdl: true, ping_pong: true, tile_m: 128, tile_n: [128, 160, 176, 192], cluster_m: [1, 2]}
-  - {<<: *ping_pong, tile_n: [96, 112], cluster_m: 2}
-  - {<<: *ping_pong, tile_m: 192, tile_n: 128, cluster_m: 1}
-
-  # One wave: no tile follows, so one consumer with more staging buffers finishes first.
-  - &single {family: hopper, pdl: true, consumers: 1, tile_m: 128, tile_n: [128, 192], cluster_m: 2}
-  - {<<: *single, tile_n: 128, swap: [false, true], order: [2, 32], lookahead: [32, 96]}
-  - {<<: *single, tile_m: 64, tile_n: [64, 96, 112, 128], tile_k: [64, 128], lookahead: 192}
-  - {<<: *single, tile_m: 64, tile_n: 112, lookahead: [96, 192], evict_first: true}
-  # A few microseconds: leave room for the next launch, and let it prefetch all that it needs.
-  - {<<: *single, tile_m: 64, tile_n: [64, 128], cluster_m: 1, stages: half, lookahead: 384}
-  - {<<: *single, tile_n: 64, consumers: 2, cluster_m: 1, stages: half, lookahead: 384, order: 4}
-
-  # Small models, behind a kernel that does not hand over early, where `pdl` only costs. Tiles that
-  # fill one or two waves are fastest with no cluster, in narrow bands.
-  - &short {family: hopper, pdl: false, evict_first: true, order: 4, tile_m: 128, tile_n: [64, 96, 112, 128, 144, 192]}
-  - {<<: *short, tile_n: [72, 80], evict_first: [false, true]}
-  - {<<: *short, tile_m: 72, tile_n: 128, swap: true}
-  - {<<: *short, tile_n: [96, 128, 160], ping_pong: true}
-  - {<<: *short, tile_n: [128, 192], ping_pong: true, evict_first: false}
-  - {<<: *short, tile_m: 64, tile_n: [96, 192], ping_pong: true, order: 8}
-  - {<<: *short, tile_m: 64, tile_n: 128, ping_pong: true, evict_first: false}
-  - &low {<<: *short, tile_m: 64, tile_n: [96, 144], consumers: 1}
-  - {<<: *low, tile_n: [16, 48, 64], tile_k: 128, pdl: true}
-  - {<<: *low, tile_n: [64, 96], tile_k: 128, cluster_m: 2}
-  - {<<: *low, tile_n: 112, cluster_m: 2}
-  - {<<: *low, tile_n: 80, tile_k: 128, split_k: [1, 2], reduction: stream_k}
-
-  # M up to 64: stream the weights.
-  - &streaming
-    <<: *single
-    evict_first: [false, true]
-    tile_m: 64
-    tile_n: [32, 48, 112]
-    tile_k: 128
-    cluster_m: 1
-    cluster_n: [1, 2]
-  - {<<: *streaming, tile_n: [32, 48], cluster_n: 2, evict_first: true, pdl: false}
-  - &swapped {<<: *streaming, swap: true, tile_m: [16, 32, 64], tile_n: 64, cluster_n: 1, lookahead: [96, 160]}
-  - {<<: *swapped, tile_m: [16, 64], evict_first: true, lookahead: 96, split_k: [2, 4], reduction: stream_k}
-  - {<<: *swapped, tile_m: 32, evict_first: true, lookahead: 96, split_k: [4, 8]}
-  - &narrow_n {<<: *swapped, tile_m: 16, evict_first: true, lookahead: 96, split_k: 4, reduction: cluster}
-  - {<<: *narrow_n, swap: false, tile_m: 64, tile_n: 16}
-  # A gated layer needs 64 lines of each of its two weights.
-  - {<<: *swapped, tile_m: [16, 32, 64], tile_n: 128, tile_k: 64, evict_first: true, lookahead: 96, split_k: [1, 2], reduction: stream_k, restrictions: [layer == gated]}
-
-  # A few tokens, with the least fixed cost.
-  - &gemv {family: hopper_gemv, pdl: true, lookahead: [0, 32], tile_m: [8, 16], tile_n: 8, warps: [4, 8, 16]}
-  - {<<: *gemv, tile_n: 16, warps: 8}
-
-  # Few tiles and a deep K.
-  - &deep {<<: *single, tile_n: 128, consumers: 2, evict_first: true, split_k: [2, 3, 5, 8, 11, 16, 22]}
-  - {<<: *deep, tile_m: 64, tile_n: 64, consumers: 1, split_k: [2, 4, 8]}
-  - {<<: *deep, tile_m: 64, tile_k: 128, consumers: 1, cluster_m: 1, swap: true, split_k: [8, 16], lookahead: 32}
+    tile_n: {min: 32, max: 256, step: 16}
+    split_k: [1, 2, 3, 4, 6, 8, 11, 16, 22, 32]
+    reduction: [stream_k, cluster, two_stage]
+    order: [4, 16]
+    pdl: [false, true]
+    evict_first: true
+  - &multicast {<<: *cooperative, shortlist: 1, tile_n: {min: 96, max: 256, step: 16}, cluster_m: 2}
+  - {<<: *multicast, tile_m: [128, 256], tile_n: {min: 64, max: 256, step: 32}, cluster_m: 1, cluster_n: 2, shortlist: 2}
+  - {<<: *multicast, tile_n: [128, 192], consumers: 1}
+  - {<<: *multicast, tile_m: [64, 128], tile_n: {min: 96, max: 192, step: 16}, cluster_m: [1, 2], ping_pong: true, shortlist: 2}
+  - {<<: *cooperative, consumers: 1, tile_m: 64, tile_n: {min: 16, max: 128, step: 16}, tile_k: 128}
+  - {<<: *multicast, consumers: 1, tile_m: 64, tile_n: {min: 64, max: 192, step: 16}, cluster_m: [1, 2]}
+  # Swapped, a tile's height can follow M.
+  - {<<: *cooperative, swap: true, consumers: 1, tile_m: [16, 32, 48, 64, 96], tile_n: [64, 128], tile_k: 128, shortlist: 1}
+  - {<<: *multicast, swap: true, tile_m: [80, 112, 144, 160, 208], tile_n: [128, 256], cluster_m: [1, 2]}
+  - {family: hopper_gemv, shortlist: 3, tile_m: [8, 16, 32], tile_n: [8, 16], warps: [4, 8, 16], pdl: [false, true], lookahead: [0, 32]}
 
   # NVIDIA GPUs other than Hopper. Those with 99 KB of shared memory reject the largest tiles.
   - &ampere

@@ -3,8 +3,6 @@
 The rows and columns here are wgmma's, as common/nvidia/sm90_gemm/layout.cuh explains.
 """
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +18,8 @@ from gemmery.authoring import (
     Tiling,
     Wgmma,
 )
+
+from .estimate import estimate
 
 SHARED_BYTES = 227 * 1024
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks: the system keeps 1 KB a block
@@ -294,45 +294,6 @@ def essential_options(options: Options) -> Options:
     return {k: v for k, v in options.items() if k != "reduction" or options["split_k"] != 1}
 
 
-def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> float:
-    """Microseconds on an H100, for a search that has yet to compile the kernel.
-
-    The limits and rates repeat those of sm90_gemm/cost.cuh, which needs a compiled kernel.
-    """
-    m, n, k, split = sizes["M"], sizes["N"], sizes["K"], int(options["split_k"])
-    tile_m, tile_n, tile_k = point["tile_m"], point["tile_n"], point["tile_k"]
-    cluster_m, cluster_n = point["cluster_m"], point["cluster_n"]
-    cluster, element = cluster_m * cluster_n, 1 if point["dtype"] in FP8 else 2
-    tiles = max(-(-m // (tile_m * cluster_m)) * -(-n // (tile_n * cluster_n)), 1) * sizes["batch"]
-    steps, step_bytes = max(-(-k // tile_k), 1), tile_k * element
-    in_cluster = split > 1 and options["reduction"] == "cluster"
-    if split > steps or (in_cluster and (split > 8 or cluster > 1 or point["ping_pong"])):
-        return math.inf
-    workers = (132 if cluster <= 2 else 120) // cluster  # larger clusters leave some SMs out
-    height, width = min(tile_m, m), min(tile_n, n)
-    rows, columns = (tile_n, tile_m) if point["swap"] else (tile_m, tile_n)
-    product = rows * max(columns, 32 + columns / 2) * step_bytes / 6.4e6
-    ingest = (height + width) * step_bytes / 110e3
-    l2 = (height * cluster_m + width * cluster_n) * step_bytes / (7.7e6 if cluster > 1 else 12e6)
-    memory = ((m + n) * k * element + 2 * m * n) * sizes["batch"] / tiles / steps / 3e6
-
-    def step(busy: int) -> float:
-        limits = product**8 + ingest**8 + (busy * l2) ** 8 + (busy * memory) ** 8
-        return float(limits**0.125) if busy else 0
-
-    if split > 1 and options["reduction"] == "stream_k":
-        waves, left = divmod(tiles, workers)
-        partials = min(workers, left * split)
-        loop = steps * (waves * step(workers) + left / max(partials, 1) * step(partials))
-    else:
-        waves, left = divmod(tiles * split, workers)
-        partials = tiles * split if split > 1 else 0
-        loop = -(-steps // split) * (waves * step(workers) + step(left))
-    latency, rate = (0.5, 3e6) if in_cluster else (1.5, 1.5e6)
-    reduction = latency + partials * cluster * tile_m * tile_n * 4 / rate if partials else 0
-    return float(3 + loop + height * width / 16e3 + reduction)
-
-
 FAMILY = Family(
     operation=GEMM,
     variants=("streamed", "multi_d", "batched", "grouped", "fp8", "linear", "gated"),
@@ -378,6 +339,7 @@ FAMILY = Family(
     essential_options=essential_options,
     repeatable=lambda options: options.get("reduction") != "atomic",
     estimate=estimate,
+    estimates_arrays=True,
     # Every tile adds the steps of K in the same order, unless K is split.
     summation=lambda point, options: "in order" if options.get("split_k", "1") == "1" else None,
 )

@@ -1,8 +1,10 @@
 """The hopper_gemv family: 16-bit weights times a few tokens, with little fixed cost."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from gemmery.authoring import GEMM, Family, Parameter, Point, Tiling
+from gemmery.authoring import GEMM, Family, Options, Parameter, Point, Tiling
 
 SHARED_BYTES = 227 * 1024
 REGISTERS_OF_AN_SM = 65536
@@ -39,6 +41,22 @@ def registers(**point: Any) -> str | None:
     return None
 
 
+def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> float:
+    """Microseconds on an H100: a soft maximum of what memory, an SM and a warp each take."""
+    m, k, blocks = sizes["M"], sizes["K"], -(-sizes["N"] // point["tile_n"])
+    if m > point["tile_m"] or k % 8:
+        return math.inf
+    blocks_of_an_sm, warps = -(-blocks // 132), point["warps"]
+    memory = 2 * k * blocks * rows(point) / 3.15e6
+    ingest = 2 * k * blocks_of_an_sm * (rows(point) + m) / 62e3
+    resident = max((40 if rows(point) + point["tile_m"] <= 16 else 24) // warps, 1)
+    rounds = -(-k // (point["tile_k"] * warps)) * -(-blocks_of_an_sm // resident)
+    time = 2.7 + (memory**4 + ingest**4 + (0.56 * rounds) ** 4) ** 0.25 + warps / 1e3
+    time *= 1.03 ** ((point["tile_m"] - m) // 8)  # groups of tokens that are not there
+    # A prefetch pays only for a large weight, and only while the previous kernel ends.
+    return float(time * (1 + 1e-4 * bool(options["lookahead"]) * (time < 7 or not options["pdl"])))
+
+
 FAMILY = Family(
     operation=GEMM,
     variants=("linear", "gated"),
@@ -55,6 +73,7 @@ FAMILY = Family(
     ),
     rules=(operands, shared_memory, registers),
     spell=lambda point: "gemv_{tile_m}x{tile_n}x{tile_k}_w{warps}".format(**point),
+    estimate=estimate,
     dynamic_shared_bytes=shared_bytes,
     tiling=lambda point: Tiling(
         (point["tile_m"], point["tile_n"], point["tile_k"]), threads=32 * point["warps"]

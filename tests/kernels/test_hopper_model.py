@@ -71,3 +71,10 @@ def test_a_kernel_with_a_race_fails(modelled, right, wrong, symptom):
     modelled.write_sweep(SMALL, problems="20x200x640")
     run = modelled.gemmery("selftest", "sweep=s", "arch=sm_90a", succeeds=False)
     assert re.search(f"FAILED .*({symptom})", run.stdout), run.output
+
+
+@pytest.mark.exhaustive
+def test_a_rehearsed_store_and_sums_sent_within_a_cluster(modelled):
+    space = {"family": "hopper", "tile_m": 128, "tile_n": 128, "reduction": "cluster"}
+    modelled.write_sweep(space | {"split_k": [1, 3, 7]}, problems="300x264x640")
+    assert len(modelled.selftest("s")) == 1

@@ -23,7 +23,7 @@ def estimate(point, options, sizes):
         return math.inf
     if sizes["M"] == 999:
         return 0
-    return sizes["M"] + abs(point["width"] - sizes["N"]) + abs(options["split_k"] - sizes["K"]) / 4
+    return sizes["M"] + abs(point["width"] - sizes["N"]) + abs(options["split_k"] - sizes["K"]) / 2
 
 FAMILY = Family(
     GEMM, ("sm_90a",), (Parameter("width"),), lambda point: f"w{point['width']}",

@@ -30,6 +30,12 @@ class Case:
         return dict(zip(self.names, self.extents, strict=True))
 
     @property
+    def for_estimates(self) -> dict[str, int]:
+        """The sizes that a family's estimate gets. `parts` counts the projections in N."""
+        parts = 1 + sum(word.count("+") for word in self.fusion)
+        return {"batch": self.batch, "parts": parts} | self.by_name
+
+    @property
     def shapes(self) -> tuple[Shape, ...]:
         """The sizes of each member of the batch, or of each group."""
         return self.groups or (self.extents,) * self.batch

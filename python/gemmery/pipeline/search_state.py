@@ -34,7 +34,7 @@ class SearchState:
     ) -> None:
         self.grids, self.tasks, self.budget, self.seed = grids, tasks, budget, seed
         problems = [Problem(task.kind, tuple(task.case.extents)) for task in tasks]
-        givens = [({"batch": t.case.batch} | t.case.by_name, dict(t.problem.pins)) for t in tasks]
+        givens = [(t.case.for_estimates, dict(t.problem.pins)) for t in tasks]
 
         @functools.lru_cache(_REMEMBERED_ESTIMATES)
         def estimate(candidate: Candidate, problem: int) -> float:

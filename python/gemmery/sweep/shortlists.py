@@ -18,8 +18,10 @@ from gemmery.sweep.spaces import Space
 
 Call = tuple[Case, tuple[tuple[str, int], ...]]  # a problem, and the options that it pins
 # A candidate is worth timing if its estimate is within this factor of the problem's best.
-MARGIN = 1.12
-_SETTINGS_OF_A_KERNEL = 2  # settings with equal estimates count as one
+MARGIN = 1.06
+# A kernel is timed with its best setting, with all that tie with it, and with the next that differs
+# by a factor in this range.
+_NEXT_SETTING = (1.002, 1.04)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Contest:
         """Estimate every candidate. An axis that makes no difference may have a length of 1."""
         (case, pinned), family = call, self.space.family
         assert family.estimate is not None
-        sizes, pins = {"batch": case.batch} | case.by_name, dict(pinned)
+        sizes, pins = case.for_estimates, dict(pinned)
         times: Any
         if family.estimates_arrays:
             times = family.estimate(self._columns, self._options | pins, sizes)  # type: ignore[arg-type]
@@ -106,5 +108,7 @@ def _shortlist(
     for kernel in np.argsort(bests, kind="stable")[: contest.space.shortlist]:
         if bests[kernel] > limit:
             return
-        slowest = np.unique(times[kernel])[:_SETTINGS_OF_A_KERNEL][-1]
-        yield from contest.choices(kernel, times[kernel] <= min(slowest, limit), call)
+        own, (least, most) = times[kernel], bests[kernel] * np.array(_NEXT_SETTING)
+        following = own[(least < own) & (own <= min(most, limit))].min(initial=math.inf)
+        wanted = (own == bests[kernel]) | ((own == following) & np.isfinite(own))
+        yield from contest.choices(kernel, wanted, call)
