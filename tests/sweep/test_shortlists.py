@@ -120,3 +120,32 @@ def test_a_problem_that_all_decline_keeps_one_to_say_why(timed):
 def test_mistakes(timed, problems, space, message):
     with pytest.raises(InputError, match=message):
         timed(problems, space)
+
+
+def shipped(problems):
+    families = Families([ROOT / "kernels"])
+    sweep = read_sweep(ROOT / "configs/bf16_rcr.yaml", HOPPER, families, {"problems": problems})
+    kernels = expand([sweep], HOPPER).kernels.values()
+    [first, *_] = route([sweep], {kernel.kind for kernel in kernels}).routes
+    return {
+        f"{kernel.name} {options}"
+        for kernel in kernels
+        for options in kernel.spellings({}, first.case)
+        if options not in kernel.fallbacks
+    }
+
+
+@pytest.mark.parametrize(
+    ("problem", "expected"),
+    [
+        ("1x1152x896", "_gemv_8x8"),
+        ("192x6144x6144", "_64x144x"),  # 129 tiles for 132 SMs
+        ("2304x2048x8192", "_144x256x"),
+        ("64x256x7168", "reduction=cluster"),
+    ],
+)
+def test_the_shipped_sweep_fits_tiles_to_a_problem(problem, expected):
+    alone = shipped(problem)
+    assert any(expected in candidate for candidate in alone)
+    assert len(alone) < 60
+    assert shipped(f"{problem},8192x8192x8192") == alone

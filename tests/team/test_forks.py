@@ -58,7 +58,7 @@ def test_a_fork_that_includes_a_moved_header_is_sent_to_the_changelog(project):
     ("family", "arch", "only"),
     [
         ("elementwise", "cpu", "*_fp32_rrr_*_square_to_fp32_*"),
-        pytest.param("hopper", "sm_90a", "*_128x208x64_*_c1x1_*", marks=pytest.mark.needs("nvcc")),
+        pytest.param("hopper", "sm_90a", "*_128x256x64_*", marks=pytest.mark.needs("nvcc")),
         pytest.param(
             "hopper_quantized",
             "sm_90a",
