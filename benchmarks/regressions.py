@@ -46,7 +46,7 @@ DEFAULTS = {
 PLANTS = {
     "sm_90a": (
         "common/nvidia/sm90_gemm/kernel.cuh",
-        r"Accumulators accumulators = \{\};\s+\w+::wait_for_previous_grid\(\);",
+        r"Accumulators accumulators = \{\};",
         "uint32_t(clock())",
     ),
     "cpu": ("cpu/gemm.hpp", r"char\* workspace = nullptr;", "omp_get_wtime()"),
@@ -63,7 +63,8 @@ SPIN = """
 
 def plant_slowdown(workspace: Path, arch: str, share: float) -> None:
     header, start, clock = PLANTS[arch]
-    spin = SPIN.format(clock=clock, factor=1 + share)
+    wait = "" if arch == "cpu" else "gpu::wait_for_previous_grid();"
+    spin = wait + SPIN.format(clock=clock, factor=1 + share)
     text, count = re.subn(start, r"\g<0>" + spin, (DATA / "kernels" / header).read_text())
     if count != 1:
         raise SystemExit(f"{header} has changed: {start} matches {count} times, not once")

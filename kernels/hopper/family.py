@@ -6,6 +6,8 @@ The rows and columns here are wgmma's, as common/nvidia/sm90_gemm/layout.cuh exp
 from dataclasses import dataclass, replace
 from typing import Any
 
+from estimate import estimate
+
 from gemmery.authoring import (
     FP8,
     GEMM,
@@ -18,8 +20,6 @@ from gemmery.authoring import (
     Tiling,
     Wgmma,
 )
-
-from .estimate import estimate
 
 SHARED_BYTES = 227 * 1024
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks: the system keeps 1 KB a block

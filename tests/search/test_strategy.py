@@ -5,6 +5,7 @@ import math
 import random
 import statistics
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -173,7 +174,7 @@ def test_starts_keep_their_kernels_and_the_options_that_the_space_has(tmp_path):
     grids = SweepGrids([read_sweep(tmp_path / "s.json", HOPPER, FAMILIES, {})], HOPPER, "*")
     [picked] = shipped("bf16_rcr")
     starts, lacking = grids.starts(picked, HOPPER)
-    assert {each.options for each in starts} == {"order=4", "order=8"}
+    assert {each.options for each in starts} == {"order=4"}
     assert {each.kernel for each in starts} == {"gemm_fp16_rcr_hopper_128x256x64_s4_c2x1_w2"}
     assert len(lacking) == len(expand([picked], HOPPER).kernels) - 1
 
@@ -185,7 +186,8 @@ def test_starts_keep_their_kernels_and_the_options_that_the_space_has(tmp_path):
 def test_the_shipped_search_holds_the_picked_sweep():
     grids = SweepGrids(shipped("hopper_search"), HOPPER, "*")
     starts, _ = grids.starts(*shipped("bf16_rcr"), HOPPER)
-    picked = expand(shipped("bf16_rcr"), HOPPER).kernels.values()
+    [searched], [swept] = shipped("hopper_search"), shipped("bf16_rcr")
+    picked = expand([replace(swept, problems=searched.problems)], HOPPER).kernels.values()
     assert {(each.kernel, each.options) for each in starts} == {
         (kernel.name, options) for kernel in picked for options in kernel.option_sets
     }

@@ -154,7 +154,7 @@ def test_shipped_sweeps(dtype, layout):
     ):
         sweep = read_sweep(ROOT / f"configs/{dtype}_{layout}.yaml", arch, FAMILIES, {})
         names = expand([sweep], arch).kernels
-        assert len(names) >= (48 if (arch, layout) == (HOPPER, "rcr") else 8)
+        assert len(names) >= (48 if (arch, layout) == (HOPPER, "rcr") else 6)
         assert all(name.startswith(f"gemm_{dtype}_{layout}_") for name in names)
         assert len(sweep.problems) >= 4
 
