@@ -25,6 +25,7 @@ class HardInputs:
     make: Callable[[Case, Sequence[Array | None]], Sequence[Array | None]]  # None is no change
     # Whether it needs the input with this name. If not it gets None, since weights can be huge.
     reads: Callable[[str], bool] = lambda name: True
+    widens: bool = True  # If not, `make` gets floats in their own type, which is much quicker.
 
 
 class Checker(ABC):

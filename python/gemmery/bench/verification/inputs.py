@@ -82,7 +82,7 @@ def _harden(
 ) -> None:
     def widened(view: View) -> np.ndarray:
         array = device.read(view)
-        return array.astype(np.float64) if DTYPES[view.dtype].is_float else array
+        return array.astype(np.float64) if hard.widens and DTYPES[view.dtype].is_float else array
 
     pairs = list(zip(operands, views, strict=True))
     given = [widened(view) if hard.reads(operand.name) else None for operand, view in pairs]

@@ -55,7 +55,7 @@ class AttentionChecker(DeclaredChecker):
 
     @functools.cached_property
     def _hard_inputs_by_function(self) -> dict[object, HardInputs]:
-        return {function: self._hard_inputs_by(function) for function in self.hardeners}
+        return {each: replace(self._hard_inputs_by(each), widens=False) for each in self.hardeners}
 
     def hard_inputs_for(self, case: Case) -> Sequence[HardInputs]:
         functions = hard_inputs.of_a_case(self.signature.cache != "none", Features.of(case))

@@ -1,6 +1,7 @@
 """Inputs on which a fault of the mask, the blocks or the rescaling is far outside the bound.
 
 With random inputs and many keys, every output is near zero and no single key matters.
+The arrays come in their own 16-bit type, since converting a large problem's would take seconds.
 """
 
 from collections.abc import Callable
@@ -26,8 +27,12 @@ def _shares(k: Array, page_table: Array | None) -> Array:
 
 def large_scores(q: Array, k: Array) -> Inputs:
     """Scores whose exponentials overflow or vanish, unless the maximum is subtracted first."""
-    q, k = 4 * q, k.copy()
-    q[..., 0], k[..., 0] = np.copysign(48, q[..., 0]), 32
+    q, k = (
+        (4 * q.astype(np.float32), k.copy())
+        if q.size < k.size
+        else (q.copy(), 4 * k.astype(np.float32))
+    )
+    q[..., 0], k[..., 0] = np.copysign(48, q[..., 0].astype(np.float32)), 32
     return {"q": q, "k": k}
 
 
@@ -42,12 +47,13 @@ def maximum_last(q: Array, k: Array, page_table: Array | None = None) -> Inputs:
 
 
 def _drawn_to(mask: Mask, q: Array, k: Array, edges: list[tuple[str, int]]) -> Array:
-    """Queries that point at some keys. Each is named by an edge of the mask and a step from it."""
+    """Queries that point at two keys. Each is named by an edge of the mask and a step from it."""
     q = q.copy()
     for sequence in mask.sequences:
         keys = (np.clip(getattr(sequence, e) + step, 0, mask.capacity - 1) for e, step in edges)
-        targets = sum(k[mask.place(sequence, each)] for each in keys)
-        q[sequence.q_outer, sequence.queries] = np.repeat(2 * targets, q.shape[2] // k.shape[2], 1)
+        one, other = (k[mask.place(sequence, each)].astype(np.float32) for each in keys)
+        targets = (2 * (one + other)).astype(q.dtype)
+        q[sequence.q_outer, sequence.queries] = np.repeat(targets, q.shape[2] // k.shape[2], 1)
     return q
 
 
@@ -65,7 +71,8 @@ def every_key_counts(q: Array, v: Array, page_table: Array | None = None) -> Inp
     """The weights are equal, and each column of the output depends on one short run of keys."""
     head_dim = v.shape[-1]
     marked = (_shares(v, page_table) * head_dim).astype(int)[..., None] == np.arange(head_dim)
-    return {"q": np.zeros_like(q), "v": np.broadcast_to(marked * float(head_dim), v.shape)}
+    values = (marked * np.float32(head_dim)).astype(v.dtype)
+    return {"q": np.zeros(q.shape, q.dtype), "v": np.repeat(values, v.shape[2], axis=2)}
 
 
 def _ragged_offsets(q: Array, k: Array, kv_len: int, given: dict[str, Any]) -> Inputs:
@@ -106,8 +113,9 @@ def ragged_lengths(q: Array, k: Array, v: Array, kv_len: int, **given: Any) -> I
     if (table := given.get("page_table")) is not None:
         inputs["page_table"] = np.where(is_seen[table].any(axis=2), table, 2**31 - 1)
     inputs["q"] = _drawn_to(mask, q, k, [("firsts", 0), ("ends", -1)])
-    hidden = {"k": k, "v": v}
-    return inputs | {n: np.where(is_seen[..., None, None], x, np.nan) for n, x in hidden.items()}
+    k, v = k.copy(), v.copy()
+    k[~is_seen] = v[~is_seen] = np.nan
+    return inputs | {"k": k, "v": v}
 
 
 def extreme_sinks(sinks: Array) -> Inputs:

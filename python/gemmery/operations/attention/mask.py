@@ -63,7 +63,13 @@ class Mask:
         given |= {"q_len": q.shape[1], "capacity": self.capacity, "count": len(q)}
         self.sequences = list(sequences_of(**given))
 
-    def place(self, sequence: Sequence, keys: Array) -> tuple[Any, Array]:
+    def seen_by(self, sequence: Sequence, *caches: Any) -> list[Any]:
+        """The part of k, or of v, that the sequence's queries see."""
+        first, end = sequence.keys.start, sequence.keys.stop
+        keys = slice(first, end) if self._table is None else np.arange(first, end)
+        return [each[self.place(sequence, keys)] for each in caches]
+
+    def place(self, sequence: Sequence, keys: Any) -> tuple[Any, Any]:
         """The indices of these keys on the first two axes of k and v."""
         if self._table is None:
             return 0 if self._is_packed else sequence.index, keys

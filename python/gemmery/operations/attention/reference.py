@@ -38,16 +38,16 @@ def reference(
     mask = Mask(q, k, page_table, causal=causal, lengths=lengths, **given)
     for sequence in mask.sequences:
         span, outer = sequence.keys, sequence.q_outer
-        keys, values = (x[mask.place(sequence, np.arange(span.start, span.stop))] for x in (k, v))
+        keys, values = mask.seen_by(sequence, k, v)
         firsts, ends = sequence.firsts - span.start, sequence.ends - span.start
         seeing = np.flatnonzero(ends > firsts)  # The other queries keep their zeros.
         step = max(most // max(heads * len(span), 1), 1)
         for block in (seeing[start : start + step] for start in range(0, len(seeing), step)):
             rows = slice(*(sequence.queries.start + block[[0, -1]] + (0, 1)).tolist())
             seen = slice(int(firsts[block[0]]), int(ends[block[-1]]))
-            edges = (xp.asarray(x[block] - seen.start, device=q.device) for x in (firsts, ends))
+            edges = np.stack([firsts[block], ends[block]]) - seen.start
             out[outer, rows], lse[outer, :, rows] = _attend(
-                xp, q[outer, rows] * scale, keys[seen], values[seen], softcap, *edges
+                xp, q[outer, rows] * scale, keys[seen], values[seen], softcap, edges
             )
     if sinks is None:
         return out, lse
@@ -56,16 +56,17 @@ def reference(
     return out * share.swapaxes(1, 2)[..., None], whole
 
 
-def _attend(xp: Any, q: Any, keys: Any, values: Any, cap: float, *edges: Any) -> tuple[Any, Any]:
+def _attend(xp: Any, q: Any, keys: Any, values: Any, cap: float, edges: Any) -> tuple[Any, Any]:
     """Attention for a block of queries. `edges` are each query's first key and its keys' end."""
     (count, heads, head_dim), (length, kv_heads, _) = q.shape, keys.shape
     grouped = q.swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     scores = (grouped @ keys.swapaxes(0, 1).swapaxes(1, 2)).reshape(heads, count, length)
     if cap:
         scores = cap * xp.tanh(scores / cap)
-    positions = xp.arange(length, device=q.device)
-    is_seen = (positions >= edges[0][:, None]) & (positions < edges[1][:, None])
-    scores = xp.where(is_seen, scores, -math.inf)
+    if (edges[1] - edges[0]).min() < length:
+        positions = xp.arange(length, device=q.device)
+        firsts, ends = xp.asarray(edges[..., None], device=q.device)
+        scores = xp.where((positions >= firsts) & (positions < ends), scores, -math.inf)
     largest = xp.amax(scores, axis=2, keepdims=True)
     weights = xp.exp(scores - largest)
     total = weights.sum(axis=2, keepdims=True)

@@ -136,7 +136,7 @@ class DeclaredChecker(Checker):
             changed = bound(function, self.arguments(case, inputs))()
             if not isinstance(changed, Mapping) or not changed.keys() <= set(names):
                 raise OperationError(f"{label} must return a dict with some of the keys {names}")
-            return [changed.get(name, old) for name, old in zip(names, inputs, strict=True)]
+            return [changed.get(name) for name in names]
 
         return HardInputs(label, make, lambda name: name in bound(function, {name: None}).keywords)
 
