@@ -18,6 +18,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, max_examples=60, deadline=None, database=None
 )
 hypothesis.settings.load_profile("seeded")
+# A worker that a test starts itself imports the stand-in devices from here.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (os.getenv("PYTHONPATH"), f"{ROOT}/tests")))
 
 HOPPER_SPACES = (
     {"family": "hopper", "tile_m": 128, "tile_n": 256, "cluster_m": 2},

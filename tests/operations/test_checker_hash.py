@@ -38,10 +38,10 @@ def package(tmp_path_factory):
         ("operations/quantized/checker.py", {"quantized"}),
         ("quantization/packing.py", {"quantized"}),
         ("operations/elementwise/__init__.py", {"elementwise"}),
-        ("operations/declared/checker.py", {"attention", "softmax"}),
+        ("operations/declared/checker.py", {"attention", "conv", "experts", "softmax"}),
         ("bench/verification/trials.py", set(OPERATIONS)),
         ("contracts/tolerance.py", set(OPERATIONS)),
-        ("operations/convolution/reference.py", set()),
+        ("operations/pooling/reference.py", set()),
         ("calls/attention.py", set()),
     ],
 )

@@ -84,7 +84,7 @@ def test_the_class_route_points_to_its_upgrade_step(name, tmp_path):
 
 def test_the_c_list_of_dtypes_is_the_tables():
     assert with_current_list(HEADER.read_text()) == HEADER.read_text()
-    assert with_current_list("#define GEMMERY_DTYPES(X)").count("X(GEMMERY_") == 15
+    assert with_current_list("#define GEMMERY_DTYPES(X)").count("X(GEMMERY_") == 19
 
 
 EXPRESSIONS = (

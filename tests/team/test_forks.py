@@ -38,12 +38,12 @@ def test_a_fork_has_its_own_names_and_races_the_original(tmp_path, family):
 
 def test_an_edit_to_a_fork_rebuilds_only_the_fork(project):
     project.gemmery("new", "mine", "--like", "cpu")
-    words = ("sweep=mine", "only=*x256x256_4x2", "problems=40x40x40")
+    words = ("sweep=mine", "only=*x512x256_6x2", "problems=40x40x40")
     assert project.scons(*words, "kernels").did == {"compiled": 2}
     project.append("kernels/mine/panels.hpp", "#error the fork's own\n")
     run = project.scons(*words, "kernels", succeeds=False)
     assert run.did == {"failed": 1}
-    assert [path.stem for path in project.libraries()] == ["gemm_bf16_rcr_cpu_1024x256x256_4x2"]
+    assert [path.stem for path in project.libraries()] == ["gemm_bf16_rcr_cpu_1024x512x256_6x2"]
 
 
 def test_a_fork_that_includes_a_moved_header_is_sent_to_the_changelog(project):
