@@ -118,19 +118,18 @@ class HopperConv : HopperGemm<Config, WindowLayout<Config>> {
     down = {int(down.reach()), 1, down.taps, 1, 0, down.dilation};
   }
 
-  // The GEMM's estimate is given the K with which its operands would have this many bytes. K is
-  // often short here, so each tile's epilogue counts too. TMA is slow on pixels that overlap.
+  // The GEMM's estimate is given the K with which its operands would have this many bytes. TMA is
+  // slow on pixels that overlap.
   float estimate() {
-    constexpr float kEpilogue = L::kRows * L::kColumns * (L::kSwap ? 8.5e-5f : 6.4e-5f);
     constexpr float kOverlappingStep = L::Pixels::kMatrixBytes / kLineBytes * 5e-3f;
     const TileSchedule& s = this->schedule();
     Problem<L> p = job().whole;
     p.k = larger((bytes_ / 2 / conv_.groups - double(p.m) * p.n) / (double(p.m) + p.n), 1.0);
-    const float waves = ceil_div(s.rows * s.columns * s.members, s.workers);
+    const float steps = float(s.rows) * s.columns * s.members * s.steps / s.workers;
     const bool overlaps = conv_.x.pixel_stride < conv_.inputs;
-    return estimate_microseconds<L>(p, s, this->partial_bytes()) + (waves - 1) * kEpilogue +
-           overlaps * waves * s.steps / s.splits * kOverlappingStep + (s.stream_workers ? 2 : 0) +
-           x_.estimate_microseconds() + weight_.estimate_microseconds();
+    return estimate_microseconds<L>(p, s, this->partial_bytes()) +
+           overlaps * steps * kOverlappingStep + x_.estimate_microseconds() +
+           weight_.estimate_microseconds();
   }
 
   template <class Tile, class Encode>

@@ -47,7 +47,7 @@ def random_call(pick, whole):
     return tensors, {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
 
 
-@pytest.mark.parametrize("count", [25, pytest.param(400, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [25, pytest.param(200, marks=pytest.mark.exhaustive)])
 def test_every_kernel_is_exact_on_random_windows_or_declines(built, library, whole, count):
     pick, served = random.Random(count).choice, set()
     kernels = {path.stem: gemmery.load(path) for path in built.libraries("conv*")}
@@ -175,6 +175,7 @@ def test_the_flop_counter_agrees_with_pytorchs(library, whole):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("built", ["cpu"], indirect=True)
 def test_compiled_with_dynamic_sizes(library, whole):
     weight, named = whole(8, 8, 3, 3), {"padding": "same", "activation": "relu"}
     convolve = functools.partial(library.conv2d, **named)

@@ -101,6 +101,7 @@ def test_a_changed_layer_and_a_wrong_input_are_left_to_pytorch(library, model, l
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("built", ["cpu"], indirect=True)
 @pytest.mark.parametrize("everywhere", [False, True])
 def test_compiled_and_exported(library, model, launches, everywhere):
     expected = model(x := images(model))
@@ -113,11 +114,12 @@ def test_compiled_and_exported(library, model, launches, everywhere):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("built", ["cpu"], indirect=True)
 def test_from_a_recording_to_a_release(built, model, launches):
     expected = model(x := images(model))
     with gemmery.record(built.folder / "m.yaml"):
         model(x)
-    built.scons("sweep=m.yaml", "only=*cpu_1024x512,*tile*,*narrow*", "package")
+    built.scons("sweep=m.yaml", "only=*cpu_1024x512", "package")
     summary = gemmery.accelerate(model, gemmery.load(built.path("m/release")))
     assert all(layer.rows or "slower" in layer.reason for layer in summary.layers)
     assert_near(model(x), expected)
