@@ -8,14 +8,17 @@ problems:
 
 spaces:
   # Hopper. These few ship in every release, for the problems that it was not tuned on.
-  - &general {family: hopper, fallback: true, pdl: true, evict_first: true, tile_m: 128, tile_n: 256, cluster_m: 2, split_k: [1, 4], reduction: stream_k}
-  - &short {<<: *general, pdl: false, cluster_m: 1, split_k: 1, tile_n: [96, 128, 160, 192], ping_pong: true}
-  - {<<: *short, tile_m: 64, tile_n: [96, 144, 192]}
-  - {<<: *short, tile_n: 80, ping_pong: false, split_k: [1, 4]}
-  - {<<: *general, cluster_m: 1, tile_n: 64, split_k: [4, 16], reduction: two_stage}
-  - &narrow_n {<<: *short, ping_pong: false, consumers: 1, tile_m: 64, tile_n: [32, 64], tile_k: 128, split_k: [1, 2, 4, 8], reduction: cluster}
-  - {<<: *narrow_n, tile_n: 48, split_k: 1}
-  - {<<: *narrow_n, pdl: true, swap: true, tile_m: 32, tile_n: [64, 128], split_k: [1, 2], reduction: stream_k}
+  - &general {family: hopper, fallback: true, pdl: true, evict_first: true, tile_m: 128, tile_n: 256, cluster_m: 2, split_k: [1, 2], reduction: stream_k}
+  - {<<: *general, swap: true, tile_m: [144, 160], split_k: 1}
+  - &short {<<: *general, pdl: false, order: 8, cluster_m: 1, split_k: 1, tile_n: [128, 160, 192], ping_pong: true}
+  - {<<: *short, order: 4, tile_m: 64, tile_n: [96, 128, 144, 160, 192]}
+  - {<<: *short, tile_m: 64, tile_n: 128, pdl: true, split_k: [11, 22], reduction: two_stage}
+  - {<<: *short, ping_pong: false, tile_n: [176, 208, 240]}
+  - {<<: *short, ping_pong: false, tile_n: 112, order: 4, split_k: [1, 2, 4], reduction: cluster}
+  - &few_tiles {<<: *short, ping_pong: false, consumers: 1, tile_m: 64, tile_n: 32, tile_k: 128, split_k: [1, 2, 3, 6], reduction: cluster}
+  - {<<: *few_tiles, tile_n: [48, 64], split_k: [1, 2]}
+  - {<<: *few_tiles, tile_n: 64, pdl: true, split_k: 8, reduction: two_stage}
+  - {<<: *few_tiles, swap: true, tile_m: 32, tile_n: [64, 128], pdl: true, split_k: [1, 2], reduction: stream_k, restrictions: [tile_n == 64 or layer == gated]}
   - {family: hopper_gemv, fallback: true, pdl: true, tile_m: [8, 16], tile_n: 8}
 
   # Each problem gets a shortlist from each form of kernel whose estimate is near the best.
@@ -26,10 +29,10 @@ spaces:
     tile_n: {min: 32, max: 256, step: 16}
     split_k: [1, 2, 3, 4, 6, 8, 11, 16, 22, 32]
     reduction: [stream_k, cluster, two_stage]
-    order: [4, 16]
+    order: [2, 4, 16]
     pdl: [false, true]
     evict_first: true
-  - &multicast {<<: *cooperative, shortlist: 1, tile_n: {min: 96, max: 256, step: 16}, cluster_m: 2}
+  - &multicast {<<: *cooperative, shortlist: 1, tile_n: {min: 96, max: 256, step: 16}, cluster_m: 2, order: [4, 8, 16]}
   - {<<: *multicast, tile_m: [128, 256], tile_n: {min: 64, max: 256, step: 32}, cluster_m: 1, cluster_n: 2, shortlist: 2}
   - {<<: *multicast, tile_n: [128, 192], consumers: 1}
   - {<<: *multicast, tile_m: [64, 128], tile_n: {min: 96, max: 192, step: 16}, cluster_m: [1, 2], ping_pong: true, shortlist: 2}

@@ -1,6 +1,6 @@
 """The hopper family's time on an H100, in microseconds, before any kernel is compiled.
 
-The constants were fitted to some 25,000 timings, and sm90_gemm/cost.cuh has the same model for
+The constants were fitted to some 30,000 timings, and sm90_gemm/cost.cuh has the same model for
 compiled kernels. Parameters and options may be arrays, so a condition is a factor of 0 or 1.
 """
 
@@ -52,42 +52,47 @@ def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> Any:
     rows = tile_m + (tile_n - tile_m) * swap
     columns = tile_m + tile_n - rows
 
+    pieces = split - (split - 1) * stream_k
+    waves, left = divmod(tiles * pieces, workers)
+    turns, turn_steps = waves + (left > 0), ceil_div(steps, pieces)
+    outputs, ping_pong = tile_m * tile_n / 1e3, point["ping_pong"]
+
     # What limits a step. A narrow wgmma is bound by reading shared memory.
     product = slabs * rows / 64 * larger(2 * columns, 64 + columns) / CLOCK
-    ingest = 0.03 + slabs * (height + width) / CLOCK
+    # Between tiles the tensor cores wait. A C that TMA cannot address is stored element by element.
+    store = 0.0093 + 0.0127 * (point["consumers"] == 1) + 0.1 * (n % 8 > 0)
+    pause = 0.38 + (1 - ping_pong) * (0.29 + store * outputs) + 0.0175 * swap * outputs
+    pause = pause * (turns - 1) / turns / turn_steps
+    # TMA is far slower at lines that start in the middle of a sector.
+    straddling = (k * element % 32 == 16) * 3.3 * (height / cluster_n + width / cluster_m)
+    ingest = 0.034 + slabs * (height + width + straddling) / CLOCK
     latency = 0.97 / point["stages"]
     # Neighbouring blocks load the same right operand, and get it faster than L2's own rate allows.
     shared = (width + (height - width) * swap) * (cluster == 1) * (1 - stream_k - in_cluster)
-    l2 = slabs * (height * cluster_m + width * cluster_n - 0.55 * shared) * 9e-6
-    bytes_moved = ((m + n) * k * element + 2 * m * n) * sizes["batch"]
-    memory = bytes_moved / tiles / steps * (1 + 0.033 / slabs) / 3.19e6
+    l2 = slabs * (height * cluster_m + width * cluster_n - 0.67 * shared) * 8.5e-6
+    # Memory takes long runs of C faster than short ones.
+    traffic = (m + n) * k * element + 2 * m * n * (0.9 + 29 / tile_n + 0.26 * ping_pong)
+    memory = traffic * sizes["batch"] / tiles / steps / 3.11e6
 
     def step(busy: Any) -> Any:
         """A soft maximum, since limits that are close interfere. A busy chip lowers its clock."""
-        throttled = product * (1 + 0.21 * busy / workers)
+        throttled = product * (1 + 0.2 * busy / workers) + pause
         limits = throttled**4 + ingest**4 + latency**4 + busy**4 * (l2**4 + memory**4)
         return (busy > 0) * limits**0.25
 
-    pieces = split - (split - 1) * stream_k
-    waves, left = divmod(tiles * pieces, workers)
     sharers = stream_k * smaller(workers, left * split)
     last_wave = left + stream_k * (sharers - left)
-    last_steps = ceil_div(ceil_div(steps, pieces) * left, larger(last_wave, 1))
-    loop = waves * ceil_div(steps, pieces) * step(workers) + last_steps * step(last_wave)
-
-    turns, outputs = waves + (left > 0), tile_m * tile_n / 1e3
-    # A C that TMA cannot address is stored element by element.
-    store = 0.0026 + 0.008 * (point["consumers"] == 1) + 0.1 * (n % 8 > 0)
-    stores = (turns - 1) * (1 - point["ping_pong"]) * (0.32 + store * outputs)
-    stores = stores + (0.044 + 0.016 * swap * turns) * outputs
-    stores = stores + (left + workers * (left == 0)) * cluster * height * width / 7.7e6
-    launch = 3.3 + 0.00062 * slabs * (height + width)
+    last_steps = ceil_div(turn_steps * left, larger(last_wave, 1))
+    loop = waves * turn_steps * step(workers) + last_steps * step(last_wave)
+    last_tiles = (left + workers * (left == 0)) * cluster
+    stores = (0.042 + 0.0175 * swap) * outputs + last_tiles * height * width / 5e6
+    launch = 3.22 + 0.00053 * slabs * (height + width)
     received = outputs * (split - 1) / smaller(split, 4 * point["consumers"])
     reduction = (
-        in_cluster * turns * (0.35 + 0.11 * received)
-        + (sharers > 0) * (1.06 + outputs * 0.061 * (ceil_div(sharers, larger(left, 1)) - 1))
-        + outputs * cluster * (0.0007 * sharers + 0.0023 * two_stage * tiles * split)
-        + two_stage * 0.92
+        in_cluster * turns * (0.38 + 0.11 * received)
+        + (sharers > 0) * (1.08 + outputs * 0.063 * (ceil_div(sharers, larger(left, 1)) - 1))
+        + outputs * cluster * (0.0005 * sharers + 0.0023 * two_stage * tiles * split)
+        + two_stage * 0.9
     )  # fmt: skip
     time = parts * (launch + loop + stores + reduction)
 
@@ -106,5 +111,6 @@ def _needless(options: Mapping[str, Any], time: Any, tile_rows: Any, launches: A
     kernel with many tile rows gains from a narrow band.
     """
     without_pdl = (1 - options["pdl"]) * ((time > 60) + (launches > 1))
-    narrow_band = (options["order"] < 16) * ((time > 40) + (tile_rows <= options["order"]))
-    return without_pdl + narrow_band
+    narrow_band = (options["order"] < 8) * (time > 40)
+    needless_band = (options["order"] < 16) * (tile_rows <= options["order"])
+    return without_pdl + narrow_band + needless_band

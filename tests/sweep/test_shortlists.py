@@ -140,7 +140,7 @@ def shipped(problems):
     [
         ("1x1152x896", "_gemv_8x8"),
         ("192x6144x6144", "_64x144x"),  # 129 tiles for 132 SMs
-        ("2304x2048x8192", "_144x256x"),
+        ("1576x768x3072", "_64x160x"),
         ("64x256x7168", "reduction=cluster"),
     ],
 )
