@@ -174,7 +174,7 @@ def test_starts_keep_their_kernels_and_the_options_that_the_space_has(tmp_path):
     grids = SweepGrids([read_sweep(tmp_path / "s.json", HOPPER, FAMILIES, {})], HOPPER, "*")
     [picked] = shipped("bf16_rcr")
     starts, lacking = grids.starts(picked, HOPPER)
-    assert {each.options for each in starts} == {"order=4"}
+    assert {each.options for each in starts} == {"order=4", "order=8"}
     assert {each.kernel for each in starts} == {"gemm_fp16_rcr_hopper_128x256x64_s4_c2x1_w2"}
     assert len(lacking) == len(expand([picked], HOPPER).kernels) - 1
 
