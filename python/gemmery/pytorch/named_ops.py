@@ -22,7 +22,7 @@ from .custom_op import TAGS, read_recipe
 
 Function = Callable[..., Any]
 # These methods compute no new tensor, or write to an operand as well.
-_NOT_OPERATORS = ("run", "select", "preshuffle", "pack_weight", "streamed_gemm", "projections")
+_NOT_OPERATORS = ("run", "select", "preshuffle", "pack_weight", "streamed_gemm")
 _SCHEMA_TYPES = {
     bool: "bool", int: "int", float: "float", str: "str", Any: "Tensor",
     bool | None: "bool?", int | None: "int?", float | None: "float?", str | None: "str?",
