@@ -1,11 +1,13 @@
 """An attention release beside FlashAttention-3, cuDNN and FlexAttention, by turns, on a GPU.
 
 Each case's ratio is the fastest peer's time over Gemmery's. Every result is checked against the
-first peer's.
+first peer's. FlashAttention-3 comes in two builds, each of which lacks some kernels: the `fa3-fwd`
+package, and vLLM's. A build that is absent is left out.
 """
 
 import argparse
 import csv
+import importlib.util
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,11 +18,11 @@ from typing import Any
 import torch
 
 import gemmery
-from attention_peers import Attend, Case, cudnn, flash, flex, ours, paged
+from attention_peers import Attend, Case, cudnn, flash, flash_of_vllm, flex, ours, paged
 from gemmery.locations import DATA
 from graph_timing import Work, captured, microseconds_by_turns
 
-PEERS = {"FA3": flash, "cuDNN": cudnn, "Flex": flex}
+PEERS = {"FA3": flash, "FA3-vLLM": flash_of_vllm, "cuDNN": cudnn, "Flex": flex}
 # The mean and the lowest ratio that each group of cases should reach.
 TARGETS = {"prefill": (1, 0.95), "short": (1, 0.9), "masked": (1, 0.9), "decode": (1.03, 0.97)}
 ROTATED_BYTES = 500 << 20  # ten times an H100's L2
@@ -87,13 +89,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", type=Path)
     parser.add_argument("--cases", type=Path, default=DATA / "configs/problems/attention_peers.csv")
-    parser.add_argument("--flash", type=Path, help="_vllm_fa3_C.abi3.so, from vLLM 0.26's wheel")
+    parser.add_argument("--vllm", type=Path, help="_vllm_fa3_C.abi3.so, from vLLM 0.26's wheel")
     parser.add_argument("--no-flex", action="store_true", help="it compiles for every case")
     arguments = parser.parse_args()
     library = gemmery.load(arguments.release)
-    if arguments.flash:
-        torch.ops.load_library(arguments.flash)
-    peers = ["FA3"] * bool(arguments.flash) + ["cuDNN"] + ["Flex"] * (not arguments.no_flex)
+    if arguments.vllm:
+        torch.ops.load_library(arguments.vllm)
+    absent = {
+        "FA3": not importlib.util.find_spec("fa3_fwd_interface"),
+        "FA3-vLLM": not arguments.vllm,
+        "Flex": arguments.no_flex,
+    }
+    peers = [name for name in PEERS if not absent.get(name)]
 
     def times_of(case: Case) -> dict[str, float]:
         attends, sets = contenders(case, library, peers), input_sets(case)

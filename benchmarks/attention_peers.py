@@ -1,5 +1,6 @@
 """One attention case, and the ways in which Gemmery and each of its peers run it on a GPU."""
 
+import importlib
 import itertools
 import random
 from collections.abc import Callable
@@ -88,21 +89,34 @@ def paged(case: Case, library: gemmery.Library, **named: Any) -> Attend:
     return lambda q, *kv: attend(q, *(x.view(-1, PAGE_SIZE, *x.shape[2:]) for x in kv))
 
 
-def flash(case: Case) -> Attend:
-    """FlashAttention-3. As in a server, an uneven cache's schedule is made outside the time."""
-    operators = torch.ops._vllm_fa3_C
+def flash(case: Case) -> Attend | None:
+    """FlashAttention-3 from the `fa3-fwd` package, which has no windows."""
+    if case.window_left >= 0 or case.uneven or case.packed:
+        return None
+    attend = importlib.import_module("fa3_fwd_interface").flash_attn_func
+    splits = int(case.q_len == case.kv_len)  # 0 leaves the choice to it
+    return lambda *qkv: attend(*qkv, causal=bool(case.causal), num_splits=splits)
+
+
+def flash_of_vllm(case: Case) -> Attend:
+    """FlashAttention-3 from vLLM, which has only the kernels that read lengths on the device.
+
+    As in a server, a cache's schedule is made outside the time.
+    """
+    operators, is_decode = torch.ops._vllm_fa3_C, case.q_len < case.kv_len
     named = {argument.name: None for argument in operators.fwd.default._schema.arguments[3:]}
     settings: dict[str, Any] = named | {
         "softmax_scale": case.head_dim**-0.5, "is_causal": bool(case.causal), "softcap": 0.0,
         "window_size_left": case.window_left, "window_size_right": -1, "sm_margin": 0,
-        "is_rotary_interleaved": True, "num_splits": int(case.q_len == case.kv_len),
+        "is_rotary_interleaved": True, "num_splits": int(not is_decode),
         "cp_world_size": 1, "cp_rank": 0,
     }  # fmt: skip
     if case.packed:
         settings |= {"cu_seqlens_q": case.offsets, "cu_seqlens_k": case.offsets}
         settings |= {"max_seqlen_q": case.q_len, "max_seqlen_k": case.kv_len}
-    elif case.uneven:
+    else:
         settings["seqused_k"] = case.lengths
+    if is_decode:
         settings["scheduler_metadata"] = operators.get_scheduler_metadata(
             case.batch, case.q_len, case.kv_len, case.heads, case.kv_heads, case.head_dim,
             case.head_dim, torch.bfloat16, case.lengths, *[None] * 6, 0, bool(case.causal),
@@ -112,24 +126,18 @@ def flash(case: Case) -> Attend:
 
 
 def cudnn(case: Case) -> Attend | None:
-    """PyTorch can give cuDNN neither a window nor a cache's lengths, except as a dense mask."""
-    if case.window_left >= 0 or (case.uneven and not case.packed):
+    """PyTorch gives cuDNN no window and no lengths, and a graph cannot capture its packed form."""
+    if case.window_left >= 0 or case.uneven or case.packed:
         return None
 
-    def dense(*qkv: Any) -> Any:
+    def attend(*qkv: Any) -> Any:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             by_head = (x.transpose(1, 2) for x in qkv)
             is_causal = bool(case.causal) and case.q_len > 1
             out = scaled_dot_product_attention(*by_head, is_causal=is_causal, enable_gqa=True)
         return out.transpose(1, 2)
 
-    def packed(*qkv: Any) -> Any:
-        return torch.ops.aten._cudnn_attention_forward(
-            *qkv, None, case.offsets, case.offsets, case.q_len, case.kv_len, False, 0.0,
-            bool(case.causal),
-        )[0]  # fmt: skip
-
-    return packed if case.packed else dense
+    return attend
 
 
 def flex(case: Case) -> Attend:
