@@ -3,6 +3,7 @@
 
 #include "common/nvidia/tensor_map.cuh"
 #include "common/options.hpp"
+#include "hopper_attention/combine.cuh"
 #include "hopper_attention/consumer.cuh"
 #include "hopper_attention/producer.cuh"
 #include "hopper_attention/schedule.cuh"
@@ -92,7 +93,7 @@ class HopperAttention {
     GEMMERY_TRY(scheduler_.plan(attention, device_sms, options.splits));
 
     const Schedule& schedule = parameters_.schedule = scheduler_.schedule;
-    parameters_.scales = Softmax::scales_of(attention);
+    parameters_.scales = scales_of(attention);
     if (scheduler_.is_dynamic) claims_offset_ = workspace_.add(sizeof *schedule.claims);
     if (schedule.shares) {
       values_offset_ = workspace_.add(scheduler_.rows_of_slots() * C::kHeadDim * sizeof(float));
@@ -173,7 +174,7 @@ class HopperAttention {
                             {blocks, C::kThreads, call.stream, true, C::kSharedBytes}, parameters_,
                             maps));
     if (!schedule.shares) return GEMMERY_OK;
-    using Grid = Combining<C>;
+    using Grid = CombineGrid<C>;
     return gpu::launch(
         combine_pieces<C>,
         {blocks * Grid::blocks_of_a_tile(schedule), Grid::kThreads, call.stream, true},

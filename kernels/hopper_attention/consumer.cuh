@@ -5,7 +5,7 @@
 // drain between tiles, which is what short sequences need.
 //
 // The exponentials take about half as long as the products, on other units, so both kinds of
-// overlap aim to hide them. With kOverlap, a consumer works out one block's weights while the
+// overlap aim to hide them. With kOverlap, a consumer starts on one block's weights while the
 // tensor cores multiply the previous block's by its values. With kPingPong, the consumers take
 // turns to issue their products, so that one's softmax falls within another's products.
 #pragma once
@@ -18,8 +18,8 @@ template <class C>
 class Consumer {
   using Shared = SharedMemory<C>;
   using Position = RingPosition<C::kStages>;
-  using Scores = float[C::kTileK / 2];
-  using Weights = uint32_t[C::kTileK / 4];  // in pairs, which is how wgmma takes A from registers
+  using Scores = typename Softmax<C>::Scores;
+  using Weights = typename Softmax<C>::Weights;
   using Output = float[C::kHeadDim / 2];
 
  public:
@@ -29,53 +29,38 @@ class Consumer {
   __device__ __forceinline__ void run() {
     if (!start_work()) return;
     if (index_ == C::kConsumers - 1) pass_turn();
-    Epilogue<C> epilogue(parameters_, index_);
     Output output = {};
     Weights weights;
-    float decay[2];
     {
       Scores scores;
+      float decay[2];
       wait_for(kKeys, ring_);
       issue_scores(scores);
-      weigh<0>(scores, true, decay);
-      narrow(scores, weights);
+      take_scores<0, false>(scores, true);
+      softmax_.absorb(scores, parameters_.scales.log2, false, weights, decay);
     }
-    bool accumulates = false;
 #pragma unroll 1
     for (;;) {
+      // A step's few dozen tests and branches cost several percent, so most steps go without.
+      int plain = parameters_.scales.inner == 0 ? smaller(mask_.clear_blocks(), blocks_ - 2) : 0;
+      if (plain > 0) {
+        mask_.advance(plain), blocks_ -= plain;
+#pragma unroll 1
+        do step<true>(output, weights, false);
+        while (--plain);
+      }
       const bool starts = --blocks_ == 0;
       if (starts) {
         ++number_;
         if (!start_work()) break;
       }
-      const Position previous = ring_;
-      ring_.advance();
-      Scores scores;
-      wait_for(kKeys, ring_);
-      await_turn();
-      if constexpr (C::kOverlap) issue_scores(scores);
-      issue_output(output, weights, previous, accumulates);
-      if constexpr (!C::kOverlap) {
-        // The scores and the previous weights are never live together, which allows a larger tile.
-        await_output(output, previous);
-        issue_scores(scores);
-      }
-      pass_turn();
-      if (starts) epilogue.take_sums(shared_.work(number_ - 1), softmax_), softmax_ = {};
-      const bool decays = weigh<C::kOverlap>(scores, starts, decay);
-      if constexpr (C::kOverlap) await_output(output, previous);
-      narrow(scores, weights);
-      if (starts) {
-        epilogue.store(shared_.work(number_ - 1), output);
-      } else if (decays) {
-#pragma unroll
-        for (int i = 0; i < C::kHeadDim / 2; ++i) output[i] *= decay[row_of(i)];
-      }
-      accumulates = !starts;
+      step<false>(output, weights, starts);
     }
     // No block may end with an arrival at a named barrier outstanding.
     if (index_ == 0) await_turn();
-    issue_output(output, weights, ring_, accumulates);
+    wait_for(kValues, ring_);
+    issue_output(output, weights, ring_);
+    Epilogue<C> epilogue(parameters_, index_);
     epilogue.take_sums(shared_.work(number_ - 1), softmax_);
     await_output(output, ring_);
     epilogue.store(shared_.work(number_ - 1), output);
@@ -89,24 +74,51 @@ class Consumer {
     return blocks_;
   }
 
-  // Waits for the scores, after which kPending products were issued, and turns them into weights.
-  template <int kPending>
-  __device__ __forceinline__ bool weigh(Scores& scores, bool is_first, float (&decay)[2]) {
-    const Work& work = shared_.work(number_);
-    is_first ? mask_.start(work) : mask_.advance();
-    typename Mask<C>::Bits visible;
-    if (mask_.hides_any()) visible = mask_.visible(work);
-    ptx::wgmma_wait<kPending>();
-    if (ptx::elect_one()) {
-      ptx::barrier_arrive(shared_.empty(kKeys, ring_.stage));
-      if (blocks_ == 1) ptx::barrier_arrive(shared_.queries_empty(number_, index_));
+  // A plain block is neither a work's first nor its last, and has no mask and no softcap.
+  template <bool kIsPlain>
+  __device__ __forceinline__ void step(Output& output, Weights& weights, bool starts) {
+    const Position previous = ring_;
+    ring_.advance();
+    Scores scores;
+    wait_for(kValues, previous);
+    wait_for(kKeys, ring_);
+    await_turn();
+    if constexpr (C::kOverlap) issue_scores(scores);
+    issue_output(output, weights, previous);
+    if constexpr (!C::kOverlap) await_output(output, previous), issue_scores(scores);
+    pass_turn();
+    Epilogue<C> epilogue(parameters_, index_);
+    if (starts) epilogue.take_sums(shared_.work(number_ - 1), softmax_), softmax_ = {};
+    take_scores<C::kOverlap, kIsPlain>(scores, starts);
+    if constexpr (C::kOverlap) await_output(output, previous);
+    // Trying the old reference keeps the scores and the weights in registers together.
+    float decay[2];
+    const bool decays =
+        softmax_.absorb(scores, parameters_.scales.log2, C::kOverlap && !starts, weights, decay);
+    if (starts) {
+      epilogue.store(shared_.work(number_ - 1), output);
+    } else if (decays) {
+#pragma unroll
+      for (int i = 0; i < C::kHeadDim / 2; ++i) output[i] *= decay[row_of(i)];
     }
+    accumulates_ = !starts;
+  }
+
+  // Waits for the scores, after which kPending products were issued, and caps and masks them.
+  template <int kPending, bool kIsPlain>
+  __device__ __forceinline__ void take_scores(Scores& scores, bool starts) {
+    const Work& work = shared_.work(number_);
+    if constexpr (!kIsPlain) starts ? mask_.start(work) : mask_.advance(1);
+    const bool is_masked = !kIsPlain && mask_.hides_any();
+    typename Mask<C>::Bits visible;
+    if (is_masked) visible = mask_.visible(work);
+    ptx::wgmma_wait<kPending>();
+    if (ptx::elect_one()) ptx::barrier_arrive(shared_.empty(kKeys, ring_.stage));
+    if (!kIsPlain && blocks_ == 1 && ptx::elect_one())
+      ptx::barrier_arrive(shared_.queries_empty(number_, index_));
     pin(scores);
-    if (parameters_.scales.inner != 0) cap(scores, parameters_.scales.inner);
-    if (mask_.hides_any()) mask_.apply(visible, scores);
-    const bool decays = softmax_.absorb(scores, parameters_.scales, is_first, decay);
-    pin(scores);
-    return decays;
+    if (!kIsPlain && parameters_.scales.inner != 0) cap(scores, parameters_.scales.inner);
+    if (is_masked) mask_.apply(visible, scores);
   }
 
   // A descriptor holds, in units of 16 bytes, the address, the distance between slabs where the
@@ -118,8 +130,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void issue_scores(Scores& scores) const {
-    uint32_t queries = shared_.queries(number_, index_);
-    ptx::pin(queries);  // Otherwise all its descriptors are kept in registers.
+    const uint32_t queries = opaque(shared_.queries(number_, index_));
     const uint32_t keys = shared_.stage(kKeys, ring_.stage);
     ptx::wgmma_fence();
 #pragma unroll
@@ -131,17 +142,17 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void issue_output(Output& output, Weights& weights, Position at,
-                                               bool accumulates) const {
+  __device__ __forceinline__ void issue_output(Output& output, Weights& weights,
+                                               Position at) const {
     const uint32_t values = shared_.stage(kValues, at.stage);
-    wait_for(kValues, at);
     pin(output), pin(weights);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int key = 0; key < C::kTileK; key += 16)
+    for (int key = 0; key < C::kTileK; key += 16) {
       C::multiply_values(output, weights + key / 4,
                          descriptor(values, key * kLineBytes, Shared::kKeySlabBytes),
-                         key > 0 || accumulates);
+                         key > 0 || accumulates_);
+    }
     ptx::wgmma_commit();
   }
 
@@ -149,13 +160,6 @@ class Consumer {
     ptx::wgmma_wait<0>();
     if (ptx::elect_one()) ptx::barrier_arrive(shared_.empty(kValues, at.stage));
     pin(output);
-  }
-
-  __device__ __forceinline__ static void narrow(const Scores& scores, Weights& weights) {
-#pragma unroll
-    for (int i = 0; i < C::kTileK / 4; ++i)
-      weights[i] = pack(typename C::Element{}, scores[2 * i], scores[2 * i + 1]);
-    pin(weights);
   }
 
   template <class Register, int kCount>
@@ -185,7 +189,8 @@ class Consumer {
   int blocks_;           // that it has left, the present one included
   Position ring_;
   Mask<C> mask_;
-  Softmax softmax_;
+  Softmax<C> softmax_;
+  bool accumulates_ = false;  // whether the output holds any of the last block's work
 };
 
 }  // namespace gemmery::hopper_attention

@@ -8,7 +8,7 @@ from gemmery.authoring import ATTENTION, Family, Parameter, Point, Tiling, Wgmma
 ROWS = 64  # of one consumer warpgroup
 SHARED_MEMORY = 227 * 1024
 MOST_STAGES = 8
-BOOKKEEPING = 1024  # bytes of shared memory, for barriers and the descriptions of work
+BOOKKEEPING = 2048  # bytes of shared memory, for barriers and the descriptions of work
 # Registers of a consumer thread and a producer thread, by the number of consumer warpgroups.
 REGISTERS = {1: (255, 0), 2: (232, 40), 3: (160, 32)}
 OTHER_REGISTERS = 28  # that a consumer needs besides its matrices

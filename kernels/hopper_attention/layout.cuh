@@ -73,8 +73,7 @@ struct Partials {
 // With a softcap, a score is tanh(q k * inner) * outer. Without one, `inner` is 0.
 struct Scales {
   float inner, outer;
-  float log2;               // `outer`, for powers of two
-  float slack, most_limit;  // see Softmax
+  float log2;  // `outer`, for powers of two
 };
 
 struct Parameters {
@@ -111,7 +110,8 @@ struct SharedMemory {
   static constexpr int kWorks = 8;
   static constexpr int kStagesOffset = kQueryBuffers * kSlabs * kQuerySlabBytes;
   static constexpr int kWorksOffset = kStagesOffset + 2 * C::kStages * kStageBytes;
-  static constexpr int kBarriersOffset = kWorksOffset + kWorks * sizeof(Work);
+  static constexpr int kSequencesOffset = kWorksOffset + kWorks * sizeof(Work);
+  static constexpr int kBarriersOffset = kSequencesOffset + 32 * sizeof(Sequence);
   // The barriers that one thread completes come first, and then those of a consumer's four warps.
   static constexpr int kFilled = 2 * C::kStages + kQueryBuffers + kWorks + 1;
   static constexpr int kBarriers = kFilled + kQueryBuffers + 2 * C::kStages;
@@ -146,6 +146,9 @@ struct SharedMemory {
   __device__ Work& work(unsigned number) const {
     return reinterpret_cast<Work*>(bytes + kWorksOffset)[number % kWorks];
   }
+  __device__ Sequence* sequences() const {
+    return reinterpret_cast<Sequence*>(bytes + kSequencesOffset);
+  }
   __device__ uint32_t is_valid(unsigned number) const {
     return base() + kWorksOffset + number % kWorks * sizeof(Work) + offsetof(Work, is_valid);
   }
@@ -175,6 +178,15 @@ struct SharedMemory {
   }
   __device__ uint32_t barrier(int index) const { return base() + kBarriersOffset + 8 * index; }
 };
+
+// The compiler cannot see through this, so it works out what depends on the value only where that
+// is needed. Otherwise it would keep such things in registers throughout a loop, and run out.
+GEMMERY_DEVICE unsigned opaque(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+GEMMERY_DEVICE unsigned thread_index() { return opaque(threadIdx.x); }
 
 // Tells the compiler that a value is the same in the whole warp, so that it can use the uniform
 // registers and branches.

@@ -12,14 +12,6 @@ namespace gemmery::hopper_attention {
 GEMMERY_DEVICE constexpr int row_of(int i) { return i / 2 % 2; }
 GEMMERY_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
-// The compiler cannot see through this, so it keeps nothing that depends on it in the main loop's
-// registers.
-GEMMERY_DEVICE unsigned thread_index() {
-  unsigned index = threadIdx.x;
-  asm volatile("" : "+r"(index));
-  return index;
-}
-
 GEMMERY_DEVICE int first_row() {
   const unsigned index = thread_index();
   return index % 128 / 32 * 16 + index % 32 / 4;
@@ -55,7 +47,12 @@ class Mask {
     highest_clear_ = uniform(end - C::kTileK);
   }
 
-  __device__ void advance() { origin_ -= C::kTileK; }
+  __device__ void advance(int blocks) { origin_ -= blocks * C::kTileK; }
+  // How many of the blocks that follow this one hide nothing.
+  __device__ int clear_blocks() const {
+    if (origin_ - C::kTileK > highest_clear_) return 0;
+    return larger(origin_ - lowest_clear_, 0) / unsigned(C::kTileK);
+  }
   __device__ bool hides_any() const { return origin_ < lowest_clear_ || origin_ > highest_clear_; }
 
   __device__ __forceinline__ Bits visible(const Work& work) const {

@@ -21,12 +21,12 @@ class QueryLoader {
 #pragma unroll 1
     for (unsigned number = 0; found; ++number) {
       found = schedule.next(number);
-      if (threadIdx.x % 32 == 0) {
-        if (!found) shared_.work(number).blocks = 0;
-        ptx::barrier_arrive(shared_.work_full(number));
+      if (!found && threadIdx.x % 32 == 0) {
+        shared_.work(opaque(number)).blocks = 0;
+        ptx::barrier_arrive(shared_.work_full(opaque(number)));
       }
       __syncwarp();
-      if (ptx::elect_one()) load(number, found);
+      if (ptx::elect_one()) load(opaque(number), found);
       __syncwarp();
     }
   }
@@ -49,7 +49,7 @@ class QueryLoader {
       const uint32_t full = shared_.queries_full(number, consumer);
       ptx::barrier_wait(shared_.queries_empty(number, consumer), Shared::queries_phase(number) ^ 1);
       ptx::barrier_arrive_expecting(
-          full, found ? Shared::kSlabs * s.packed_heads * s.tokens * kLineBytes : 0);
+          full, found ? Shared::kSlabs * opaque(s.packed_heads) * s.tokens * kLineBytes : 0);
       if (!found) continue;
 #pragma unroll
       for (int slab = 0; slab < Shared::kSlabs; ++slab)

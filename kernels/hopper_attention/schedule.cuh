@@ -46,8 +46,9 @@ class Scheduler {
   static constexpr int kMostAbreast = 8;
   static constexpr double kSectionWaves = 4, kSectionBytes = 20 << 20;  // under half of L2
   // The rates are rough, and a release's dispatch corrects them by the measured times.
-  static constexpr double kFlopsOfAnSm = 5000, kBytesOfAnSm = 50, kBytesOfMemory = 3000;  // per ns
-  static constexpr double kLaunch = 4000, kStartOfWork = 300, kCombining = 2000;          // in ns
+  static constexpr double kFlopsOfAnSm = 6500, kBytesOfMemory = 3000;  // per ns
+  static constexpr double kLaunch = 4000, kCombining = 2000;           // in ns
+  static constexpr double kStartOfWork = 800 * C::kConsumers;
 
   int tile_tokens() const { return C::kConsumers * schedule.tokens; }
   int64_t count(const Attention& call) const { return tiles_ * call.batch * schedule.packs; }
@@ -101,9 +102,10 @@ class Scheduler {
     return GEMMERY_OK;
   }
 
-  static constexpr double time_of_a_block() {
-    const double computing = C::kConsumers * kRows / kFlopsOfAnSm, loading = 1 / kBytesOfAnSm;
-    return 4. * C::kHeadDim * C::kTileK * (computing > loading ? computing : loading);
+  // The tensor cores bound it, or for small heads the exponentials, or else one consumer's steps.
+  static double time_of_a_block() {
+    const double units = C::kConsumers * 4. * larger(+C::kHeadDim, 80) / kFlopsOfAnSm;
+    return kRows * C::kTileK * larger(units, (C::kHeadDim + 136) / 1550.);
   }
 
   double time_of_reading(const Attention& call) const {
@@ -116,9 +118,16 @@ class Scheduler {
     const auto time_of = [&](int keys) {
       return kStartOfWork + time_of_a_block() * blocks_of(keys);
     };
-    const int unseen = larger((queries_ - tile_tokens()) / 2 - call.right, 0);  // by a middle tile
-    const double longest = time_of(keys_), typical = time_of(larger(keys_ - unseen, 0));
-    const double waves = typical < longest ? double(count(call)) / sms : ceil_div(count(call), sms);
+    const double longest = time_of(keys_);
+    const int samples = smaller<int64_t>(tiles_, 16);
+    double typical = 0;
+    for (int i = 0; i < samples; ++i) {
+      const int later_tokens = (2 * i + 1) * tiles_ / (2 * samples) * tile_tokens();
+      typical += time_of(keys_ - larger(later_tokens - call.right, 0));
+    }
+    typical /= samples;
+    const double waves =
+        typical < 0.99 * longest ? double(count(call)) / sms : ceil_div(count(call), sms);
     // Uneven lengths leave some SMs idle at the end.
     const double idling = call.lengths && call.batch > 1 ? longest / 2 : 0;
     return kLaunch + larger(larger(waves * typical, longest), time_of_reading(call)) + idling;

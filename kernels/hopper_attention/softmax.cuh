@@ -21,40 +21,46 @@ GEMMERY_DEVICE void cap(float (&scores)[kCount], float scale) {
   }
 }
 
-// Weights are relative to a row's *reference*, which is its largest score when it was last set. It
-// stays until a score passes it by the slack. So most blocks neither find their exact maximum nor
-// rescale the output. Each row decides alone, so that its bits depend on no other.
+inline Scales scales_of(const Attention& call) {
+  const float outer = call.softcap ? call.softcap : call.scale;
+  const float inner = smaller(larger(call.scale / outer, FLT_MIN), FLT_MAX);
+  return {call.softcap ? inner : 0, outer, outer * 1.44269504f};
+}
+
+// Weights are relative to a row's *reference*, which was its largest score when it last moved. A
+// block's weights are first worked out with the old reference, and again only if they come out too
+// large. So most blocks neither find their maximum nor rescale the output. Each row decides alone,
+// so that its bits depend on no other.
+template <class C>
 struct Softmax {
-  static constexpr float kSlack = 5;  // in powers of two
-  // One fused multiply-add scales a score and subtracts the reference. That rounds the reference's
-  // product, which above this size would show in the weights.
-  static constexpr float kLargestOffset = 1024;
+  using Scores = float[C::kTileK / 2];
+  using Weights = uint32_t[C::kTileK / 4];  // in pairs, which is how wgmma takes A from registers
 
   // It starts finite, so that a row which has seen no key yet gets weights of zero and not NaN.
   float reference[2] = {-FLT_MAX, -FLT_MAX};
   float sum[2] = {0, 0};  // of this thread's columns only, until `finish`
 
-  static Scales scales_of(const Attention& call) {
-    const float outer = call.softcap ? call.softcap : call.scale, log2 = outer * 1.44269504f;
-    const auto finite = [](float value) { return smaller(larger(value, FLT_MIN), FLT_MAX); };
-    return {call.softcap ? finite(call.scale / call.softcap) : 0, outer, log2,
-            finite(kSlack / log2), finite(kLargestOffset / log2)};
-  }
-
-  // Replaces the scores by their weights. If it returns true, what was accumulated before is to be
-  // multiplied by `decay`.
-  template <int kCount>
-  __device__ __forceinline__ bool absorb(float (&scores)[kCount], const Scales& scales,
-                                         bool is_first, float (&decay)[2]) {
-    float offset[2] = {reference[0] * scales.log2, reference[1] * scales.log2};
-    const bool moves = is_first || __any_sync(~0u, may_move(scores, scales));
-    if (moves) move(scores, scales, offset, decay);
+  // If it returns true, what was accumulated before is to be multiplied by `decay`.
+  __device__ __forceinline__ bool absorb(Scores& scores, float scale_log2, bool tries_old,
+                                         Weights& weights, float (&decay)[2]) {
+    float offset[2] = {reference[0] * scale_log2, reference[1] * scale_log2}, added[2];
+    bool moves[2] = {true, true};
+    if (tries_old) {
+      exponentiate(scores, scale_log2, offset, weights, added);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = power_of_two(fmaf(scores[i], scales.log2, -offset[row_of(i)]));
-      sum[row_of(i)] += scores[i];
+      for (int row = 0; row < 2; ++row)
+        moves[row] = !(added[row] <= kLargestSum) | (fabsf(offset[row]) > kLargestOffset);
+      if (__builtin_expect(!__any_sync(~0u, moves[0] | moves[1]), 1))
+        return sum[0] += added[0], sum[1] += added[1], false;
+#pragma unroll
+      for (int row = 0; row < 2; ++row)
+        moves[row] = __ballot_sync(~0u, moves[row]) >> (thread_index() & 28) & 15;
     }
-    return moves;
+    move(scores, scale_log2, moves, offset, decay);
+    exponentiate(scores, scale_log2, offset, weights, added);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) sum[row] = fmaf(sum[row], decay[row], added[row]);
+    return true;
   }
 
   __device__ __forceinline__ void finish() {
@@ -66,55 +72,49 @@ struct Softmax {
   }
 
  private:
-  // Hopper has a maximum of three integers, but not of three floats. Integers compare as floats do
-  // against a limit that is not negative. A negative limit or a huge one always gives true.
-  template <int kCount>
-  __device__ __forceinline__ bool may_move(const float (&scores)[kCount],
-                                           const Scales& scales) const {
-    bool may = false;
+  // A thread's weights in one row of a block may add up to this, which fp16 holds easily.
+  static constexpr float kLargestSum = 256;
+  // One fused multiply-add scales a score and subtracts the reference. That rounds the reference's
+  // product, which above this size would show in the weights.
+  static constexpr float kLargestOffset = 1024;
+
+  __device__ __forceinline__ static void exponentiate(const Scores& scores, float scale_log2,
+                                                      const float (&offset)[2], Weights& weights,
+                                                      float (&added)[2]) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int limit = __float_as_int(reference[row] + scales.slack);
-      int most[2] = {limit, limit};
-#pragma unroll
-      for (int i = 0; i < kCount / 4; ++i)
-        most[i % 2] = __vimax3_s32(most[i % 2], __float_as_int(scores[4 * i + 2 * row]),
-                                   __float_as_int(scores[4 * i + 2 * row + 1]));
-      may |= larger(most[0], most[1]) > limit;
-      may |= unsigned(limit) > unsigned(__float_as_int(scales.most_limit));
+    for (int i = 0; i < C::kTileK / 4; ++i) {
+      const float low = power_of_two(fmaf(scores[2 * i], scale_log2, -offset[i % 2]));
+      const float high = power_of_two(fmaf(scores[2 * i + 1], scale_log2, -offset[i % 2]));
+      added[i % 2] = (i < 2 ? low : added[i % 2] + low) + high;
+      weights[i] = pack(typename C::Element{}, low, high);
     }
-    return may;
   }
 
-  template <int kCount>
-  __device__ __forceinline__ void move(float (&scores)[kCount], const Scales& scales,
+  __device__ __forceinline__ void move(Scores& scores, float scale_log2, const bool (&moves)[2],
                                        float (&offset)[2], float (&decay)[2]) {
     float found[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-    for (int i = 4; i < kCount; ++i) found[i % 4] = fmaxf(found[i % 4], scores[i]);
+    for (int i = 4; i < C::kTileK / 2; ++i) found[i % 4] = fmaxf(found[i % 4], scores[i]);
+    bool is_huge[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float most = fmaxf(found[2 * row], found[2 * row + 1]);
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
       most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
-      most = most > reference[row] + scales.slack ? most : reference[row];
-      decay[row] = power_of_two((reference[row] - most) * scales.log2);
-      reference[row] = most, offset[row] = most * scales.log2, sum[row] *= decay[row];
-    }
-    // A row with no key yet has only scores of minus infinity, which any finite offset serves.
-    bool is_huge[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (reference[row] == -FLT_MAX) offset[row] = 0;
+      most = moves[row] ? fmaxf(most, reference[row]) : reference[row];
+      decay[row] = power_of_two((reference[row] - most) * scale_log2);
+      reference[row] = most;
+      // A row with no key yet has only scores of minus infinity, which any finite offset serves.
+      offset[row] = most == -FLT_MAX ? 0 : most * scale_log2;
       is_huge[row] = fabsf(offset[row]) > kLargestOffset;
     }
-    if (__any_sync(~0u, is_huge[0] || is_huge[1])) {
+    if (__builtin_expect(__any_sync(~0u, is_huge[0] || is_huge[1]), 0)) {
       float subtracted[2] = {};
 #pragma unroll
       for (int row = 0; row < 2; ++row)
         if (is_huge[row]) subtracted[row] = reference[row], offset[row] = 0;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= subtracted[row_of(i)];
+      for (int i = 0; i < C::kTileK / 2; ++i) scores[i] -= subtracted[row_of(i)];
     }
   }
 };

@@ -1,6 +1,7 @@
 // The two schedules, by which a warp finds its block's work from the lengths on the device.
 //
-// Each has `next(work)`, which describes the next work, or returns false if none is left.
+// Each has `next(number)`, which publishes the work of that number, or returns false if none is
+// left.
 #pragma once
 
 #include "hopper_attention/layout.cuh"
@@ -19,11 +20,13 @@ GEMMERY_DEVICE unsigned count_blocks(const Schedule& schedule, const Sequence& s
          unsigned(C::kTileK);
 }
 
-// Describes the blocks from `first` up to `end` of a tile. Tiles count from the sequence's last. A
-// work that sees no key has one block, which is wholly masked and reads no memory.
+// Publishes as a work the blocks from `first` up to `end` of a tile. Tiles count from the
+// sequence's last. A work that sees no key has one block, which is wholly masked and reads no
+// memory.
 template <class C>
-GEMMERY_DEVICE void describe(const Parameters& parameters, const Sequence& sequence, int pack,
-                             int tile, int first, int end, int slot, Work& work) {
+GEMMERY_DEVICE void publish(const Parameters& parameters, const Sequence& sequence, int pack,
+                            int tile, int first, int end, int slot, SharedMemory<C> shared,
+                            unsigned number) {
   const Schedule& s = parameters.schedule;
   const int after = sequence.q_count - tile * C::kConsumers * s.tokens;
   const int token = after - C::kConsumers * s.tokens, head = pack * s.packed_heads;
@@ -33,39 +36,46 @@ GEMMERY_DEVICE void describe(const Parameters& parameters, const Sequence& seque
     top = s.by_box_keys.divide(top + s.box_keys - 1) * s.box_keys;
   const int blocks = (top - keys.first + C::kTileK - 1) / unsigned(C::kTileK);
   first = smaller(first, blocks);
-  if (threadIdx.x % 32 == 0)
-    work = {{sequence.q_outer, head, sequence.q_first + token, sequence.q_first},
-            larger(smaller(end, blocks) - first, 1),
-            top - (first + 1) * C::kTileK,
-            keys,
-            sequence.diagonal - sequence.q_first,
-            top - keys.end,
-            sequence.kv_outer,
-            s.by_group.divide(head),
-            slot,
-            sequence.is_valid};
+  if (thread_index() % 32) return;
+  number = opaque(number);
+  shared.work(number) = {{sequence.q_outer, head, sequence.q_first + token, sequence.q_first},
+                         larger(smaller(end, blocks) - first, 1),
+                         top - (first + 1) * C::kTileK,
+                         keys,
+                         sequence.diagonal - sequence.q_first,
+                         top - keys.end,
+                         sequence.kv_outer,
+                         s.by_group.divide(head),
+                         slot,
+                         sequence.is_valid};
+  ptx::barrier_arrive(shared.work_full(number));
 }
 
 // Lays the sequences end to end, each as long as its `Weight`, and finds the one at a position.
-// Each lane has one sequence of a group, and in a group those with the most keys come first.
+// Each lane has one sequence of a group, and with kSorts those with the most keys come first in it.
 template <class Weight>
 class SequenceCursor {
  public:
-  __device__ __forceinline__ explicit SequenceCursor(const Parameters& parameters)
-      : parameters_(parameters) {
+  // `table` is shared memory for a group.
+  __device__ __forceinline__ SequenceCursor(const Parameters& parameters, Sequence* table)
+      : parameters_(parameters), table_(table) {
     const Attention& call = parameters.call;
     if (!call.cu_seqlens_q) return;
 #pragma unroll 2
-    for (int i = threadIdx.x % 32; i < call.batch; i += 32) in_order_ &= call.packs_in_order(i);
+    for (int i = thread_index() % 32; i < call.batch; i += 32) in_order_ &= call.packs_in_order(i);
     in_order_ = __all_sync(~0u, in_order_);
   }
 
-  __device__ __forceinline__ unsigned total() const {
-    unsigned sum = 0;
+  // Gives the length of all the sequences. It ends at the first group, so that `seek` need not read
+  // that again.
+  __device__ __forceinline__ unsigned measure() {
+    unsigned total = 0;
+    group_ = groups();
 #pragma unroll 1
-    for (int group = 0; group < groups(); ++group)
-      sum += Weight::of(parameters_, sequence(group, threadIdx.x % 32));
-    return sum_of_warp(sum);
+    do total += end_ = read(--group_);
+    while (group_);
+    place();
+    return total;
   }
 
   // Positions may only rise. Past the last sequence, it returns false and `end` is the total.
@@ -73,14 +83,12 @@ class SequenceCursor {
 #pragma unroll 1
     while (position >= end_) {
       if (group_ + 1 == groups()) return false;
-      const Sequence own = sequence(++group_, threadIdx.x % 32);
-      weight_ = Weight::of(parameters_, own);
-      start_ = end_, end_ += sum_of_warp(weight_);
-      if (position < end_) place(own.keys.count());
+      start_ = end_, end_ += read(++group_);
+      if (position < end_) place();
     }
     const int lane = __ffs(__ballot_sync(~0u, position - start_ < weight_)) - 1;
     offset = position - __shfl_sync(~0u, start_, lane);
-    found = sequence(group_, lane);
+    found = table_[lane];
     return true;
   }
 
@@ -91,29 +99,42 @@ class SequenceCursor {
   __device__ int count() const { return parameters_.call.batch + !!parameters_.call.cu_seqlens_q; }
   __device__ int groups() const { return (count() + 31u) / 32; }
 
-  // The groups are interleaved, so that none is small.
-  __device__ __forceinline__ Sequence sequence(int group, int lane) const {
-    const int index = lane * groups() + group;
-    if (in_order_ && index < count()) return parameters_.call.sequence(index);
-    return {0, 0, index ? 0 : parameters_.call.q_len, 0, {0, 0}, 0, false};
+  // Gives the group's length. The groups are interleaved, so that none is small.
+  __device__ __forceinline__ unsigned read(int group) {
+    const int index = thread_index() % 32 * groups() + group;
+    Sequence own = {0, 0, index ? 0 : parameters_.call.q_len, 0, {0, 0}, 0, false};
+    if (in_order_ && index < count()) own = parameters_.call.sequence(index);
+    __syncwarp();
+    table_[thread_index() % 32] = own;
+    __syncwarp();
+    weight_ = Weight::of(parameters_, own);
+    return __reduce_add_sync(~0u, weight_);
   }
 
-  __device__ __forceinline__ void place(int keys) {
-    const unsigned rank = smaller(keys, (1 << 27) - 1) * 32u + threadIdx.x % 32;
+  // Moves each lane's start from the group's to its own sequence's.
+  __device__ __forceinline__ void place() {
+    const int own = thread_index() % 32;
+    if (count() == 1) return;
+    if constexpr (Weight::kSorts) {
+      const unsigned rank = smaller(table_[own].keys.count(), (1 << 27) - 1) * 32u + own;
 #pragma unroll 1
-    for (int first = 0; first < smaller(count(), 32); first += 4)
+      for (int first = 0; first < smaller(count(), 32); first += 4)
 #pragma unroll
-      for (int lane = first; lane < first + 4; ++lane) {
-        const unsigned weight = __shfl_sync(~0u, weight_, lane);
-        if (__shfl_sync(~0u, rank, lane) > rank) start_ += weight;
-      }
-  }
-
-  __device__ __forceinline__ static unsigned sum_of_warp(unsigned value) {
-    return __reduce_add_sync(~0u, value);
+        for (int i = 0; i < 4; ++i) {
+          const unsigned weight = __shfl_sync(~0u, weight_, first + i);
+          if (__shfl_sync(~0u, rank, first + i) > rank) start_ += weight;
+        }
+    } else {
+      unsigned sum = weight_;
+#pragma unroll
+      for (int step = 1; step < 32; step *= 2)
+        if (const unsigned earlier = __shfl_sync(~0u, sum, own - step); own >= step) sum += earlier;
+      start_ += sum - weight_;
+    }
   }
 
   const Parameters& parameters_;
+  Sequence* table_;
   bool in_order_ = true;  // Otherwise all the rows are one invalid sequence.
   int group_ = -1;
   unsigned end_ = 0;                 // of the group
@@ -126,8 +147,8 @@ template <class C>
 class WholeTiles {
  public:
   __device__ __forceinline__ WholeTiles(const Parameters& parameters, SharedMemory<C> shared)
-      : parameters_(parameters), shared_(shared), cursor_(parameters) {
-    if (parameters.schedule.claims && blockIdx.x == 0 && threadIdx.x % 32 == 0)
+      : parameters_(parameters), shared_(shared), cursor_(parameters, shared.sequences()) {
+    if (parameters.schedule.claims && blockIdx.x == 0 && thread_index() % 32 == 0)
       atomicExch(parameters.schedule.claims, kTag << 32);
   }
 
@@ -159,13 +180,14 @@ class WholeTiles {
       sequence.q_outer = sequence.kv_outer = s.by_packs.divide(pack);
       pack -= sequence.q_outer * s.packs;
     }
-    describe<C>(parameters_, sequence, pack, tiles - 1 - rest / width, 0, INT32_MAX, -1,
-                shared_.work(number));
+    publish<C>(parameters_, sequence, pack, tiles - 1 - rest / width, 0, INT32_MAX, -1, shared_,
+               number);
     return true;
   }
 
  private:
   struct Weight {
+    static constexpr bool kSorts = true;
     __device__ static unsigned of(const Parameters& parameters, const Sequence& sequence) {
       return count_tiles<C>(parameters.schedule, sequence) * parameters.schedule.packs;
     }
@@ -179,7 +201,7 @@ class WholeTiles {
   __device__ __forceinline__ unsigned claim(unsigned number) const {
     ptx::barrier_wait(shared_.work_wanted(), (number - 1) % 2);
     unsigned long long count = 0;
-    if (threadIdx.x % 32 == 0)
+    if (thread_index() % 32 == 0)
       while (count >> 32 != kTag) count = atomicAdd(parameters_.schedule.claims, 1ull);
     return gridDim.x + uniform(count);
   }
@@ -203,11 +225,11 @@ template <class C>
 class EqualShares {
  public:
   __device__ __forceinline__ EqualShares(const Parameters& parameters, SharedMemory<C> shared)
-      : parameters_(parameters), shared_(shared), cursor_(parameters) {
+      : parameters_(parameters), shared_(shared), cursor_(parameters, shared.sequences()) {
     const Schedule& s = parameters.schedule;
-    each_ = s.by_shares.divide(cursor_.total() + s.shares - 1);
+    each_ = s.by_shares.divide(cursor_.measure() + s.shares - 1);
     position_ = share() * each_;
-    if (threadIdx.x % 32 == 0) parameters.partials.cuts[blockIdx.x].pieces = 0;
+    if (thread_index() % 32 == 0) parameters.partials.cuts[blockIdx.x].pieces = 0;
   }
 
   __device__ __forceinline__ bool next(unsigned number) {
@@ -223,17 +245,18 @@ class EqualShares {
     const int tile = s.by_packs.divide(item);
     const bool ends = left <= room;
     const int slot = !first && ends ? -1 : int(2 * blockIdx.x + !first);
-    Work& work = shared_.work(number);
-    describe<C>(parameters_, sequence, item - tile * s.packs, tile, first * unit,
-                ends ? INT32_MAX : (first + room) * unit, slot, work);
-    if (!first && !ends && threadIdx.x % 32 == 0)
-      parameters_.partials.cuts[blockIdx.x] = {work.tile, int(2 + (left - room - 1) / each_)};
+    publish<C>(parameters_, sequence, item - tile * s.packs, tile, first * unit,
+               ends ? INT32_MAX : (first + room) * unit, slot, shared_, number);
+    if (!first && !ends && thread_index() % 32 == 0)
+      parameters_.partials.cuts[blockIdx.x] = {shared_.work(number).tile,
+                                               int(2 + (left - room - 1) / each_)};
     position_ += smaller(left, room);
     return true;
   }
 
  private:
   struct Weight {
+    static constexpr bool kSorts = false;
     __device__ static unsigned of(const Parameters& parameters, const Sequence& sequence) {
       const Schedule& s = parameters.schedule;
       return count_tiles<C>(s, sequence) * s.by_abreast.divide(s.packs) * count_units(s, sequence);
