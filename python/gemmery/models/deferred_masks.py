@@ -7,16 +7,20 @@ default ones are captured, and then run PyTorch's attention.
 """
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..pickles import OPERATOR_NAMESPACE, library_from
 from ..pytorch.tracing import is_exporting
 from ..runtime.errors import UnsupportedError
 from .attention_routes import attend
-from .masks import Bounds, bounds_of, read_mask
+from .masks import Bounds, bounds_of, is_capturing, read_mask
+
+_NEED_NO_WARM_UP = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def _read(mask: Any, is_an_input: bool) -> Any:
@@ -36,7 +40,9 @@ def _in_pytorch(q: Any, k: Any, v: Any, sinks: Any, mask: Any, scale: Any, softc
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     if sinks is None and not softcap:
         mask = mask if mask.dtype == torch.bool else mask.to(q.dtype)
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+        # The run that warmed a graph up did not come here, and cuDNN cannot start up in a capture.
+        with sdpa_kernel(_NEED_NO_WARM_UP) if is_capturing(q) else nullcontext():
+            return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     scores = (q @ k.mT).float() * (scale or q.shape[3] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -103,8 +109,10 @@ def attend_later(
     library: Any, everywhere: bool, tensors: tuple[Any, ...], mask: Any, scale: Any, softcap: Any
 ) -> Any:
     """Puts the reading and the attention into the graph that Dynamo is tracing."""
-    overload = 1 if everywhere else 0
-    if mask._gemmery_origin == "eager":  # A token left on an input would outlive this call.
+    is_an_input = mask._gemmery_origin == "eager"
+    # An input keeps its reading, which must therefore not lie in a CUDA graph's memory.
+    overload = 1 if everywhere or is_an_input else 0
+    if is_an_input:  # A token left on an input would outlive this call.
         token = _READ[overload](mask, True)
     elif (token := getattr(mask, "_gemmery_token", None)) is None:
         token = mask._gemmery_token = _READ[overload](mask, False)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemmery.calls.attention import HEAD_DIMS
@@ -33,6 +33,8 @@ class AttentionSignature(DeclaredSignature):
     head_dim: int = 0  # the largest that the variant takes
     causal: bool = False
     cache: str = "none"
+    # Each trial asks for its case's operands several times.
+    _latest: tuple[Case, tuple[Operand, ...]] | None = field(default=None, compare=False)
 
     @property
     def implementation(self) -> str:  # type: ignore[override]
@@ -63,6 +65,15 @@ class AttentionSignature(DeclaredSignature):
         return [replace(case, fusion=(*case.fusion, word)) for word in words]
 
     def operands(self, case: Case) -> tuple[Operand, ...]:
+        if not (latest := self._latest) or latest[0] != case:
+            latest = self._latest = case, self._operands_of(case)
+        return latest[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The operands' fills are closures, which cannot be sent to a worker."""
+        return vars(self) | {"_latest": None}
+
+    def _operands_of(self, case: Case) -> tuple[Operand, ...]:
         offsets = self._offsets(case)
         shapes: dict[str, Shape] = {}
         if "cu_seqlens_q" in offsets:

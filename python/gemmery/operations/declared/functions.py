@@ -24,8 +24,12 @@ def unknown_arguments(function: Callable[..., Any], available: Collection[str]) 
     ]
 
 
+_signature_of = functools.lru_cache(maxsize=64)(inspect.signature)  # Each trial asks several times.
+
+
 def bound(function: Callable[..., Any], available: Mapping[str, object]) -> functools.partial[Any]:
-    parameters = inspect.signature(function).parameters
+    is_plain = inspect.isfunction(function)  # Another callable may not be hashable.
+    parameters = (_signature_of if is_plain else inspect.signature)(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return functools.partial(
         function, **{name: x for name, x in available.items() if takes_all or name in parameters}
