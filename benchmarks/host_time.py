@@ -4,10 +4,12 @@ Its argument is a release of sweep=linear, or of sweep=benchmarks/layer_norm.yam
 """
 
 import functools
+import json
 import statistics
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -32,13 +34,14 @@ def race(name: str, *calls: Call) -> None:
     print(f"{name}: {ours:.1f} us, and PyTorch {theirs:.1f} us: {ours / theirs:.2f}x")
 
 
-def race_layer_norm(library: gemmery.Library) -> None:
+def race_layer_norm(library: gemmery.Library, operator: Callable[..., object]) -> None:
     """Time a user's kernel on a tiny problem. Each call allocates three outputs, like PyTorch."""
     x, w, b = (torch.randn(shape, device="cuda") for shape in ((4, 64), (64,), (64,)))
     calls: dict[str, Call] = {
         "in order": lambda: library.run("layer_norm", x, w, b),
         "with a scalar": lambda: library.run("layer_norm", x, w, b, eps=1e-6),
         "by name": lambda: library.run("layer_norm", x=x, weight=w, bias=b, eps=1e-6),
+        "through torch.ops": lambda: operator(x, w, b, 1e-6),
     }
     for name, call in calls.items():
         race(f"layer norm, {name}", call, lambda: F.layer_norm(x, (64,), w, b, 1e-6))
@@ -47,7 +50,8 @@ def race_layer_norm(library: gemmery.Library) -> None:
 def main(release: str) -> None:
     library = gemmery.load(release)
     if library.kernels[0].startswith("layer_norm"):
-        race_layer_norm(library)
+        name = json.loads(Path(release, "manifest.json").read_text())["name"]
+        race_layer_norm(library, getattr(torch.ops, name).layer_norm)
         return
     for m, n, k in ((1024, 1024, 1024), (16, 4096, 4096), (256, 256, 65536), (4096, 4096, 4096)):
         x, w, bias = (

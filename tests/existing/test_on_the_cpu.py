@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gemmery
+from gemmery.pytorch.coverage import spans
 from support import ROOT, Project, integers, output_of, product
 
 SUMS = """\
@@ -188,3 +189,25 @@ def test_a_gemm_in_c_races_a_family_and_declines_what_it_has_no_argument_for(tmp
         lib.gemm(a[:, :8], a[:, :8].T)
     with pytest.raises(gemmery.UnsupportedError, match="alpha == 1"):
         lib.gemm(a, a.T, alpha=2)
+
+
+@pytest.mark.exhaustive
+def test_a_gemm_of_your_own_is_released_alone_and_kept_out_of_models(project):
+    (project.folder / "mm.cpp").write_text(
+        "void mm(const _Float16* a, const _Float16* b, _Float16* c, long m, long n, long k) {\n"
+        "  for (long i = 0; i < m * n; ++i) {\n"
+        "    float sum = 0;\n"
+        "    for (long j = 0; j < k; ++j) sum += float(a[i / n * k + j]) * b[i % n * k + j];\n"
+        "    c[i] = sum;\n"
+        "  }\n"
+        "}\n"
+    )
+    kernel = {"source": "mm.cpp", "entry": "mm", "operation": "gemm", "arguments": [*"ABCMNK"]}
+    sweep = {"dtype": "fp16", "layout": "rcr", "kernel": kernel, "problems": "16x16x16"}
+    sweep["restrictions"] = ["M <= 64", "N <= 64", "K <= 64"]
+    (project.folder / "mm.json").write_text(json.dumps(sweep))
+    project.scons("sweep=mm.json", "package")
+    library, a = gemmery.load(project.path("mm/release")), np.ones((8, 16), np.float16)
+    assert (library.gemm(a, a.T) == 16).all()
+    assert library._release.choices
+    assert not spans(library._release.choices, "gemm", "fp16", "rcr", (None, 16, 16))

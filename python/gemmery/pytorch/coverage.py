@@ -40,6 +40,7 @@ def spans(
         choice[varying]: choice.get("speedup")
         for choice in choices
         if choice.get("operation", "gemm") == operation
+        and not choice.get("may_decline")
         and choice.items() >= {"dtype": dtype, "layout": layout, **fixed}.items()
         and choice.get("sizes", "").split(":")[1:] == list(fusion)
     }

@@ -76,6 +76,9 @@ def _choices(table: Table, best_rows: Sequence[Row]) -> list[dict[str, object]]:
         if (row["operation"], row["dtype"], row["layout"]) == kind
     }
 
+    # A model's layers need every shape, which a release of `kernel:` blocks alone may not take.
+    may_decline = table.operation.needs_general_kernel(table.dtype) and not table.takes_any_shape
+
     def speedup(case: Case) -> float | None:
         """Compute the speedup anew, since the release's winner may differ from the sweep's."""
         timing = table.timings[case][table.winner(case)]
@@ -93,6 +96,7 @@ def _choices(table: Table, best_rows: Sequence[Row]) -> list[dict[str, object]]:
             "sizes": case.sizes,
             **dict(zip(("kernel", "options"), table.winner(case), strict=True)),
             "speedup": speedup(case),
+            **({"may_decline": True} if may_decline else {}),
             "measurements": [
                 {"kernel": name, "options": options, **asdict(t)}
                 for (name, options), t in timings.items()

@@ -207,7 +207,7 @@ def with_binaries(header: str, debug: bool, stop: threading.Event | None = None)
             answers = list(pool.map(compile_one, others))
         defined = [binary or "{}" for [binary], _ in answers]
         log += "".join(output for _, output in answers)
-    of_kind = {True: iter(binaries), False: iter(defined)}
+    of_kind: dict[bool, Iterator[Binary | str]] = {True: iter(binaries), False: iter(defined)}
     listed = (next(of_kind[each["is_tuned"]]) for each in variants)
     definitions = "".join(_definition(index, each, stencil) for index, each in enumerate(listed))
     first = binaries[0]
@@ -238,7 +238,8 @@ def _definition(index: int, binary: Binary | str, stencil: Stencil | None) -> st
         binary.tensor_memory, binary.is_cooperative, binary.overlaps_previous, binary.is_narrowed,
     )  # fmt: skip
     if stencil:
-        fields = ", ".join(map(stencil.field, (binary.image, binary.name, *numbers)))
+        literals: list[int | str | bytes] = [binary.image, binary.name, *numbers]
+        fields = ", ".join(map(stencil.field, literals))
         return f"existing::Binary binary_{index}_ = {{{fields}}};\n"
     fields = ", ".join(map(json.dumps, (binary.name, *numbers)))
     image = "".join(map(_ESCAPES.__getitem__, binary.image))
