@@ -60,7 +60,9 @@ def test_every_argument_of_a_declaration_is_explained(name):
 def test_the_pages_quote_the_shipped_examples():
     examples = ROOT / "examples"
     sweep = (examples / "existing/smooth/smooth.yaml").read_text()
-    assert blocks("existing-kernels", "yaml") == [sweep]
+    whole, excerpt = blocks("existing-kernels", "yaml")
+    assert whole == sweep
+    assert excerpt in (examples / "existing/bias_gelu/bias_gelu.yaml").read_text()
     assert blocks("triton", "yaml") == [(examples / "existing/softmax/softmax.yaml").read_text()]
     family = (examples / "families/my_rms_norm/family.py").read_text()
     assert blocks("operations", "python")[0] in family.replace("my_rms_norm", "norm")

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import numpy as np
@@ -199,7 +200,7 @@ def test_the_example_ships_as_a_wheel_that_names_pytorch_and_no_folder(tmp_path,
         wheel.extractall(tmp_path / "site")
     metadata = next(contents[name] for name in contents if name.endswith("METADATA"))
     assert f"Requires-Dist: torch=={VERSION}\n" in metadata.decode()
-    for folder in (tmp_path, ROOT, torch.__path__[0], sys.base_prefix + "/include"):
+    for folder in (tmp_path, ROOT, torch.__path__[0], sysconfig.get_path("include")):
         assert not [name for name in contents if str(folder).encode() in contents[name]]
     device = "cpu" if arch == "cpu" else "cuda"
     output_of(sys.executable, "-c", USE_THE_WHEEL, tmp_path / "site", device)
