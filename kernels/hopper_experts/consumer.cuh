@@ -39,10 +39,15 @@ class Consumer {
       Biases biases;
 #pragma unroll
       for (int i = 0; i < 4; ++i) biases[i / 2][i % 2] = widen(Element{}, stored[i / 2][i % 2]);
-      if (product == kGateUp && share < p_.planes)
-        store_activations(accumulators, biases, tile.first_position, count, share);
-      else if (product == kDown && has_rows)
-        store_partials(accumulators, biases, tile.first_position, count, share);
+      const Gating& gating = p_.call.gating;
+      if (product == kDown) {
+        if (has_rows) store_partials(accumulators, biases, tile.first_position, count, share);
+      } else if (share < p_.planes) {
+        if (gating.is_plain && gating.activation == GEMMERY_SILU && !p_.call.interleaved)
+          store_activations<true>(accumulators, biases, tile.first_position, count, share);
+        else
+          store_activations<false>(accumulators, biases, tile.first_position, count, share);
+      }
       shared_.finish_as_warp(queue.stage);
     });
   }
@@ -105,11 +110,12 @@ class Consumer {
   // Interleaved, a lane's two rows are both gates or both ups. So lanes of neighbouring rows trade
   // one each, and each block gives one unit, whose features end up in the order 0, 4, 1, 5...
   __device__ __forceinline__ void pair_up(const Accumulators& accumulators, const Biases& biases,
-                                          int chunk, float (&gates)[8], float (&ups)[8]) const {
+                                          bool interleaved, int chunk, float (&gates)[8],
+                                          float (&ups)[8]) const {
     const auto value = [&](int block, int row, int i) {
       return accumulators[block][8 * chunk + i / 4 * 4 + row * 2 + i % 2] + biases[block][row];
     };
-    if (p_.call.interleaved) {
+    if (interleaved) {
       const bool has_ups = lane() & 4;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
@@ -125,23 +131,27 @@ class Consumer {
   }
 
   // Features beyond the weight are stored as zeros, since the second product reads whole steps.
+  // The tensor cores wait meanwhile, so the usual gate has code of its own, with no branches.
+  template <bool kIsUsual>
   __device__ __forceinline__ void store_activations(const Accumulators& accumulators,
                                                     const Biases& biases, int first_position,
                                                     int count, int share) const {
     const int token = lane() / 2, own = lane() % 2;
-    const int unit = p_.call.interleaved ? 4 * own + warp_ % 4 : warp_ % 4 * 2 + own;
+    const bool interleaved = !kIsUsual && p_.call.interleaved;
+    const Gating gating = kIsUsual ? Gating{GEMMERY_SILU, 1, 1, 0, 0, true} : p_.call.gating;
+    const int unit = interleaved ? 4 * own + warp_ % 4 : warp_ % 4 * 2 + own;
     const bool is_padding = share * 64 + unit * 8 >= p_.call.intermediate;
-    char* const to = p_.activations_at(share, first_position + token) + (unit ^ token % 8) * 16;
+    char* const to = p_.input_at(kDown, share, first_position + token) + (unit ^ token % 8) * 16;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (chunk * 16 >= count) break;
       float gates[8], ups[8];
-      pair_up(accumulators, biases, chunk, gates, ups);
-      p_.call.gating.template apply<8>(gates, ups);
+      pair_up(accumulators, biases, interleaved, chunk, gates, ups);
+      gating.apply<8>(gates, ups);
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) pairs[i] = pack(Element{}, gates[2 * i], gates[2 * i + 1]);
-      if (p_.call.interleaved) {
+      if (interleaved) {
 #pragma unroll
         for (uint32_t& pair : pairs)
           pair = __shfl_sync(~0u, pair, lane() / 4 % 4 * 8 + lane() / 16 * 4 + lane() % 4);

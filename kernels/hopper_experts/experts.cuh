@@ -169,7 +169,10 @@ class HopperExperts {
     };
     const int64_t slots = p_.call.slots();
     Routes& routes = p_.routes;
-    place(p_.activations, slots * p_.planes * kLineBytes);
+    place(p_.inputs[kDown], slots * p_.planes * kLineBytes);
+    p_.inputs[kGateUp] = nullptr;
+    if (options_.copy_tokens)
+      place(p_.inputs[kGateUp], slots * p_.schedule.steps[kGateUp] * B::kDepth * 2);
     place(p_.partials, slots * p_.partial_stride);
     place(routes.position_of_slot, slots), place(routes.token_at, slots);
     place(routes.runs, most_runs_), place(routes.finished_columns, most_runs_);
@@ -224,6 +227,10 @@ class HopperExperts {
       sort.overlap_previous = true;
     }
     GEMMERY_TRY(gpu::launch(sort_slots<B>, sort, p_.call, sorting_, p_.routes));
+    if (options_.copy_tokens) {
+      const unsigned copiers = most_runs_ * p_.schedule.steps[kGateUp];
+      GEMMERY_TRY(gpu::launch(copy_tokens<B>, {copiers, kCopyThreads, stream, true}, p_));
+    }
     const unsigned blocks = smaller<int64_t>(most_tiles(), context.sms * B::kResidentBlocks);
     GEMMERY_TRY(gpu::launch(experts_kernel<B>, {blocks, B::kThreads, stream, true, B::kSharedBytes},
                             p_, maps));

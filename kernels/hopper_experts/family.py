@@ -138,6 +138,7 @@ FAMILY = Family(
         Parameter("lag", default="all", words=("all",), most=1 << 20),
         Parameter("pdl", default=True, choices=(False, True)),
         Parameter("lookahead", default=96, most=4096),
+        Parameter("copy_tokens", default=False, choices=(False, True)),
         Parameter("evict_first", default=True, choices=(False, True)),
     ),
     rules=(whole_units, registers, shared_memory),

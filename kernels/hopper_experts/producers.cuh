@@ -38,7 +38,7 @@ class Producers {
 
   __device__ __forceinline__ void load_tokens(int thread) {
     shared_.for_each_tile([&](const Tile& tile, auto queue) {
-      tile.product == kGateUp ? gather(tile, thread) : load_activations(tile, thread);
+      p_.inputs[tile.product] ? load_planes(tile, thread) : gather(tile, thread);
       shared_.finish_as_warp(queue.stage);
     });
     ptx::commit_copies();
@@ -71,7 +71,7 @@ class Producers {
     const ExpertWeights& weights = p_.weights_of(tile.product);
     const CUtensorMap* const map = &maps_.of_product[tile.product];
     const uint64_t policy = ptx::eviction_policy(p_.evict_first && tile.is_only_run);
-    int rows[kPieces], bytes = tile.product == kDown ? tile.count * B::kDepth * 2 : 0;
+    int rows[kPieces], bytes = p_.inputs[tile.product] ? tile.count * B::kDepth * 2 : 0;
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       rows[i] = p_.first_row(tile.product, tile.column * B::kConsumers + i % B::kConsumers,
@@ -139,10 +139,11 @@ class Producers {
   }
 
   // The weights' thread has announced these bytes, or will before the stage can count as full.
-  __device__ __forceinline__ void load_activations(const Tile& tile, int thread) {
+  __device__ __forceinline__ void load_planes(const Tile& tile, int thread) {
     const uint64_t policy = ptx::eviction_policy(false);
+    const int product = tile.product;
     const int steps = tile.steps, position = tile.first_position, bytes = tile.count * kLineBytes;
-    if (thread < 32) {
+    if (thread < 32 && product == kDown) {
       wait_for_activations(tile);
       ptx::fence_global_for_tma();
     }
@@ -152,7 +153,8 @@ class Producers {
       wait_until_empty();
       if (thread < B::kSlabs)
         ptx::bulk_load(shared_.stage(ring_.stage) + B::kRightOffset + thread * B::Right::kSlabBytes,
-                       p_.activations_at(step * B::kSlabs + thread, position), bytes, full, policy);
+                       p_.input_at(product, step * B::kSlabs + thread, position), bytes, full,
+                       policy);
       __syncwarp();
       ptx::barrier_arrive(full);
     }

@@ -10,7 +10,7 @@
 
 namespace gemmery::hopper_experts {
 
-constexpr int kSortThreads = 512, kCombineThreads = 128;
+constexpr int kSortThreads = 512, kCopyThreads = 256, kCombineThreads = 128;
 constexpr int kMostExperts = 4096;  // for which the counts fit a block's usual shared memory
 
 // Each block sorts a stretch of the slots. If there are several, `count_slots` runs first.
@@ -131,6 +131,36 @@ __global__ void __launch_bounds__(kSortThreads)
     routes.position_of_slot[slot] = position;
     if (position >= 0) routes.token_at[position] = token;
   });
+}
+
+// Copies the tokens into the planes of the first product's input. A block has one run's lines of
+// one step. That pays where many tiles read each line.
+template <class C>
+__global__ void __launch_bounds__(kCopyThreads)
+    copy_tokens(const __grid_constant__ Parameters<typename C::Element> p) {
+  constexpr int kUnits = C::kDepth / 8, kAtOnce = kCopyThreads / kUnits;
+  constexpr int kPasses = (C::kColumns + kAtOnce - 1) / kAtOnce;
+  gpu::launch_next_grid();
+  gpu::wait_for_previous_grid();
+  const int run = blockIdx.x / p.schedule.steps[kGateUp];
+  if (run >= *p.routes.run_count) return;
+  const ExpertRuns own = p.routes.runs[run];
+  const auto [start, count] = stretch_of<C::kColumns>(own, run - own.first_run);
+  const int unit = blockIdx.x % p.schedule.steps[kGateUp] * kUnits + threadIdx.x % kUnits;
+  const int first = own.first_position + start;
+  uint4 features[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int line = smaller<int>(pass * kAtOnce + threadIdx.x / kUnits, count - 1);
+    const auto* const token =
+        reinterpret_cast<const uint4*>(p.call.x.at(p.routes.token_at[first + line]));
+    features[pass] = unit * 8 < p.call.hidden ? token[unit] : uint4{};
+  }
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass)
+    if (const int line = pass * kAtOnce + threadIdx.x / kUnits; line < count)
+      reinterpret_cast<uint4*>(p.input_at(kGateUp, unit / 8, first + line))[(unit ^ line) % 8] =
+          features[pass];
 }
 
 // A thread sums eight features of one token, over its slots in order. The products' kernel lets

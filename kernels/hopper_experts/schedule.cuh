@@ -27,6 +27,20 @@ struct alignas(16) Tile {
   int is_only_run;
 };
 
+// A run's slots, among its expert's.
+struct Stretch {
+  int start, count;
+};
+
+template <int kWidth>
+__device__ __forceinline__ Stretch stretch_of(const ExpertRuns& own, int index) {
+  const unsigned runs = (own.count + kWidth - 1) / kWidth;
+  const unsigned units = (own.count + kRunUnit - 1) / kRunUnit;
+  const int share = units / runs, longer = units - share * runs;
+  const int start = (index * share + smaller(index, longer)) * kRunUnit;
+  return {start, smaller((share + (index < longer)) * kRunUnit, own.count - start)};
+}
+
 // The sorted slots and the kernels' counters, all in the workspace.
 struct Routes {
   int* position_of_slot;  // or kSkipped or kOutOfRange
@@ -64,10 +78,7 @@ struct Schedule {
     order.band = smaller(band, order.rows);
     int row, column;
     order.place(index - own.first_run * order.columns, row, column);
-    const unsigned units = (own.count + kRunUnit - 1) / kRunUnit;
-    const int share = units / order.rows, longer = units - share * order.rows;
-    const int start = (row * share + smaller(row, longer)) * kRunUnit;
-    const int count = smaller((share + (row < longer)) * kRunUnit, own.count - start);
+    const auto [start, count] = stretch_of<kWidth>(own, row);
     return {count,   own.first_position + start, own.expert,     column,
             product, own.first_run + row,        steps[product], order.rows == 1};
   }
@@ -77,10 +88,10 @@ template <class Element>
 struct Parameters {
   Schedule schedule;
   Routes routes;
-  // The first product's results, as the second loads them: a plane for each 64 features, with a
-  // swizzled line for each position.
-  char* activations;
-  int planes;
+  // Each product's input, as a stage holds it: a plane for each 64 features, with a swizzled line
+  // for each position. The first product's is null if it gathers the tokens itself.
+  char* inputs[2];
+  int planes;  // of the second product's input
   // The second product's results, by position. `feature_of_unit` has their order.
   uint16_t* partials;
   int partial_stride;
@@ -88,8 +99,8 @@ struct Parameters {
   bool evict_first;
   Experts<Element> call;
 
-  __device__ char* activations_at(int plane, int position) const {
-    return activations + (int64_t(plane) * call.slots() + position) * 128;
+  __device__ char* input_at(int product, int plane, int position) const {
+    return inputs[product] + (int64_t(plane) * call.slots() + position) * 128;
   }
 
   __device__ const ExpertWeights& weights_of(int product) const {

@@ -81,7 +81,9 @@ def check(found, x, gate_up, down, ids, weights, gate=swiglu, biases=None):
         if e != -1:
             y = down[e] @ gate(gate_up[e] @ x[token] + first[e]) + second[e]
             expected[token] += weights[token, choice] * y
-    np.testing.assert_allclose(wide(found), expected, rtol=2**-7, atol=2**-6 * expected.std())
+    # A token's roundings go by the size of its own outputs.
+    typical = np.sqrt(np.square(expected).mean(axis=1, keepdims=True))
+    assert (np.abs(wide(found) - expected) <= 2**-8 * (np.abs(expected) + 6 * typical)).all()
 
 
 @pytest.mark.parametrize("tokens", [1, 37, 200])
