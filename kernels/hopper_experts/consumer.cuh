@@ -33,7 +33,7 @@ class Consumer {
       uint16_t stored[2][2];
       load_biases(tile, share, stored);
       // A warpgroup beyond the weight only keeps step, at the least cost.
-      multiply<kRunUnit>(accumulators, tile, has_rows ? count : 0, steps);
+      multiply<B::kPacked ? 16 : 8>(accumulators, tile, has_rows ? count : 0, steps);
       steps_done_ = (steps_done_ + steps) % (2 * B::kStages);
 
       Biases biases;
@@ -60,7 +60,7 @@ class Consumer {
   __device__ __forceinline__ void multiply(Accumulators& accumulators, const Tile& tile, int count,
                                            int steps) {
     if constexpr (kWidth < B::kColumns) {
-      constexpr int kNext = smaller(B::kPacked ? 2 * kWidth : kWidth + kRunUnit, B::kColumns);
+      constexpr int kNext = smaller(B::kPacked ? 2 * kWidth : kWidth + 8, B::kColumns);
       if (count > kWidth) return multiply<kNext>(accumulators, tile, count, steps);
     }
     using L = AtWidth<B, kWidth>;

@@ -38,7 +38,7 @@ class Block:
     @property
     def widths(self) -> list[int]:
         """The numbers of tokens for which there is a main loop."""
-        narrower = (16, 32, 64, 128) if self.is_packed else range(16, self.tile_m, 16)
+        narrower = (16, 32, 64, 128) if self.is_packed else range(8, self.tile_m, 8)
         return [*(width for width in narrower if width < self.tile_m), self.tile_m]
 
     @property
