@@ -1,6 +1,6 @@
 """Races `lib.experts` against vLLM's Triton kernel, `matmul_ogs` and PyTorch, on a GPU, in bf16.
 
-The cases are the uniform ones of configs/problems/mixtures.csv. Each contender's graph holds calls
+The cases are the models' of configs/problems/mixtures.csv. Each contender's graph holds calls
 back to back, on different routes, so that the weights come from memory. If the release has 4-bit
 variants, those are timed too. A ratio below 0.98, or a wrong result, is marked.
 """
@@ -40,6 +40,8 @@ class Case(NamedTuple):
 def cases_in(path: Path) -> Iterator[Case]:
     with path.open() as file:
         for row in csv.DictReader(file):
+            if row.get("weights") == "":
+                continue  # The rows that tune every variant are no model's.
             sizes = tuple(int(row[name]) for name in ("hidden", "intermediate", "experts", "top_k"))
             yield Case(row["name"], int(row["tokens"]), sizes, int(row.get("skew", 0)))
 

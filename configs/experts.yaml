@@ -5,6 +5,7 @@ variant:
   weights: [dense, int4_g128, int4_g64, int4_g32, int8, fp8, fp8_g128, fp8_g32, mxfp4, nvfp4]
   transposed: [false, true]
 problems:
+  # Large weights are slow to verify, so real models' sizes are tuned for one variant alone.
   nvidia: problems/mixtures.csv
   cpu: problems/mixtures_cpu.csv
 

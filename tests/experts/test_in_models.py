@@ -9,6 +9,7 @@ import yaml
 
 import gemmery
 from checkpoint_layouts import awq, gptq, random_layer
+from support import Project
 from tiny_configs import tiny_config
 
 pytestmark = [
@@ -47,7 +48,7 @@ def logits(model):
     import torch
 
     with torch.no_grad():
-        return model(torch.arange(1, 13)[None]).logits.float()
+        return model(torch.arange(1, 13, device=model.device)[None]).logits.float().cpu()
 
 
 def assert_near(model, dense, share=0.02):
@@ -282,3 +283,21 @@ def test_gpt_oss_in_mxfp4(torch, library, calls, tmp_path):
     write_checkpoint(dense, tmp_path / "short", {"quant_method": "mxfp4"}, tensors)
     with pytest.raises(gemmery.LoadError, match="not MXFP4 of 4 experts"):
         gemmery.load_checkpoint(tmp_path / "short")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "variant"), [("qwen3_moe", {}), ("gpt_oss", {"transposed": True})], ids=str
+)
+def test_on_a_gpu(torch, tmp_path, kind, variant):
+    project = Project(tmp_path, "sm_90a")
+    space = {"family": "hopper_experts", "tile_m": 16}
+    project.write_sweep(space, variant=variant, layout="r", problems={})
+    project.scons("kernels")
+    dense = model_of(torch, kind)
+    model = copy.deepcopy(dense).bfloat16().cuda()
+    summary = gemmery.accelerate(model, gemmery.load(*project.libraries()), everywhere=True)
+    assert EXPERTS in summary.accelerated
+    with torch.profiler.profile() as profile:
+        assert_near(model, dense)
+    assert any("experts_kernel" in event.name for event in profile.events())
