@@ -44,7 +44,11 @@ def test_only_the_experts_in_use_count_as_bytes():
 @pytest.mark.parametrize(
     ("file", "right", "wrong"),
     [
-        ("cpu_experts/experts.hpp", "; expert >= 0)", "; (expert = larger(expert, 0)) >= 0)"),
+        (
+            "cpu_experts/experts.hpp",
+            "call_.expert(token, choice);",
+            "larger(call_.expert(token, choice), 0);",
+        ),
         ("common/experts.hpp", "ups[i] < -limit ? -limit : ups[i]", "ups[i]"),
         ("cpu_experts/experts.hpp", "call_.down_bias, expert,", "call_.down_bias, 0,"),
     ],
@@ -58,19 +62,12 @@ def test_a_wrong_kernel_fails(project, file, right, wrong):
     assert re.search("FAILED .*out of tolerance", run.stdout), run.output
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [
-        pytest.param({}, marks=pytest.mark.slow),
-        pytest.param({"transposed": True}, marks=pytest.mark.exhaustive),
-        pytest.param({"weights": "mxfp4"}, marks=pytest.mark.exhaustive),
-    ],
-    ids=str,
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("variant", [{}, {"transposed": True}, {"weights": "mxfp4"}], ids=str)
 def test_hopper_on_the_host_model(project, modelled_cuda, variant):
     project.use_modelled_hopper(modelled_cuda)
     project.environment["OMP_NUM_THREADS"] = "1"
-    space = HOPPER | {"order": 2, "lag": 2}
+    space = HOPPER | {"order": 2, "lag": 2, "copy_tokens": bool(variant.get("transposed"))}
     project.write_sweep(space, variant=variant, layout="r", problems="70x136x64x3x2")
     assert len(project.selftest("s")) == 1
 

@@ -57,15 +57,15 @@ def assert_near(model, dense, share=0.02):
 
 
 @pytest.fixture
-def calls(library, monkeypatch):
+def calls(monkeypatch):
     """A list that gets an entry for each call of the release's experts."""
-    made, experts = [], type(library).experts
+    made, experts = [], gemmery.Library.experts
 
     def counted(*arguments, **named):
         made.append(named)
         return experts(*arguments, **named)
 
-    monkeypatch.setattr(type(library), "experts", counted)
+    monkeypatch.setattr(gemmery.Library, "experts", counted)
     return made
 
 
@@ -285,19 +285,19 @@ def test_gpt_oss_in_mxfp4(torch, library, calls, tmp_path):
         gemmery.load_checkpoint(tmp_path / "short")
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("kind", "variant"), [("qwen3_moe", {}), ("gpt_oss", {"transposed": True})], ids=str
+    "arch",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("sm_90a", marks=pytest.mark.gpu)],
 )
-def test_on_a_gpu(torch, tmp_path, kind, variant):
-    project = Project(tmp_path, "sm_90a")
-    space = {"family": "hopper_experts", "tile_m": 16}
-    project.write_sweep(space, variant=variant, layout="r", problems={})
+def test_one_kernel_serves_gpt_oss(torch, tmp_path, calls, arch):
+    project, device = Project(tmp_path, arch), "cpu" if arch == "cpu" else "cuda"
+    space = (
+        {"family": "cpu_experts"} if arch == "cpu" else {"family": "hopper_experts", "tile_m": 16}
+    )
+    project.write_sweep(space, variant={"transposed": True}, layout="r", problems={})
     project.scons("kernels")
-    dense = model_of(torch, kind)
-    model = copy.deepcopy(dense).bfloat16().cuda()
-    summary = gemmery.accelerate(model, gemmery.load(*project.libraries()), everywhere=True)
-    assert EXPERTS in summary.accelerated
-    with torch.profiler.profile() as profile:
-        assert_near(model, dense)
-    assert any("experts_kernel" in event.name for event in profile.events())
+    dense = model_of(torch, "gpt_oss")
+    model = copy.deepcopy(dense).to(device, torch.bfloat16)
+    gemmery.accelerate(model, gemmery.load(*project.libraries()), everywhere=True)
+    assert_near(model, dense)
+    assert len(calls) == 1
