@@ -25,7 +25,7 @@ from gemmery.quantization.formats import FORMATS
 from graph_timing import captured, microseconds_by_turns
 
 PROBLEMS = Path(__file__).parents[1] / "configs/problems/mixtures.csv"
-FOUR_BITS = ("int4_g128", "int4_g64", "mxfp4")
+FOUR_BITS = ("int4_g128", "mxfp4")
 CHECKED_TOKENS, LARGEST_ERROR = 16, 0.01
 Contender = Callable[[torch.Tensor, Route], torch.Tensor]
 

@@ -10,8 +10,13 @@ problems:
   cpu: problems/mixtures_cpu.csv
 
 spaces:
-  - &dense {family: hopper_experts, tile_m: [64, 176], restrictions: [weights == dense]}
-  - {<<: *dense, tile_m: 32, tile_n: 128}
-  - &packed {family: hopper_experts, tile_m: [16, 128], restrictions: [weights != dense]}
+  # A few tokens for each expert: long runs of each row keep memory fastest.
+  - &dense {family: hopper_experts, tile_m: [16, 64], tile_n: 128, tile_k: 128, restrictions: [weights == dense]}
+  # Prefill: the widest tile that leaves four stages. With many columns, a copy beats gathering.
+  - &wide {<<: *dense, tile_m: 176, tile_n: 256, tile_k: 64, evict_first: false}
+  - {<<: *wide, copy_tokens: true, order: 6}
+
+  - &packed {family: hopper_experts, tile_m: 16, tile_n: 128, stages: half, restrictions: [weights != dense]}
+  - {<<: *packed, tile_m: 96, tile_n: 256, stages: full}
 
   - family: cpu_experts

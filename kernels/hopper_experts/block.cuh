@@ -12,7 +12,7 @@ namespace gemmery::hopper_experts {
 using sm90_gemm::kLine;
 using sm90_gemm::kLineBytes;
 
-constexpr int kGatherThreads = 64, kPrefetchThreads = 64;
+constexpr int kPrefetchThreads = 64;
 constexpr int kQueuedTiles = 4;      // that the scheduler may be ahead of the consumers
 constexpr int kStagingBytes = 1152;  // of a consumer warp
 
@@ -20,7 +20,7 @@ template <class C>
 struct Block : C {
   static constexpr int kRows = 64 * C::kConsumers, kTiles = C::kConsumers;
   static constexpr int kWeights = 2, kLefts = 2, kRowBlocks = 1, kClusterSize = 1;
-  static constexpr int kConsumerWarps = 4 * C::kConsumers, kThreads = 128 * (C::kConsumers + 1);
+  static constexpr int kConsumerWarps = 4 * C::kConsumers, kGatherThreads = 32 * C::kGatherWarps;
   static constexpr int kSlabs = C::kDepth / kLine;
   using Left = sm90_gemm::OperandTile<kRows, !C::kTransposed, 1, kLefts>;
   using Right = sm90_gemm::OperandTile<C::kColumns, true, 1, 1>;

@@ -14,12 +14,12 @@ __device__ __forceinline__ void set_up(const WeightMaps& maps, SharedMemory<B> s
   if constexpr (!B::kPacked)
     for (const CUtensorMap& map : maps.of_product) ptx::prefetch_tensor_map(&map);
   for (int stage = 0; stage < B::kStages; ++stage) {
-    ptx::barrier_init<1 + kGatherThreads>(shared.full(stage));
+    ptx::barrier_init<1 + B::kGatherThreads>(shared.full(stage));
     ptx::barrier_init<B::kConsumerWarps>(shared.empty(stage));
   }
   for (int place = 0; place < kQueuedTiles; ++place) {
     ptx::barrier_init<1>(shared.announced(place));
-    ptx::barrier_init<B::kConsumerWarps + kGatherThreads / 32>(shared.finished(place));
+    ptx::barrier_init<B::kConsumerWarps + B::kGatherWarps>(shared.finished(place));
     ptx::barrier_init<1>(shared.vacant(place));
   }
   ptx::fence_barrier_init();
@@ -63,10 +63,10 @@ __global__ void __launch_bounds__(B::kThreads, B::kResidentBlocks)
   if (const int role = warp - B::kConsumerWarps; role >= 0) {
     if constexpr (B::kConsumerRegisters > 0) ptx::shrink_registers<B::kProducerRegisters>();
     Producers<B> producers(parameters, maps, shared);
-    if (role < kGatherThreads / 32)
-      producers.load_tokens(threadIdx.x % kGatherThreads);
-    else if (ptx::elect_one())
-      role == 2 ? producers.schedule_and_load_weights() : producers.report_tiles();
+    if (role < B::kGatherWarps)
+      producers.load_tokens(threadIdx.x % B::kGatherThreads);
+    else if (role < B::kGatherWarps + 2 && ptx::elect_one())
+      role == B::kGatherWarps ? producers.schedule_and_load_weights() : producers.report_tiles();
   } else {
     if constexpr (B::kConsumerRegisters > 0) ptx::grow_registers<B::kConsumerRegisters>();
     Consumer<B>(parameters, shared, warp).run();
@@ -107,9 +107,9 @@ class HopperExperts {
   }
 
   template <class Given>
-  static Status check_addressable(const Given& tensor, const char* name, int64_t most_stride) {
+  static Status check_addressable(const Given& tensor, const char* name) {
     bool fits = tensor.in_whole_runs(8);
-    for (int64_t stride : tensor.stride) fits &= stride < most_stride;
+    for (int64_t stride : tensor.stride) fits &= stride < int64_t(1) << 39;
     if (fits) return GEMMERY_OK;
     return fail(GEMMERY_UNSUPPORTED,
                 "alignment: %s needs an address and strides that are multiples of 16 bytes", name);
@@ -127,11 +127,13 @@ class HopperExperts {
     if (c.experts > kMostExperts)
       return fail(GEMMERY_UNSUPPORTED, "experts: there are %d, and the most is %d", c.experts,
                   kMostExperts);
-    GEMMERY_TRY(check_addressable(a.x, "x", int64_t(1) << 31));
-    GEMMERY_TRY(check_addressable(a.out, "out", INT64_MAX));
+    if (double(c.tokens) * a.x.stride[0] > 0x1p35)
+      return fail(GEMMERY_UNSUPPORTED, "strides: x spans more than 64 GiB");
+    GEMMERY_TRY(check_addressable(a.x, "x"));
+    GEMMERY_TRY(check_addressable(a.out, "out"));
     if constexpr (!B::kPacked) {
-      GEMMERY_TRY(check_addressable(a.gate_up, "gate_up", int64_t(1) << 39));
-      GEMMERY_TRY(check_addressable(a.down, "down", int64_t(1) << 39));
+      GEMMERY_TRY(check_addressable(a.gate_up, "gate_up"));
+      GEMMERY_TRY(check_addressable(a.down, "down"));
     }
 
     Schedule& s = p_.schedule;
@@ -143,8 +145,8 @@ class HopperExperts {
     s.columns[kGateUp] = ceil_div(p_.planes, B::kConsumers);
     s.columns[kDown] = ceil_div(c.hidden, 2 * B::kRows);
     s.band = options_.order;
-    s.lag = options_.lag ? larger(options_.lag, s.band) : INT32_MAX;
-    most_runs_ = smaller(c.experts, c.slots()) + c.slots() / B::kColumns;
+    most_runs_ = lists_slots() ? c.top_k : smaller(c.experts, c.slots()) + c.slots() / B::kColumns;
+    s.most_gate_up_tiles = smaller<int64_t>(int64_t(most_runs_) * s.columns[kGateUp], INT32_MAX);
     if (larger(most_tiles(), c.tokens * blocks_of_a_token()) > INT32_MAX)
       return fail(GEMMERY_UNSUPPORTED, "tiles: %ld are too many", most_tiles());
     sorting_.blocks = smaller<int64_t>(ceil_div(c.slots(), kSlotsOfASorter), kMostSorters);
@@ -181,16 +183,22 @@ class HopperExperts {
     return layout;
   }
 
-  // A rough time for uniform routes, bound by memory, by L2 or by the tensor cores.
+  // A rough time for uniform routes. The products are bound by memory, by L2 or by the tensor
+  // cores.
   float microseconds() const {
+    constexpr double kMemory = 3.1e6, kL2 = 7e6, kOneSm = 7e4, kFlops = 7.5e8;  // a microsecond
     const Experts<Element>& c = p_.call;
     const double used = c.experts * -expm1(-double(c.slots()) / c.experts), each = c.slots() / used;
     const double runs = larger(1.0, (each + 2 * sqrt(each)) / B::kColumns + 0.25);
     const double weights = 3.0 * c.hidden * c.intermediate * used;
-    const double bytes = weights * B::kPieceBytes / (64 * B::kDepth);
-    const double through_l2 = bytes * runs + weights * each / B::kRows;
-    const double flops = 2 * weights * larger(each + 8, runs * (B::kPacked ? 64 : 32));
-    return 6 + larger(larger(bytes / 3e6, through_l2 / 5.5e6), flops / 7e8);
+    const double weight_bytes = double(B::kPieceBytes) / (64 * B::kDepth);
+    const double through_l2 = weights * (weight_bytes * runs + each / B::kRows);
+    const double columns = larger(each + 4, runs * (B::kPacked ? 48 : 32));
+    const double flops = 2 * weights * columns * (options_.copy_tokens ? 1 : 1.06);
+    const double last_tile = 2.0 * B::kRows * c.intermediate * weight_bytes;
+    const double slot_bytes = 2.0 * c.hidden * c.slots() * (1 + options_.copy_tokens);
+    return 6 + 3 * options_.copy_tokens + slot_bytes / kMemory + last_tile / kOneSm / 4 +
+           larger(larger(weights * weight_bytes / kMemory, through_l2 / kL2), flops / kFlops);
   }
 
   // The axes are the contiguous one, the other of a matrix, and the experts.
@@ -202,6 +210,20 @@ class HopperExperts {
     const cuuint64_t strides[] = {cuuint64_t(weights.line_bytes), cuuint64_t(weights.expert_bytes)};
     const cuuint32_t box[] = {kLine, 64, 1};
     return nvidia::encode_tensor_map(map, weights.data, 2, 3, extents, strides, box);
+  }
+
+  bool lists_slots() const { return p_.call.tokens == 1 && p_.call.top_k <= 32; }
+
+  Status launch_routing(void* stream) const {
+    if (lists_slots())
+      return gpu::launch(list_slots<B>, {1, 32, stream, options_.pdl != 0}, p_.call, p_.routes);
+    gpu::Launch sort = {unsigned(sorting_.blocks), kSortThreads, stream, options_.pdl != 0,
+                        unsigned(Sorting::shared_bytes(p_.call.experts))};
+    if (sorting_.blocks > 1) {
+      GEMMERY_TRY(gpu::launch(count_slots<B>, sort, p_.call, sorting_));
+      sort.overlap_previous = true;
+    }
+    return gpu::launch(sort_slots<B>, sort, p_.call, sorting_, p_.routes);
   }
 
   Status launch(void* stream) {
@@ -220,13 +242,7 @@ class HopperExperts {
       GEMMERY_TRY(encode_map(maps.of_product[kDown], p_.call.down));
     }
 
-    gpu::Launch sort = {unsigned(sorting_.blocks), kSortThreads, stream, options_.pdl != 0,
-                        unsigned(Sorting::shared_bytes(p_.call.experts))};
-    if (sorting_.blocks > 1) {
-      GEMMERY_TRY(gpu::launch(count_slots<B>, sort, p_.call, sorting_));
-      sort.overlap_previous = true;
-    }
-    GEMMERY_TRY(gpu::launch(sort_slots<B>, sort, p_.call, sorting_, p_.routes));
+    GEMMERY_TRY(launch_routing(stream));
     if (options_.copy_tokens) {
       const unsigned copiers = most_runs_ * p_.schedule.steps[kGateUp];
       GEMMERY_TRY(gpu::launch(copy_tokens<B>, {copiers, kCopyThreads, stream, true}, p_));

@@ -32,6 +32,16 @@ class Block:
         return self.tile_n // 128
 
     @property
+    def gather_warps(self) -> int:
+        """A wide tile has many lines to gather in each step."""
+        return 4 if self.tile_m > 96 else 2
+
+    @property
+    def producers(self) -> int:
+        """The warpgroups that hold the gathering warps and two more."""
+        return self.gather_warps // 2
+
+    @property
     def depth(self) -> int:
         return RECORD_DEPTH if self.is_packed else self.tile_k
 
@@ -53,14 +63,15 @@ class Block:
 
     @property
     def producer_registers(self) -> int:
-        return 56 if self.tile_m > 64 else 40
+        return 56 if self.tile_m > 64 and self.gather_warps == 2 else 40
 
     def launched_registers(self, blocks: int) -> int:
-        return 512 // (blocks * (self.consumers + 1)) // 8 * 8
+        return 512 // (blocks * (self.consumers + self.producers)) // 8 * 8
 
     def most_registers(self, blocks: int) -> int:
         """What a consumer can have, once the producers have given up what they do not need."""
-        shared = self.launched_registers(blocks) * (self.consumers + 1) - self.producer_registers
+        launched = self.launched_registers(blocks)
+        shared = launched * self.consumers + (launched - self.producer_registers) * self.producers
         return min(shared // self.consumers // 8 * 8, 248)
 
     @property
@@ -121,7 +132,7 @@ def template_values(point: Point) -> dict[str, object]:
 def tiling(point: Point) -> Tiling:
     block = block_for(point)
     tile = (block.tile_m, block.tile_n, block.depth)
-    return Tiling(tile, threads=128 * (block.consumers + 1), persistent=True)
+    return Tiling(tile, threads=128 * (block.consumers + block.producers), persistent=True)
 
 
 FAMILY = Family(
@@ -135,9 +146,8 @@ FAMILY = Family(
     ),
     options=(
         Parameter("order", default=16, most=1024),
-        Parameter("lag", default="all", words=("all",), most=1 << 20),
         Parameter("pdl", default=True, choices=(False, True)),
-        Parameter("lookahead", default=96, most=4096),
+        Parameter("lookahead", default=48, most=4096),
         Parameter("copy_tokens", default=False, choices=(False, True)),
         Parameter("evict_first", default=True, choices=(False, True)),
     ),

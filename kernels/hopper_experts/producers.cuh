@@ -1,4 +1,4 @@
-// The producer warpgroup. One thread takes tickets and loads weights, two warps load tokens, and
+// The producers. One thread takes tickets and loads weights, a few warps load tokens, and
 // one thread reports finished tiles. Weights wait for no other tile, so their loads run ahead.
 #pragma once
 
@@ -19,6 +19,7 @@ class Producers {
 
   // The ring is full when a ticket is taken, which hides the time that it takes.
   __device__ __forceinline__ void schedule_and_load_weights() {
+    spread_first_tiles();
     uint32_t ticket = atomicAdd(p_.routes.tickets, 1u);
     const int run_count = *p_.routes.run_count;
     for (RingPosition<kQueuedTiles> queue;; queue.advance()) {
@@ -56,6 +57,13 @@ class Producers {
 
  private:
   static constexpr int kPieces = 2 * B::kConsumers;  // of 64 rows, in the order of a stage
+
+  // Neighbouring SMs share a path to L2, and tend to get neighbouring tickets. So where the first
+  // product has fewer tiles than there are blocks, all but an even spread of the SMs hold back.
+  __device__ void spread_first_tiles() const {
+    const unsigned tiles = p_.schedule.most_gate_up_tiles, sms = gridDim.x / B::kResidentBlocks;
+    if (tiles < sms && ptx::sm_index() * tiles % sms >= tiles) ptx::sleep<1000>();
+  }
 
   __device__ void wait_until_empty() const {
     ptx::barrier_wait(shared_.empty(ring_.stage), ring_.phase ^ 1);
@@ -105,34 +113,36 @@ class Producers {
     }
   }
 
-  // TMA cannot gather, so eight threads copy each token's line, into the swizzled order.
+  // TMA cannot gather, so eight threads copy each token's line, into the swizzled order. Copies go
+  // in batches that need no predicates, and lines past the tile's last repeat it.
   __device__ __forceinline__ void gather(const Tile& tile, int thread) {
-    constexpr int kAtOnce = kGatherThreads / 8, kPasses = B::kColumns / kAtOnce;
-    const int line = thread / 8, unit = thread % 8, steps = tile.steps;
-    const int passes = (tile.count - line + kAtOnce - 1) / kAtOnce;
-    const int* const token_at = p_.routes.token_at + tile.first_position + line;
-    uint32_t token_bytes = 2 * p_.call.x.stride[0];
-    uint32_t tokens[kPasses];
+    constexpr int kAtOnce = B::kGatherThreads / 8, kPasses = B::kColumns / kAtOnce;
+    constexpr int kBatch = B::kColumns > 64 ? 48 / kAtOnce : 1;
+    const int line = thread / 8, unit = thread % 8, steps = tile.steps, count = tile.count;
+    const int* const token_at = p_.routes.token_at + tile.first_position;
+    const uint32_t token_units = p_.call.x.stride[0] / 8;
+    uint32_t starts[kPasses];  // of the tokens, in units of 16 bytes
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)
-      tokens[pass] = pass < passes ? token_at[pass * kAtOnce] : 0;
+      starts[pass] = token_at[smaller(pass * kAtOnce + line, count - 1)] * token_units;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring_.advance()) {
       wait_until_empty();
-      ptx::pin(token_bytes);  // Otherwise each token's 64-bit offset is kept, and registers spill.
 #pragma unroll
       for (int slab = 0; slab < B::kSlabs; ++slab) {
         const int k = step * B::kDepth + slab * kLine + unit * 8;
         const bool inside = k < p_.call.hidden;
-        const char* const from = reinterpret_cast<const char*>(p_.call.x.data + (inside ? k : 0));
+        const auto* const from = reinterpret_cast<const uint4*>(p_.call.x.data + (inside ? k : 0));
         const uint32_t to = shared_.stage(ring_.stage) + B::kRightOffset +
-                            slab * B::Right::kSlabBytes + line * kLineBytes + (unit ^ line) * 16;
+                            slab * B::Right::kSlabBytes + line * kLineBytes +
+                            (unit ^ line % 8) * 16;
 #pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass)
-          if (pass < passes)
-            ptx::copy_async_padded<ptx::kPastL1>(to + pass * kAtOnce * kLineBytes,
-                                                 from + uint64_t(tokens[pass]) * token_bytes,
-                                                 inside ? 16 : 0);
+        for (int pass = 0; pass < kPasses; ++pass) {
+          if (pass % kBatch == 0 && pass * kAtOnce >= count) break;
+          ptx::pin(starts[pass]);  // Otherwise each is kept as 64 bits, and registers spill.
+          ptx::copy_async_padded<ptx::kPastL1>(to + pass * kAtOnce * kLineBytes,
+                                               from + starts[pass], inside ? 16 : 0);
+        }
       }
       ptx::barrier_arrive_after_copies(shared_.full(ring_.stage));
     }

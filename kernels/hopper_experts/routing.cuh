@@ -133,6 +133,23 @@ __global__ void __launch_bounds__(kSortThreads)
   });
 }
 
+// One token's slots need no sorting, so one warp makes each a run of its own.
+template <class C>
+__global__ void __launch_bounds__(32)
+    list_slots(const __grid_constant__ Experts<typename C::Element> call, const Routes routes) {
+  const int slot = threadIdx.x;
+  gpu::launch_next_grid();
+  gpu::wait_for_previous_grid();
+  const int expert = slot < call.top_k ? call.expert(0, slot) : call.kSkipped;
+  const unsigned used = __ballot_sync(~0u, expert >= 0);
+  const int run = __popc(used & ((1u << slot) - 1));
+  if (slot == 0) *routes.run_count = __popc(used), *routes.tickets = 0;
+  if (slot < call.top_k) routes.position_of_slot[slot] = expert < 0 ? expert : run;
+  if (expert < 0) return;
+  routes.runs[run] = {expert, run, 1, run};
+  routes.token_at[run] = routes.finished_columns[run] = 0;
+}
+
 // Copies the tokens into the planes of the first product's input. A block has one run's lines of
 // one step. That pays where many tiles read each line.
 template <class C>

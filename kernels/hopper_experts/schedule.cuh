@@ -2,9 +2,9 @@
 // between them.
 //
 // The slots are sorted by expert, and each expert's are cut into even runs. A tile is one run times
-// some rows of one weight. Blocks take numbered tickets, and a tile of the second product waits
-// only for tiles with lower tickets, which running blocks hold. So the kernel ends however few of
-// its blocks are resident.
+// some rows of one weight. Blocks take numbered tickets, and the first product's tiles have the
+// lowest. So a tile of the second waits only for tiles that running blocks hold, and the kernel
+// ends however few of its blocks are resident.
 #pragma once
 
 #include "common/experts.hpp"
@@ -54,23 +54,15 @@ struct Routes {
 struct Schedule {
   int columns[2], steps[2];  // for each product
   int band;                  // runs of one expert that are walked together
-  int lag;                   // runs by which the second product follows the first; at least `band`
+  int most_gate_up_tiles;
 
   // Finds a ticket's tile, of at most kWidth slots.
   template <int kWidth>
   __device__ Tile tile_of(unsigned ticket, int run_count, const ExpertRuns* table) const {
-    const unsigned first = columns[kGateUp], both = first + columns[kDown];
-    if (ticket >= run_count * both) return {};
-    const unsigned ahead = smaller(lag, run_count);
-    int product = kGateUp;
-    unsigned index = ticket;
-    if (ticket >= ahead * first + (run_count - ahead) * both) {
-      product = kDown, index = ticket - run_count * first;
-    } else if (ticket >= ahead * first) {
-      const unsigned round = (ticket - ahead * first) / both;
-      product = ticket - ahead * first - round * both >= first;
-      index = product ? ticket - (ahead + round + 1) * first : ticket - round * columns[kDown];
-    }
+    const unsigned gate_up_tiles = run_count * columns[kGateUp];
+    const int product = ticket < gate_up_tiles ? kGateUp : kDown;
+    const unsigned index = ticket - product * gate_up_tiles;
+    if (index >= run_count * columns[product]) return {};
 
     const ExpertRuns own = table[index / columns[product]];
     TileSchedule order;

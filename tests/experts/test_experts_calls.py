@@ -105,10 +105,17 @@ def test_gpt_oss(built):
     check(found, x, gate_up, down, *route, gpt_oss, biases)
 
 
+def exact_layer(shape, seed):
+    """An int4 layer whose scales are powers of two, so that bf16 holds its weights exactly."""
+    codes, zeros, scales, _ = random_layer(*shape, 32, seed)
+    scales = np.exp2(np.rint(np.log2(scales)))
+    return codes, zeros, scales, (codes - zeros.repeat(32, 1)) * wide(scales).repeat(32, 1)
+
+
 def test_packed_experts_from_a_checkpoint_and_by_rounding(built):
     x, gate_up, down, *route = layer()
     shapes = (gate_up.shape[1:], down.shape[1:])
-    stacks = [[random_layer(*shape, 32, seed) for seed in range(5)] for shape in shapes]
+    stacks = [[exact_layer(shape, seed) for seed in range(5)] for shape in shapes]
     packed = [
         built.library.pack_weight([gptq(*each[:3]) for each in stack], "gptq", bits=4)
         for stack in stacks

@@ -67,7 +67,11 @@ def test_a_wrong_kernel_fails(project, file, right, wrong):
 def test_hopper_on_the_host_model(project, modelled_cuda, variant):
     project.use_modelled_hopper(modelled_cuda)
     project.environment["OMP_NUM_THREADS"] = "1"
-    space = HOPPER | {"order": 2, "lag": 2, "copy_tokens": bool(variant.get("transposed"))}
+    space = HOPPER | {
+        "order": 2,
+        "tile_m": 32 if variant else 112,
+        "copy_tokens": bool(variant.get("transposed")),
+    }
     project.write_sweep(space, variant=variant, layout="r", problems="70x136x64x3x2")
     assert len(project.selftest("s")) == 1
 

@@ -151,6 +151,7 @@ Action decode_threads(const Text& text) {
       static uint64_t nanoseconds;
       *o.place<uint64_t>(0) = nanoseconds += 10000;
     };
+  if (text.has("%smid")) return [](In o) { *o.place<uint32_t>(0) = blockIdx.x; };
   if (text.has("nanosleep")) return [](In) { give_way(); };
   if (text.has("barrier.cluster.arrive")) return [](In) { arrive_in_cluster(); };
   if (text.has("barrier.cluster.wait")) return [](In) { wait_for_cluster(); };

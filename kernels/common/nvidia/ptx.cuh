@@ -36,6 +36,12 @@ GEMMERY_PTX void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+GEMMERY_PTX uint32_t sm_index() {
+  uint32_t index;
+  asm("mov.u32 %0, %%smid;" : "=r"(index));
+  return index;
+}
+
 template <int kNanoseconds>
 GEMMERY_PTX void sleep() {
   asm volatile("nanosleep.u32 %0;" ::"n"(kNanoseconds));

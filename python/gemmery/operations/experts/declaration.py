@@ -123,7 +123,7 @@ def _declare(weights: str, transposed: bool) -> Operation:
     )
     # Its tolerance is made for these inputs, so a user's further trials do not apply.
     operation.checker.is_users, operation.checker.distributions = False, ()
-    operation.source_files += ("quantization/unpacking.py",)
+    operation.source_files += ("calls/experts.py", "quantization/*.py")
     return operation
 
 
