@@ -23,7 +23,7 @@ from graph_timing import captured, microseconds_by_turns
 
 ROTATED_BYTES = 200 << 20  # four times an H100's L2
 FEWEST_SETS, MOST_SETS = 4, 64
-CPU_ROUNDS = 3
+CPU_ROUNDS = 5
 Convolve = Callable[[Any, Any, Any], Any]
 
 
@@ -57,13 +57,14 @@ def on_a_gpu(convolves: Sequence[Convolve], sets: Sequence[Sequence[Any]]) -> li
 
 
 def on_the_cpu(convolves: Sequence[Convolve], only: Sequence[Any]) -> list[float]:
+    """The least time of each, since a thread that loses its core holds up all the others."""
     samples: list[list[float]] = [[] for _ in convolves]
     for _ in range(CPU_ROUNDS):
         for convolve, own in zip(convolves, samples, strict=True):
             start = time.perf_counter()
             convolve(*only)
             own.append((time.perf_counter() - start) * 1e6)
-    return [statistics.median(own) for own in samples]
+    return [min(own) for own in samples]
 
 
 def race(library: gemmery.Library, case: Mapping[str, int], dtype: Any) -> dict[str, float]:
