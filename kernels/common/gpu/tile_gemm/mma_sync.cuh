@@ -2,8 +2,8 @@
 // Every warp tile is made of those, so its shape does not change the code.
 #pragma once
 
-#include "common/nvidia/ptx.cuh"
 #include "common/gpu/tile_gemm/shared_layout.hpp"
+#include "common/nvidia/ptx.cuh"
 
 namespace gemmery::tile {
 

@@ -35,6 +35,7 @@ _EDGE_CASES = (
     (1, 10, 17, 24, 16, 4, 2, 1, 1, 1, 0, 1, 1, 1, 1, 1),  # "same", with an even kernel
     (3, 8, 9, 240, 144, 3, 3, 1, 1, 1, 1, 1, 1, 3),  # wide groups
     (1, 9, 8, 72, 72, 3, 3, 2, 2, 1, 1, 1, 1, 3),
+    (1, 6, 7, 38, 42, 3, 3, 1, 1, 1, 1, 1, 1, 2),
     (2, 6, 5, 15, 35, 3, 2, 1, 1, 1, 1, 1, 1, 5),
     (2, 15, 18, 96, 96, 7, 7, 1, 1, 3, 3, 1, 1, 96),  # depthwise
     (1, 17, 35, 58, 58, 5, 5, 2, 2, 2, 2, 1, 1, 58),
@@ -121,7 +122,8 @@ def _declare() -> Declared:
     signature.problem_formats = ConvFormats()
     signature.size_defaults = {"kernel_h": 1, "kernel_w": 1, **SETTINGS}
     signature.setting_offset = 4 + 4 * len(SETTINGS)  # the activation's
-    checker = operation._checker = _Checker(**vars(operation.checker) | {"signature": signature})
+    checker = operation._checker = _Checker(**vars(operation.checker))
+    checker.signature = signature
     # Its tolerance is the GEMM's proven bound.
     checker.is_users, checker.distributions = False, Checker.distributions
     operation.source_digest = "conv"  # so that an edit to a family.py does not verify again
