@@ -66,6 +66,14 @@ Action decode_arithmetic(const Text& text) {
   if (text.has("ex2.approx.ftz")) return on_float([](float x) { return flushed(exp2f(x)); });
   if (text.has("tanh.approx")) return on_float(tanhf);
   if (text.has("mul.rn.")) return on_pairs(type, std::multiplies<float>());
+  if (text.has("fma.rn.") && text.has("16x2"))
+    return [=](In o) {
+      const auto half = [&](int shift) {
+        const auto value = [&](int i) { return ::decode(type, o[i] >> shift & 0xffff); };
+        return rounded(type, fmaf(value(1), value(2), value(3))) << shift;
+      };
+      *o.place<uint32_t>(0) = half(0) | half(16);
+    };
   if (text.has("sub.rn.")) return on_pairs(type, std::minus<float>());
   if (text.has("cvt.f32.f16")) return [](In o) { *o.place<float>(0) = ::decode(kFp16, o[1]); };
   if (text.has("16x2.f32"))
