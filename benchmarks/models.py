@@ -15,6 +15,7 @@ import cProfile
 import itertools
 import math
 import multiprocessing
+import os
 import pstats
 import statistics
 import time
@@ -30,7 +31,7 @@ import gemmery
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT, NEW_TOKENS = 512, 128
-SETTLING_TOKENS, TIMED_TOKENS = 2, 8  # A turn ends after these.
+SETTLING_TOKENS, TIMED_TOKENS = 2, 4  # A turn ends after these.
 SIDES = ("stock", "bf16", "int4_g128")
 MODES: dict[str, dict[str, Any]] = {"eager": {}, "compiled": {"cache_implementation": "static"}}
 _SIZES = (
@@ -114,6 +115,7 @@ class Side:
     def wall_times(cls, mode: str) -> list[float]:
         """The seconds from each timed token to the next."""
         stamps: list[float] = []
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Cores differ in their load.
         generate(cls.model, cls.batch, mode, lambda _: stamps.append(time.perf_counter()))
         return [b - a for a, b in itertools.pairwise(stamps[-TIMED_TOKENS - 1 :])]
 

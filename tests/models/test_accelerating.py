@@ -86,7 +86,7 @@ def cases(blocks):
         "merged": (blocks.Merged(), [GATED, LINEAR]),
         "merged with the up first": (blocks.MergedUpFirst(), [LINEAR] * 2),
         "gated with biases": (blocks.Gated(bias=True), [LINEAR] * 2),
-        "scaled": (blocks.Scaled(), [LINEAR] * 3),
+        "scaled": (blocks.Scaled(), [LINEAR] * 2),
         "sums used twice": (blocks.Reused(), [LINEAR] * 2),
         "sums kept": (blocks.Keeping(), [LINEAR] * 2),
         "an optional argument": (blocks.Optional(), [LINEAR] * 2),
@@ -105,7 +105,14 @@ def test_blocks_give_what_they_gave(blocks, library, launches):
         launches.clear()
         blocks.assert_close(block(x), expected)
         assert launches == operations, name
-        is_fused = name in ("gated", "the up first", "merged", "a residual", "gated with biases")
+        is_fused = name in (
+            "gated",
+            "the up first",
+            "merged",
+            "a residual",
+            "gated with biases",
+            "scaled",
+        )
         assert any(":" in each.product.replace(":bias", "") for each in summary.layers) == is_fused
         assert "Proxy" not in repr(vars(block))
 
