@@ -36,7 +36,7 @@ def package(tmp_path_factory):
         ("operations/attention/reference.py", {"attention"}),
         ("operations/gemm/reference.py", {"gemm", "quantized"}),
         ("operations/quantized/checker.py", {"quantized"}),
-        ("quantization/packing.py", {"quantized"}),
+        ("quantization/packing.py", {"experts", "quantized"}),
         ("operations/elementwise/__init__.py", {"elementwise"}),
         ("operations/declared/checker.py", {"attention", "conv", "experts", "softmax"}),
         ("bench/verification/trials.py", set(OPERATIONS)),
