@@ -44,6 +44,11 @@ def quick_device(arch, ordinal):
     return replace(device, method=Method(0, 0, 0, 3, 0, 0, 2)) if device.kind == "amd" else device
 
 
+def untried_device(arch, ordinal):
+    """For releases that tests only call. Other tests put the same kernels through the trials."""
+    return replace(quick_device(arch, ordinal), bench="stand_ins:UntriedBench")
+
+
 def modelled_hopper(arch, ordinal):
     """The model's memory is the host's, so the cpu holds the operands, between guard pages."""
     return quick_device(arch_named("cpu"), ordinal)
@@ -96,6 +101,11 @@ class QuickBench(Bench):
     def __init__(self, *arguments):
         host.pytorch_name = str
         super().__init__(*arguments)
+
+
+class UntriedBench(QuickBench):
+    def run_trials(self, operation, scope, candidates):
+        return [Measurement(Status.OK)] * len(candidates)
 
 
 class LoggingBench(QuickBench):

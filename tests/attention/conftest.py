@@ -13,7 +13,9 @@ def packaged(project, space):
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    return packaged(Project(tmp_path_factory.mktemp("attention")), {"family": "cpu_attention"})
+    project = Project(tmp_path_factory.mktemp("attention"))
+    project.devices = "stand_ins:untried_device"
+    return packaged(project, {"family": "cpu_attention"})
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

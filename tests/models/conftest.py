@@ -11,6 +11,7 @@ from support import Project
 def layers_release(tmp_path_factory):
     """The problems are those of the tests' blocks, which are 24 wide and 40 inside."""
     project = Project(tmp_path_factory.mktemp("models"))
+    project.devices = "stand_ins:untried_device"
     layers = [
         {"M": m, "N": n, "K": k, "layout": "rcr", "variant": "linear", "bias": True, **fusion}
         for m, n, k, fusion in (

@@ -114,8 +114,8 @@ def test_c_gives_the_further_axes_after_the_list_and_zeros_for_an_absent_tensor(
     [
         ("ignores_axis_4", "leading dimensions padded"),
         ("drops_the_bias", "elements of y"),
-        ("needs_the_gain", ":no_gain"),
-        ("needs_the_copy", ":no_copy"),
+        ("needs_the_gain", " no_gain"),
+        ("needs_the_copy", " no_copy"),
     ],
 )
 def test_a_kernel_is_verified_with_each_tensor_present_and_absent(built, fault, words):

@@ -18,8 +18,8 @@ FORMATS = [
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    """Packaging puts each of its kernels through every trial."""
     project = Project(tmp_path_factory.mktemp("quantized"))
+    project.devices = "stand_ins:untried_device"
     space = {"family": "cpu_quantized", "block_m": 10, "block_k": 256}
     variants = [{"weights": FORMATS}, {"weights": ["int4_g32", "fp8_g128"], "layer": "gated"}]
     project.write_sweep(space, variant=variants, problems="3x64x128")
