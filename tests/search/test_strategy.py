@@ -156,7 +156,7 @@ def shipped(name):
 
 
 def test_grids_hold_the_kernels_that_a_sweep_has():
-    sweeps = shipped("bf16_rcr")
+    sweeps = shipped("batched")  # Its spaces have no shortlist, so the sweep takes them whole.
     grids, swept = SweepGrids(sweeps, HOPPER, "*"), expand(sweeps, HOPPER).kernels
     drawn = [each for grid in grids.grids for each in grid.sample(random.Random(0), 1000)]
     assert {each.kernel for each in drawn} == swept.keys()

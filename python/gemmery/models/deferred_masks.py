@@ -98,10 +98,14 @@ _ATTEND = _define(
     _fake_attend,
 )
 _EDITS = _define("count_edits", "(Tensor mask) -> Tensor", _count_edits, _count_edits)[0]
+# Before 2.11, Dynamo misses some edits in place, so any mask counts as edited and goes to PyTorch.
+_HIDES_EDITS = torch.__version__ < (2, 11)
 
 
 def edits_of(mask: Any) -> int:
     """How often the graph that Dynamo is tracing has changed the mask in place."""
+    if _HIDES_EDITS:
+        return 1
     return 0 if is_exporting() else int(_EDITS(mask).shape[0])
 
 

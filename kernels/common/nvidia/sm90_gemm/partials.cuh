@@ -134,7 +134,7 @@ class Partials {
 
   __device__ float4* slot(int index) const {
     return arguments_.partials + int64_t(index * L::kClusterSize + place_.rank) * kBlockQuads +
-           warp_ * 32 + threadIdx.x % 32;
+           (warp_ * 32 + threadIdx.x % 32);
   }
 
   __device__ uint64_t* flag(int worker) const {
