@@ -63,8 +63,8 @@ class Blocks {
           Accumulators whole[kWeights];
           for (int w = 0; w < kWeights; ++w) {
             Accumulators* const partial = kept + (i * across + j) * kWeights + w;
-            kernel.multiply(a, b[w * across + j], depth, k ? partial : nullptr,
-                            last ? whole[w] : *partial);
+            kernel.multiply(a, b[w * across + j], source_.n - first_column - j * kMicroN, depth,
+                            k ? partial : nullptr, last ? whole[w] : *partial);
           }
           if (last) store(whole, first_row + i * kMicroM, first_column + j * kMicroN);
         }

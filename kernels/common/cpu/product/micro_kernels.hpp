@@ -32,13 +32,23 @@ struct VectorKernel {
   static constexpr int kRows = Config::kMicroM, kVectors = Config::kMicroVectors;
   static constexpr int kProductsACycle = 2 * kLanes * Unit::kDepth;
 
+  // A panel that holds only one vector of columns, at the edge of C, gets a kernel of that width.
+  static void multiply(const RowPanel<Config>& a, const ColumnPanel<Config>& b, int64_t columns,
+                       int depth, const MicroTile<Config>* earlier, MicroTile<Config>& result) {
+    if (kVectors > 2 && columns <= kLanes)
+      multiply_first<(kVectors > 2 ? 1 : kVectors)>(a, b, depth, earlier, result);
+    else
+      multiply_first<kVectors>(a, b, depth, earlier, result);
+  }
+
   // It is never inlined, so that nothing else competes for its registers.
-  __attribute__((noinline)) static void multiply(const RowPanel<Config>& a,
-                                                 const ColumnPanel<Config>& b, int depth,
-                                                 const MicroTile<Config>* earlier,
-                                                 MicroTile<Config>& result) {
-    Floats sums[kRows][kVectors];
-    unrolled<kRows, kVectors>([&](int i, int v) {
+  template <int kWidth>
+  __attribute__((noinline)) static void multiply_first(const RowPanel<Config>& a,
+                                                       const ColumnPanel<Config>& b, int depth,
+                                                       const MicroTile<Config>* earlier,
+                                                       MicroTile<Config>& result) {
+    Floats sums[kRows][kWidth];
+    unrolled<kRows, kWidth>([&](int i, int v) {
       sums[i][v] = Floats{};
       __builtin_prefetch(&(earlier ? earlier : &result)->values[i][v], 1, 2);
     });
@@ -46,16 +56,16 @@ struct VectorKernel {
     // Unrolled, this loop is a quarter slower on Zen 5.
 #pragma GCC unroll 1
     for (int64_t step = 0; step < steps; ++step) {
-      for (unsigned ahead = 0; ahead < sizeof b.values[0]; ahead += 64)
+      for (unsigned ahead = 0; ahead < kWidth * sizeof(Floats); ahead += 64)
         __builtin_prefetch(reinterpret_cast<const char*>(b.values[step]) + 1024 + ahead);
-      unrolled<kRows, kVectors>([&](int i, int v) {
+      unrolled<kRows, kWidth>([&](int i, int v) {
         sums[i][v] =
             Unit::accumulate(sums[i][v], Unit::broadcast(a.lane(i, step)), b.values[step][v]);
       });
     }
     if (earlier)
-      unrolled<kRows, kVectors>([&](int i, int v) { sums[i][v] += earlier->values[i][v]; });
-    unrolled<kRows, kVectors>([&](int i, int v) { result.values[i][v] = sums[i][v]; });
+      unrolled<kRows, kWidth>([&](int i, int v) { sums[i][v] += earlier->values[i][v]; });
+    unrolled<kRows, kWidth>([&](int i, int v) { result.values[i][v] = sums[i][v]; });
   }
 };
 
@@ -68,7 +78,7 @@ struct AmxKernel {
   AmxKernel() { amx::configure(); }
   ~AmxKernel() { amx::release(); }
 
-  static void multiply(const RowPanel<Config>& a, const ColumnPanel<Config>& b, int depth,
+  static void multiply(const RowPanel<Config>& a, const ColumnPanel<Config>& b, int64_t, int depth,
                        const MicroTile<Config>* earlier, MicroTile<Config>& result) {
     static_assert(sizeof b.values == 64 * Config::kBlockK, "AMX takes two vectors of bf16 pairs");
     constexpr int kStrideA = sizeof a.values[0], kStride = sizeof b.values[0];
