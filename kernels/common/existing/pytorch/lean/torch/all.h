@@ -1,5 +1,5 @@
-// The part of PyTorch's header that kernels use, which compiles in a fraction of the time. If a source
-// needs more, the build compiles it again without this folder.
+// The part of PyTorch's header that kernels use, which compiles in a fraction of the time. If a
+// source needs more, the build compiles it again without this folder.
 #pragma once
 
 #include <ATen/Parallel.h>
