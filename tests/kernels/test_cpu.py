@@ -40,6 +40,12 @@ def test_older_instruction_sets(project, isa):
     try_every_kernel(project, 2)
 
 
+def test_a_wide_micro_tile_with_a_narrow_edge(project):
+    project.write_sweep({"family": "cpu", "block_k": 64, "micro_m": 4, "micro_vectors": 3})
+    project.scons("kernels")
+    try_every_kernel(project, 1)
+
+
 def test_few_rows_without_packing(project):
     space = {"family": "cpu", "packed": False, "block_n": 96, "block_k": 64, "micro_m": 3}
     project.write_sweep(space, dtype=["fp16", "bf16"], layout=["rcr", "rrr"])

@@ -35,10 +35,9 @@ struct VectorKernel {
   // A panel that holds only one vector of columns, at the edge of C, gets a kernel of that width.
   static void multiply(const RowPanel<Config>& a, const ColumnPanel<Config>& b, int64_t columns,
                        int depth, const MicroTile<Config>* earlier, MicroTile<Config>& result) {
-    if (kVectors > 2 && columns <= kLanes)
-      multiply_first<(kVectors > 2 ? 1 : kVectors)>(a, b, depth, earlier, result);
-    else
-      multiply_first<kVectors>(a, b, depth, earlier, result);
+    if constexpr (kVectors > 2)
+      if (columns <= kLanes) return multiply_first<1>(a, b, depth, earlier, result);
+    multiply_first<kVectors>(a, b, depth, earlier, result);
   }
 
   // It is never inlined, so that nothing else competes for its registers.
