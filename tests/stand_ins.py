@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gemmery.archs import arch_named
+from gemmery.bench import parallel_checks
 from gemmery.bench.devices.discovery import real_device
 from gemmery.bench.worker import Bench
 from gemmery.contracts.method import Method
@@ -42,6 +43,13 @@ def quick_device(arch, ordinal):
         method = Method(1, 0.0005, 0, 3, 0.0005, 0, 2)
         return replace(device, method=method, cache_bytes=1 << 16, bench="stand_ins:QuickBench")
     return replace(device, method=Method(0, 0, 0, 3, 0, 0, 2)) if device.kind == "amd" else device
+
+
+def shared_device(arch, ordinal):
+    """The cpu, with several workers for its trials however quick they are."""
+    parallel_checks._SECONDS_WORTH_MORE_WORKERS = 0
+    parallel_checks._MEMORY_FOR_A_WORKER = 1
+    return replace(quick_device(arch, ordinal), most_workers=3, bench="stand_ins:SharedBench")
 
 
 def untried_device(arch, ordinal):
@@ -106,6 +114,22 @@ class QuickBench(Bench):
 class UntriedBench(QuickBench):
     def run_trials(self, operation, scope, candidates):
         return [Measurement(Status.OK)] * len(candidates)
+
+
+class SharedBench(QuickBench):
+    """It logs each scope's start and end. The first worker waits in its second for another."""
+
+    def run_trials(self, operation, scope, candidates):
+        def log(what):
+            with _log_path().open("a") as file:
+                file.write(f"{os.getpid()}|{what}|{scope}\n")
+
+        log("start")
+        if scope.case and not scope.is_timed and _logged().count("|end|") > 1:
+            wait_for(lambda: len({line.split("|")[0] for line in _logged().splitlines()}) > 1)
+        verdicts = super().run_trials(operation, scope, candidates)
+        log("end")
+        return verdicts
 
 
 class LoggingBench(QuickBench):

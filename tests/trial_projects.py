@@ -32,10 +32,12 @@ def supervisor_for(project):
 def first_failure(supervisor, operation, case, library, fault):
     """The stage at which it fails, with its measurement; or None."""
     candidate = [Candidate(library, f"fault={fault}")]
+    tuned, timed = Scope.all_of(case)
     stages = {
         "screen": lambda: supervisor.screen_each(operation, case, Inputs(), candidate),
         "edge": lambda: supervisor.run_trials(operation, Scope(case.dtype, case.layout), candidate),
-        "tuned": lambda: supervisor.run_trials(operation, Scope.of(case), candidate),
+        "tuned": lambda: supervisor.run_trials(operation, tuned, candidate),
+        "timed": lambda: supervisor.run_trials(operation, timed, candidate),
     }
     for stage, run in stages.items():
         [result] = run()

@@ -37,7 +37,7 @@ ANYWHERE = {
 # These two read their operands on the host.
 ON_THE_CPU = {
     "keeps_b_by_its_first_element": ("edge", "one element of B changed in place"),
-    "remembers_results": ("tuned", "times as long as on inputs that it has seen"),
+    "remembers_results": ("timed", "times as long as on inputs that it has seen"),
 }
 ON_A_GPU = {
     "works_elsewhere": ("screen", "elements"),

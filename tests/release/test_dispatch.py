@@ -6,6 +6,7 @@ import math
 import pytest
 
 from gemmery.authoring import GEMM
+from gemmery.bench.verification.trials import Scope
 from gemmery.calls.gemm_abi import ACTIVATIONS, absent, variant_arguments
 from gemmery.release.checks import required_trials
 from gemmery.release.selection import Table, Timing
@@ -105,9 +106,10 @@ def test_a_kernel_that_ships_is_also_tried_on_the_problems_that_reach_furthest()
     timings[small] = {first: slow, second: fast}
     required = required_trials(Table(GEMM, "bf16", "rcr", [first, second], timings))
     both = [first, second]
-    assert {scope.case: candidates for scope, candidates in required.items()} == {
-        None: both, small: [second], middle: [first], tall: both, wide: both,
-    }  # fmt: skip
+    by_case = {small: [second], middle: [first], tall: both, wide: both}
+    assert required == {Scope("bf16", "rcr"): both} | {
+        scope: candidates for case, candidates in by_case.items() for scope in Scope.all_of(case)
+    }
 
 
 def test_a_shortlisted_candidate_that_was_not_close_gets_the_others_correction():

@@ -99,7 +99,7 @@ class Pool:
 
     def has_another(self, supervisor: Supervisor) -> bool:
         with self._changed:
-            return any(device.supervisor is not supervisor for device in self._working())
+            return any(device.supervisor.name != supervisor.name for device in self._working())
 
     def retire_unless_last(self, supervisor: Supervisor, cause: str) -> None:
         """Retire the device if another remains, raising DeviceLost to end its current job."""

@@ -94,6 +94,14 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._stop_worker()
 
+    @property
+    def most_workers(self) -> int:
+        return self.device.most_workers
+
+    def another(self) -> "Supervisor":
+        """Make a supervisor for a further worker on this device, which shares this one's claim."""
+        return Supervisor(self.device, self._verifier, self.timeout, self._stop)
+
     def claim(
         self, on_wait: Callable[[], None], give_up: threading.Event
     ) -> AbstractContextManager[None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gemmery.bench.health import Health
 from gemmery.bench.method import Candidate
+from gemmery.bench.parallel_checks import Check, run_checks
 from gemmery.bench.pool import Job, Pool
 from gemmery.bench.rankings import Outcome, Ranking, complete_drafts
 from gemmery.bench.supervisor import Supervisor
@@ -19,9 +20,9 @@ from gemmery.results.measurement import Measurement, Status
 _Request = tuple[Ranking, Scope, Outcome]
 
 
-def _scopes(ranking: Ranking) -> tuple[Scope, Scope]:
+def _scopes(ranking: Ranking) -> tuple[Scope, ...]:
     case = ranking.task.case
-    return Scope(case.dtype, case.layout), Scope.of(case)
+    return Scope(case.dtype, case.layout), *Scope.all_of(case)
 
 
 @dataclass
@@ -99,6 +100,12 @@ class WinnersTrials:
             self.verdicts.obtain(supervisor, ranking.task.operation, scope, candidates, examine)
             finished.append(scope)
 
+        checks = [
+            Check(its[0][0].task.operation, scope, functools.partial(run_batch, its))
+            for (_, scope), its in batches.items()
+        ]
+        count = min(self.pool.width(), len(checks))
         self.pool.run(
-            Job(str(key), functools.partial(run_batch, its)) for key, its in batches.items()
+            Job(f"trials {i}", functools.partial(run_checks, checks=checks[i::count]))
+            for i in range(count)
         )

@@ -71,6 +71,9 @@ class Bench:
             self._binaries[library] = open_binary(library)
         return self._binaries[library]
 
+    def free_bytes(self) -> int:
+        return self.device.free_bytes()
+
     def _drop_workload(self) -> None:
         if self._workload is not None:
             self._workload.free()
@@ -148,9 +151,10 @@ class Bench:
             pairs = zip(records, limits, strict=True)
             return [_verdict(record, Status.OK, its.as_json()) for record, its in pairs]
         try:
-            session.run(scope.trials(operation))
-            if scope.case:
+            if scope.case and scope.is_timed:
                 session.reject_cached_results(scope.case)
+            else:
+                session.run(scope.trials(operation))
         except (UnsupportedError, MemoryError, OSError) as error:
             return [_as_refusal(error)] * len(records)
         except OperationError as error:

@@ -148,7 +148,8 @@ class Workload:
 
     def _checksum_inputs(self, index: int) -> list[int]:
         pairs = zip(self.operands, self._buffers, strict=True)
-        return [buffer.checksum(index) for operand, buffer in pairs if not operand.is_written]
+        inputs = (buffer for operand, buffer in pairs if not operand.is_written)
+        return self.device.checksums([buffer.with_guard_bands(index) for buffer in inputs])
 
     def replay_length(self, launch_seconds: float, replay_seconds: float) -> int:
         most = self.set_count if self.needs_flush or self._updates_in_place else _MOST_LAUNCHES

@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from gemmery.bench.pool import Pool
@@ -83,6 +83,7 @@ class ClusterBackend:
         self._compiling: Counter[str] = Counter()  # by worker
         self._slot_freed = threading.Condition()
         self._retired: list[Supervisor] = []
+        self._claimed: Pool
         arch = selection.arch
         self._target = services.Target(uuid.uuid4().hex, arch, settings.debug)
         self._compilers = WorkerRegistry(
@@ -194,7 +195,11 @@ class ClusterBackend:
         return pool
 
     def supervisor(self, device: DeviceInfo) -> Supervisor:
-        return AnyDeviceSupervisor(device, self._verifier, self._timeout, self.stop, self.pool)
+        return AnyDeviceSupervisor(
+            device, self._verifier, self._timeout, self.stop, lambda: self._claimed
+        )
 
-    def claim(self, device: DeviceInfo) -> AbstractContextManager[None]:
-        return nullcontext()  # AnyDeviceSupervisor claims a device for each call
+    @contextmanager
+    def claim(self, device: DeviceInfo) -> Iterator[None]:
+        with self.pool() as self._claimed:
+            yield

@@ -3,13 +3,14 @@
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from gemmery.bench.method import Candidate, Inputs
 from gemmery.bench.pool import Job, Pool
-from gemmery.bench.supervisor import SETUP_SECONDS, DeviceLost, Supervisor, pickled
+from gemmery.bench.supervisor import SETUP_SECONDS, DeviceLost, Supervisor, WorkerFailure, pickled
 from gemmery.cluster import sessions
 from gemmery.cluster.scheduler import POLL_SECONDS, Scheduler, WorkerGone
 from gemmery.cluster.version import Refused
@@ -27,6 +28,8 @@ def resource_for(kind: str) -> str:
 
 class RemoteSupervisor(Supervisor):
     """A proxy for one remote device, usable under `claim`. Each library is sent once."""
+
+    most_workers = 1
 
     def __init__(
         self,
@@ -113,7 +116,9 @@ def _as_loss() -> Iterator[None]:
 
 
 class AnyDeviceSupervisor(Supervisor):
-    """Runs each call on any free device, and retries elsewhere if that worker dies."""
+    """Runs each call on any claimed device, and retries elsewhere if that worker dies."""
+
+    most_workers = 1
 
     def __init__(
         self,
@@ -121,19 +126,21 @@ class AnyDeviceSupervisor(Supervisor):
         verifier: Path,
         timeout: float,
         stop: threading.Event,
-        open_pool: Callable[[], Pool],
+        claimed: Callable[[], Pool],
     ) -> None:
         super().__init__(device, verifier, timeout, stop)
-        self._open_pool = open_pool
+        self._claimed = claimed
 
     def call(
         self, function: Callable[..., Any] | str, *arguments: object, timeout: float = SETUP_SECONDS
     ) -> Any:
-        results = []
+        result: Future[Any] = Future()
 
         def run(supervisor: Supervisor) -> None:
-            results.append(supervisor.call(function, *arguments, timeout=timeout))
+            try:
+                result.set_result(supervisor.call(function, *arguments, timeout=timeout))
+            except WorkerFailure as failure:  # A kernel's failure must not close the pool.
+                result.set_exception(failure)
 
-        with self._open_pool() as pool:
-            pool.run([Job("call", run)])
-        return results[0]
+        self._claimed().run([Job("call", run)])
+        return result.result()

@@ -64,7 +64,7 @@ def _check_sweep(variables: Mapping[str, str], with_problems: bool) -> int:
         verdicts = Verdicts(journal, device, again=True)
         for kind, built in by_kind.items():
             cases = tuple(dict.fromkeys(task.case for task in tasks if task.kind == kind))
-            scopes = [Scope(*kind[1:]), *map(Scope.of, cases)]
+            scopes = [Scope(*kind[1:]), *(scope for case in cases for scope in Scope.all_of(case))]
             if cases and not all(is_shipped_family(each.kernel.family.folder) for each in built):
                 scopes.append(Scope(*kind[1:], beyond=tuple(sorted(cases))))
             for name, fault in _faults(verdicts, supervisor, built, scopes).items():

@@ -15,6 +15,7 @@ from gemmery.runtime.dtypes import numpy_type
 
 Enqueue = Callable[[], object]  # puts launches on the device's stream
 Timer = Callable[[], float]  # runs them, and gives their seconds
+Span = tuple[int, int]  # an address and a size in bytes
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class DeviceInfo:
     ordinal: int = 0
     capability: int = 0  # NVIDIA's, as in 90 for 9.0
     gfx: str = ""  # AMD's
+    most_workers: int = 1  # the processes that may run untimed checks on it at once
     bench: str = "gemmery.bench.worker:Bench"  # the class that a worker uses for this device
 
     @property
@@ -122,8 +124,8 @@ class Device(ABC):
         """Compares each dense output with the reference, as `within_tolerance` does."""
 
     @abstractmethod
-    def checksum(self, address: int, size: int) -> int:
-        """A checksum of device memory. The size must be a multiple of 8 bytes."""
+    def checksums(self, spans: Sequence[Span]) -> list[int]:
+        """A checksum of each span of device memory. The sizes must be multiples of 8 bytes."""
 
     @abstractmethod
     def read_through(self, address: int, size: int) -> None:

@@ -1,10 +1,12 @@
 """The trials and the final check that kernels must pass to be released."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gemmery.bench.method import Candidate
+from gemmery.bench.parallel_checks import Check, run_checks
 from gemmery.bench.rankings import Built
 from gemmery.bench.supervisor import Supervisor, WorkerFailure
 from gemmery.bench.verdicts import Verdicts, passed
@@ -12,8 +14,9 @@ from gemmery.bench.verification.trials import Scope
 from gemmery.contracts.limits import Limits
 from gemmery.errors import BuildError
 from gemmery.pipeline.steps import Steps
-from gemmery.release.checks import check_release, required_trials
+from gemmery.release.checks import Fault, LibraryCheck, first_fault, library_checks, required_trials
 from gemmery.release.selection import CandidateKey, Table
+from gemmery.results.journal import Key
 from gemmery.results.measurement import Measurement, Status
 
 
@@ -28,53 +31,72 @@ class ReleaseTrials:
 
     def try_kernels(self, tables: Sequence[Table]) -> None:
         """Require every kernel to pass its trials, and widen the tables' limits to match."""
+        required = [(table, *each) for table in tables for each in required_trials(table).items()]
+        self._run(
+            Check(table.operation, scope, partial(self._obtain, table, scope, shipped))
+            for table, scope, shipped in required
+            if not self.verdicts.known(table.operation, scope).keys()
+            >= set(map(self._key, shipped))
+        )
+        for table, scope, shipped in required:
+            for (name, _), verdict in self._passes(table, scope, shipped):
+                if scope.beyond:
+                    table.limits[name] |= Limits.from_json(verdict.detail)
         for table in tables:
-            for scope, shipped in required_trials(table).items():
-                for (name, options), verdict in self._verdicts(table, scope, shipped).items():
-                    if not passed(verdict):
-                        raise BuildError(
-                            "a kernel failed its check, so nothing was released: "
-                            f"{f'{name} {options}'.strip()}: {verdict.status} {verdict.detail}"
-                        )
-                    if scope.beyond:
-                        table.limits[name] |= Limits.from_json(verdict.detail)
             for limits in dict.fromkeys(map(str, table.limits.values())):
                 self.steps.progress.note(f"{table.operation.name} is verified for {limits}.")
 
-    def _verdicts(
-        self, table: Table, scope: Scope, shipped: Sequence[CandidateKey]
-    ) -> dict[CandidateKey, Measurement]:
-        keys = {(name, o): (self.libraries[name].sha256, o) for name, o in shipped}
-        if self.supervisor:
-            candidates = {k: Candidate(self.libraries[n].whole(), o) for (n, o), k in keys.items()}
-            with self.steps.claim_device():
-                found = self.verdicts.obtain(self.supervisor, table.operation, scope, candidates)
-        else:
-            found = self.verdicts.known(table.operation, scope)
-        for name, _ in (each for each, key in keys.items() if key not in found):
-            raise BuildError(
-                f"no device here can try {name} on {scope}, and {self.steps.selection.journal} "
-                "has no verdict for it. Run `package` once on the device's machine, and copy its "
-                "journal here with results.csv"
-            )
-        return {each: found[key] for each, key in keys.items()}
-
     def check_library(self, library: Path, tables: Sequence[Table]) -> None:
-        assert self.supervisor
-        try:
+        self._run(
+            Check(each.operation, each.scope, partial(self._check_library, library, each))
+            for each in library_checks(tables)
+        )
+
+    def _key(self, candidate: CandidateKey) -> Key:
+        return self.libraries[candidate[0]].sha256, candidate[1]
+
+    def _run(self, checks: Iterable[Check]) -> None:
+        if self.supervisor:
             with self.steps.claim_device():
-                timeout = self.steps.settings.timeout
-                fault = self.supervisor.call(check_release, library, tables, timeout=timeout)
-            detail = fault and fault.detail
+                run_checks(self.supervisor, checks)
+
+    def _obtain(
+        self, table: Table, scope: Scope, shipped: Sequence[CandidateKey], supervisor: Supervisor
+    ) -> None:
+        candidates = {self._key(x): Candidate(self.libraries[x[0]].whole(), x[1]) for x in shipped}
+        self.verdicts.obtain(supervisor, table.operation, scope, candidates)
+        self._passes(table, scope, shipped)
+
+    def _passes(
+        self, table: Table, scope: Scope, shipped: Sequence[CandidateKey]
+    ) -> list[tuple[CandidateKey, Measurement]]:
+        """Return each candidate's verdict, or raise BuildError unless all are passes."""
+        known = self.verdicts.known(table.operation, scope)
+        for candidate in shipped:
+            verdict = known.get(self._key(candidate))
+            if verdict is None:
+                raise BuildError(
+                    f"no device here can try {candidate[0]} on {scope}, and "
+                    f"{self.steps.selection.journal} has no verdict for it. Run `package` once on "
+                    "the device's machine, and copy its journal here with results.csv"
+                )
+            if not passed(verdict):
+                raise BuildError(
+                    "a kernel failed its check, so nothing was released: "
+                    f"{' '.join(candidate).strip()}: {verdict.status} {verdict.detail}"
+                )
+        return [(candidate, known[self._key(candidate)]) for candidate in shipped]
+
+    def _check_library(self, library: Path, check: LibraryCheck, supervisor: Supervisor) -> None:
+        try:
+            fault = supervisor.call(first_fault, library, check, timeout=supervisor.timeout)
         except WorkerFailure as failure:
-            fault = None
-            detail = f"on {failure.running.trial}: {failure}" if failure.running else str(failure)
+            where = f"on {failure.running.trial}: " if failure.running else ""
+            fault = Fault(f"{where}{failure}")
         if fault and fault.culprit:
-            name, options = fault.culprit
-            finding = Measurement(Status.WRONG, f"in a release, {detail}", in_trials=True)
-            key = self.libraries[name].sha256, options
-            self.verdicts.record(tables[fault.table].operation, fault.scope, key, finding)
-        if detail:
+            finding = Measurement(Status.WRONG, f"in a release, {fault.detail}", in_trials=True)
+            self.verdicts.record(check.operation, check.scope, self._key(fault.culprit), finding)
+        if fault:
             raise BuildError(
-                f"the linked library failed its check, so nothing was released: {detail}"
+                f"the linked library failed its check, so nothing was released: {fault.detail}"
             )

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.bench.verification.mismatches import within_tolerance
-from gemmery.contracts.device import Comparison, Device, DeviceInfo, Enqueue, Region, Timer
+from gemmery.contracts.device import Comparison, Device, DeviceInfo, Enqueue, Region, Span, Timer
 from gemmery.contracts.method import METHODS
 from gemmery.contracts.operands import span_of
 from gemmery.contracts.tolerance import Tolerance
@@ -165,8 +165,8 @@ class CpuDevice(Device):
             int(mismatches), int(np.count_nonzero(values)), float(error), float(largest)
         )
 
-    def checksum(self, address: int, size: int) -> int:
-        return zlib.crc32((ctypes.c_char * size).from_address(address))
+    def checksums(self, spans: Sequence[Span]) -> list[int]:
+        return [zlib.crc32((ctypes.c_char * size).from_address(start)) for start, size in spans]
 
     def read_through(self, address: int, size: int) -> None:
         _array_at(address, size // 8, np.dtype(np.uint64))[::8].max(initial=0)  # one per line

@@ -16,6 +16,7 @@ from gemmery.bench.devices import nvml
 from gemmery.bench.devices.gpu import VISIBILITY, GpuDevice
 from gemmery.contracts.device import DeviceInfo, Enqueue, Region, Timer
 from gemmery.contracts.method import METHODS
+from gemmery.machine import usable_cores
 from gemmery.runtime import DeviceError
 from gemmery.runtime.dtypes import numpy_type
 
@@ -23,6 +24,7 @@ from gemmery.runtime.dtypes import numpy_type
 _TENSOR_FLOPS = {8: 2048, 9: 4096, 12: 2048}
 _NEWER_TENSOR_FLOPS = 16384
 _UNMAPPED_BYTES = 256 << 20  # on each side, so that a read many lines away faults too
+_MOST_WORKERS = 8
 # In cuda-bindings 12 the plain name gives every MIG instance its whole GPU's UUID.
 _get_uuid = getattr(cu, "cuDeviceGetUuid_v2", cu.cuDeviceGetUuid)
 
@@ -54,6 +56,7 @@ def describe_gpu(ordinal: int) -> DeviceInfo:
     major = attribute("COMPUTE_CAPABILITY_MAJOR")
     cycles = attribute("MULTIPROCESSOR_COUNT") * attribute("CLOCK_RATE") * 1e3
     transfers = attribute("MEMORY_CLOCK_RATE") * 1e3 * 2  # at double data rate
+    is_exclusive = attribute("COMPUTE_MODE") != 0  # Such a GPU admits only one process.
     return DeviceInfo(
         kind="nvidia",
         model=checked(cu.cuDeviceGetName(128, device)).split(b"\0")[0].decode(),
@@ -66,6 +69,7 @@ def describe_gpu(ordinal: int) -> DeviceInfo:
         visibility=VISIBILITY["nvidia"],
         ordinal=ordinal,
         capability=10 * major + attribute("COMPUTE_CAPABILITY_MINOR"),
+        most_workers=1 if is_exclusive else max(min(usable_cores() // 2, _MOST_WORKERS), 1),
     )
 
 
@@ -74,6 +78,22 @@ def enter_primary_context(ordinal: int) -> None:
     checked(cu.cuInit(0))
     context = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(ordinal))))
     checked(cu.cuCtxSetCurrent(context))
+
+
+def _mapped(kind: Any, size: int, page: int, held: ExitStack) -> Region:
+    """Map memory in the middle of a reserved address range, so that stray accesses fault."""
+    access = cu.CUmemAccessDesc()
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    access.location.type, access.location.id = kind.location.type, kind.location.id
+    start = int(checked(cu.cuMemAddressReserve(size + 2 * _UNMAPPED_BYTES, page, 0, 0)))
+    held.callback(cu.cuMemAddressFree, start, size + 2 * _UNMAPPED_BYTES)
+    memory = checked(cu.cuMemCreate(size, kind, 0))
+    held.callback(cu.cuMemRelease, memory)
+    checked(cu.cuMemMap(address := start + _UNMAPPED_BYTES, size, 0, memory, 0))
+    held.callback(cu.cuMemUnmap, address, size)
+    held.callback(cu.cuCtxSynchronize)
+    checked(cu.cuMemSetAccess(address, size, [access], 1))
+    return Region(address, size)
 
 
 class CudaDevice(GpuDevice):
@@ -85,6 +105,7 @@ class CudaDevice(GpuDevice):
         self.stream = int(self._stream)
         self._events = [checked(cu.cuEventCreate(0)) for _ in range(2)]
         self._load_verifier(verifier)
+        self._spare_pages: list[Region] = []
         # cuda-bindings 13 calls only cuEventElapsedTime_v2, which drivers before 570 lack.
         self._time_between = ctypes.CDLL("libcuda.so.1").cuEventElapsedTime
 
@@ -103,26 +124,22 @@ class CudaDevice(GpuDevice):
 
     @contextmanager
     def guarded(self, size: int) -> Iterator[Region]:
-        """Map memory in the middle of a reserved address range, so that stray accesses fault."""
-        kind, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
+        """Map memory between unmapped ranges. Mapping is slow, so single pages are kept."""
+        kind = cu.CUmemAllocationProp()
         kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        for each in (kind, access):
-            each.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            each.location.id = self.info.ordinal
+        kind.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        kind.location.id = self.info.ordinal
         least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        page = checked(cu.cuMemGetAllocationGranularity(kind, least))
-        size = -(-max(size, 1) // page) * page
+        page, spares = checked(cu.cuMemGetAllocationGranularity(kind, least)), self._spare_pages
         with ExitStack() as held:
-            start = int(checked(cu.cuMemAddressReserve(size + 2 * _UNMAPPED_BYTES, page, 0, 0)))
-            held.callback(cu.cuMemAddressFree, start, size + 2 * _UNMAPPED_BYTES)
-            memory = checked(cu.cuMemCreate(size, kind, 0))
-            held.callback(cu.cuMemRelease, memory)
-            checked(cu.cuMemMap(address := start + _UNMAPPED_BYTES, size, 0, memory, 0))
-            held.callback(cu.cuMemUnmap, address, size)
+            if size > page:
+                yield _mapped(kind, -(-size // page) * page, page, held)
+                return
+            region = spares.pop() if spares else _mapped(kind, page, page, held)
+            held.pop_all()
+            held.callback(spares.append, region)
             held.callback(cu.cuCtxSynchronize)
-            checked(cu.cuMemSetAccess(address, size, [access], 1))
-            yield Region(address, size)
+            yield region
 
     def wait_for_all_streams(self) -> None:
         checked(cu.cuCtxSynchronize())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ctypes import c_double, c_float, c_int64, c_uint64, c_void_p
 from pathlib import Path
 
-from gemmery.contracts.device import Comparison, Device
+from gemmery.contracts.device import Comparison, Device, Span
 from gemmery.contracts.operands import span_of
 from gemmery.contracts.tolerance import Tolerance
 from gemmery.runtime import DeviceError
@@ -19,6 +19,7 @@ VISIBILITY = {
     "amd": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
 }
 _COMPARISON = struct.Struct("<QQdd")
+_RESULT_BYTES = 256
 _MOVE = struct.Struct(f"<QQ{3 * MOST_DIMENSIONS}q")
 
 
@@ -28,20 +29,13 @@ class GpuDevice(Device):
     def _load_verifier(self, verifier: Path) -> None:
         """Load the verifier's library. The device must already have its stream."""
         self._verifier = ctypes.CDLL(str(verifier))
-        self._result = self.allocate(_COMPARISON.size)
+        self._result = self.allocate(_RESULT_BYTES)
         self.launch_small_kernel()  # a kernel cannot be loaded while a graph is captured
 
     def run_verifier(self, function: str, *arguments: object) -> None:
         launch = getattr(self._verifier, f"verifier_{function}")
         if error := launch(c_void_p(self.stream), *arguments):
             raise DeviceError(f"device: error {error} in the verifier's {function}")
-
-    def _reduce(self, function: str, calls: Sequence[Sequence[object]]) -> bytes:
-        """Run a verifier function once for each argument list, accumulating one result."""
-        self.fill(self._result, 0, _COMPARISON.size)
-        for arguments in calls:
-            self.run_verifier(function, *arguments, c_void_p(self._result))
-        return self.download(self._result, _COMPARISON.size, "uint8").tobytes()
 
     def randomize(
         self, address: int, count: int, dtype: str, integers: bool, seed: int, scale: float = 1
@@ -67,14 +61,26 @@ class GpuDevice(Device):
             DTYPES[dtype].code, c_void_p(expected.address), c_int64(span_of(expected)),
             int(tolerance is None), *map(c_double, bounds),
         )  # fmt: skip
-        result = self._reduce("compare", [(c_void_p(output), *common) for output in outputs])
-        return Comparison(*_COMPARISON.unpack(result))
+        self.fill(self._result, 0, _COMPARISON.size)
+        for output in outputs:
+            self.run_verifier("compare", c_void_p(output), *common, c_void_p(self._result))
+        result = self.download(self._result, _COMPARISON.size, "uint8")
+        return Comparison(*_COMPARISON.unpack(result.tobytes()))
 
-    def checksum(self, address: int, size: int) -> int:
-        return int.from_bytes(self._reduce("checksum", [(c_void_p(address), c_int64(size // 8))]))
+    def checksums(self, spans: Sequence[Span]) -> list[int]:
+        found: list[int] = []
+        while batch := spans[len(found) :][: _RESULT_BYTES // 8]:
+            self.fill(self._result, 0, _RESULT_BYTES)
+            for index, span in enumerate(batch):
+                self._add_checksum(*span, to=self._result + 8 * index)
+            found += self.download(self._result, len(batch), "uint64").tolist()
+        return found
+
+    def _add_checksum(self, address: int, size: int, to: int) -> None:
+        self.run_verifier("checksum", c_void_p(address), c_int64(size // 8), c_void_p(to))
 
     def read_through(self, address: int, size: int) -> None:
-        self.run_verifier("checksum", c_void_p(address), c_int64(size // 8), c_void_p(self._result))
+        self._add_checksum(address, size, to=self._result)
 
     def launch_small_kernel(self) -> None:
         self.run_verifier("increment", c_void_p(self._result))

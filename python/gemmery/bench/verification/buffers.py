@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gemmery.contracts.device import Device
+from gemmery.contracts.device import Device, Span
 from gemmery.runtime import UnsupportedError
 
 POISON = 0xFF  # NaN in most floating-point types, and -1 in a signed integer
@@ -52,9 +52,8 @@ class Buffer:
                 return side
         return None
 
-    def checksum(self, copy: int = 0) -> int:
-        """Checksum a copy together with its guard bands."""
-        return self._device.checksum(self.address(copy) - GUARD_BYTES, GUARD_BYTES + self._stride)
+    def with_guard_bands(self, copy: int = 0) -> Span:
+        return self.address(copy) - GUARD_BYTES, GUARD_BYTES + self._stride
 
     def free(self) -> None:
         self._device.free(self._base)

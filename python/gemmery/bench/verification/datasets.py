@@ -90,7 +90,7 @@ class Dataset:
             if isinstance(error, OperationError) and (advice := self._advice_on_integers):
                 raise OperationError(f"{error}.{advice}") from None
             raise
-        self._checksum = self._memory.checksum()
+        self._first_checksums = self._checksums()
 
     @staticmethod
     def bytes_for(operands: Sequence[Operand]) -> int:
@@ -197,8 +197,11 @@ class Dataset:
                 found = device.download(address, count, output.dtype)
                 roundings.add(found, device.download(expected.address, count, expected.dtype))
 
+    def _checksums(self) -> list[int]:
+        return self._device.checksums([self._memory.with_guard_bands()])
+
     def require_intact(self) -> None:
-        if self._memory.checksum() != self._checksum:
+        if self._checksums() != self._first_checksums:
             raise DeviceError("a stray write damaged the reference")
 
 

@@ -9,7 +9,7 @@ from gemmery.bench.verification.buffers import POISON, Buffer, padded
 from gemmery.bench.verification.datasets import Dataset, place
 from gemmery.bench.verification.mismatches import WrongResult
 from gemmery.bench.verification.plans import PlannedCandidate
-from gemmery.contracts.device import Device, Region
+from gemmery.contracts.device import Device, Region, Span
 from gemmery.contracts.operands import Operand, span_of
 from gemmery.runtime.abi import View
 from gemmery.runtime.dtypes import bytes_of
@@ -63,7 +63,10 @@ class GuardedOperands:
         held.callback(memory.free)
         held.callback(self._poison.free)
         self.poison()
-        self._poisoned = [device.checksum(*_whole(region)) for region in self._regions]
+        self._poisoned = self._checksum_regions()
+
+    def _checksum_regions(self) -> list[int]:
+        return self._device.checksums([_whole(region) for region in self._regions])
 
     def poison(self) -> None:
         for region in self._regions:
@@ -112,17 +115,18 @@ class GuardedOperands:
         device = self._device
         device.wait_for_all_streams()
         candidate.check_workspace()
-        copies = list(zip(operands, self._copies, strict=True))
         dataset.check([self.results(operands)], candidate.tile)
-        for operand, region, poisoned in zip(operands, self._regions, self._poisoned, strict=True):
-            if device.checksum(*_whole(region)) != poisoned:
+        checksums = self._checksum_regions()
+        for operand, now, poisoned in zip(operands, checksums, self._poisoned, strict=True):
+            if now != poisoned:
                 raise WrongResult(f"it wrote around {operand.name}, or after its launch had ended")
-        read = (pair for pair in copies if pair[0].is_read)
-        for (operand, copy), original in zip(read, dataset.inputs, strict=True):
-            size = padded(operand.bytes)
-            if not operand.is_written and (
-                device.checksum(copy.address, size) != device.checksum(original.address, size)
-            ):
+        read = (pair for pair in zip(operands, self._copies, strict=True) if pair[0].is_read)
+        inputs = [(*x, y) for x, y in zip(read, dataset.inputs, strict=True) if not x[0].is_written]
+        checksums = device.checksums(
+            [(view.address, padded(operand.bytes)) for operand, *views in inputs for view in views]
+        )
+        for (operand, *_), now, before in zip(inputs, checksums[::2], checksums[1::2], strict=True):
+            if now != before:
                 raise WrongResult(f"it wrote to its input {operand.name}")
 
     def results(self, operands: Sequence[Operand]) -> list[int]:
@@ -150,5 +154,5 @@ def _span_bytes(view: View) -> int:
     return bytes_of(view.dtype, span_of(view))
 
 
-def _whole(region: Region) -> tuple[int, int]:
+def _whole(region: Region) -> Span:
     return region.address - region.margin, region.size + 2 * region.margin

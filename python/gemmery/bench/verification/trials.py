@@ -58,14 +58,22 @@ class Scope:
     layout: str
     case: Case | None = None
     beyond: tuple[Case, ...] = ()  # LargeSizes runs these, as each trial depends on the last
+    is_timed: bool = False  # Its one trial times the problem on new inputs and on repeated ones.
 
     @classmethod
     def of(cls, case: Case) -> "Scope":
         return cls(case.dtype, case.layout, case)
 
+    @classmethod
+    def all_of(cls, case: Case) -> tuple["Scope", "Scope"]:
+        """The scopes that a kernel must pass on a tuned problem."""
+        return cls.of(case), cls(case.dtype, case.layout, case, is_timed=True)
+
     def __str__(self) -> str:
         if self.beyond:
             return f"{self.dtype} {self.layout} beyond {','.join(c.sizes for c in self.beyond)}"
+        if self.is_timed:
+            return f"{self.case}, with new inputs"
         return str(self.case or f"{self.dtype} {self.layout} edge cases")
 
     def trials(self, operation: Operation) -> list[Trial]:
