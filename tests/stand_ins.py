@@ -117,7 +117,7 @@ class UntriedBench(QuickBench):
 
 
 class SharedBench(QuickBench):
-    """It logs each scope's start and end. The first worker waits in its second for another."""
+    """It logs each scope's start and end. The first worker waits in its fourth for another."""
 
     def run_trials(self, operation, scope, candidates):
         def log(what):
@@ -125,7 +125,7 @@ class SharedBench(QuickBench):
                 file.write(f"{os.getpid()}|{what}|{scope}\n")
 
         log("start")
-        if scope.case and not scope.is_timed and _logged().count("|end|") > 1:
+        if scope.case and not scope.is_timed and _logged().count("|end|") > 2:
             wait_for(lambda: len({line.split("|")[0] for line in _logged().splitlines()}) > 1)
         verdicts = super().run_trials(operation, scope, candidates)
         log("end")

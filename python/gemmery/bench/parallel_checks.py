@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from gemmery.machine import available_memory
 
 _MEMORY_FOR_A_WORKER = 8 << 30  # on the device and on the host
 _MOST_OPERAND_BYTES = 256 << 20  # Its copies and its reference then fit in a worker's memory.
-_SECONDS_WORTH_MORE_WORKERS = 6.0  # A worker that imports PyTorch takes nearly as long to start.
+_SECONDS_WORTH_MORE_WORKERS = 10.0  # Importing PyTorch can take a worker half as long.
 
 
 class Check(NamedTuple):
@@ -23,9 +23,9 @@ class Check(NamedTuple):
     run: Callable[[Supervisor], object]
 
     @property
-    def needs_whole_device(self) -> bool:
-        """Whether it takes times or may need much memory, as a user's reference always may."""
-        if self.scope.is_timed or self.scope.beyond or self.operation.checker.is_users:
+    def may_need_much_memory(self) -> bool:
+        """A user's reference always may."""
+        if self.scope.beyond or self.operation.checker.is_users:
             return True
         operands = self.operation.signature.operands(self.scope.case) if self.scope.case else ()
         return sum(operand.bytes for operand in operands) > _MOST_OPERAND_BYTES
@@ -36,39 +36,46 @@ def run_checks(supervisor: Supervisor, checks: Iterable[Check]) -> None:
     shared: deque[Check] = deque()
     alone: list[Check] = []
     for check in checks:
-        (alone if supervisor.most_workers == 1 or check.needs_whole_device else shared).append(
-            check
-        )
+        is_alone = supervisor.most_workers == 1 or check.scope.is_timed
+        (alone if is_alone or check.may_need_much_memory else shared).append(check)
     _run_side_by_side(supervisor, shared)
     for check in alone:
+        if supervisor.assistants and check.may_need_much_memory:
+            supervisor.dismiss_assistants()
         check.run(supervisor)
 
 
 def _run_side_by_side(supervisor: Supervisor, queue: deque[Check]) -> None:
-    began, total = time.monotonic(), len(queue)
-    others: list[Future[None]] = []
+    futures: list[Future[None]] = []
+    ends: list[float] = []  # of this worker's checks; the first one's time includes its start
 
-    def in_another_worker() -> None:
-        with supervisor.another() as other:
-            _drain(queue, other, lambda: None)
+    def share_if_worthwhile() -> None:
+        if not supervisor.assistants and len(ends) > 1:
+            seconds_left = (ends[-1] - ends[0]) / (len(ends) - 1) * len(queue)
+            if seconds_left > _SECONDS_WORTH_MORE_WORKERS:
+                for _ in range(min(_room_for_workers(supervisor), len(queue)) - 1):
+                    supervisor.add_assistant()
+        if not futures:
+            futures.extend(
+                x.thread.submit(_drain, queue, x.supervisor) for x in supervisor.assistants
+            )
 
-    def add_workers_if_slow() -> None:
-        seconds_left = (time.monotonic() - began) * len(queue) / (total - len(queue))
-        if not others and seconds_left > _SECONDS_WORTH_MORE_WORKERS:
-            count = min(_room_for_workers(supervisor) - 1, len(queue) - 1)
-            others.extend(threads.submit(in_another_worker) for _ in range(count))
-
-    with ThreadPoolExecutor(supervisor.most_workers) as threads:
-        _drain(queue, supervisor, add_workers_if_slow)
-    for future in others:
+    try:
+        while check := _next(queue):
+            share_if_worthwhile()
+            check.run(supervisor)
+            ends.append(time.monotonic())
+    finally:
+        queue.clear()
+        wait(futures)
+    for future in futures:
         future.result()
 
 
-def _drain(queue: deque[Check], supervisor: Supervisor, after_each: Callable[[], None]) -> None:
+def _drain(queue: deque[Check], supervisor: Supervisor) -> None:
     try:
         while check := _next(queue):
             check.run(supervisor)
-            after_each()
     finally:
         queue.clear()
 

@@ -5,10 +5,11 @@ import pickle
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 
@@ -65,6 +66,13 @@ def pickled(message: object, stand_in: Callable[[object], str | None] = lambda p
     return buffer.getvalue()
 
 
+class Assistant(NamedTuple):
+    """A further worker on a supervisor's device, under the same claim, for untimed checks."""
+
+    supervisor: "Supervisor"
+    thread: ThreadPoolExecutor
+
+
 class Supervisor:
     """Runs calls in a worker process. Use it from one thread, since the worker dies with that."""
 
@@ -79,6 +87,7 @@ class Supervisor:
         self.device = device
         self.name = f"device {device.ordinal} ({device.model})"
         self.timeout = timeout  # the seconds that one launch of a kernel may take
+        self.assistants: list[Assistant] = []
         self._verifier, self._stop = verifier, stop
         self._worker: WorkerProcess | None = None
         self._started = started  # a process to use as the first worker
@@ -92,15 +101,23 @@ class Supervisor:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.dismiss_assistants()
         self._stop_worker()
 
     @property
     def most_workers(self) -> int:
         return self.device.most_workers
 
-    def another(self) -> "Supervisor":
-        """Make a supervisor for a further worker on this device, which shares this one's claim."""
-        return Supervisor(self.device, self._verifier, self.timeout, self._stop)
+    def add_assistant(self) -> None:
+        other = Supervisor(self.device, self._verifier, self.timeout, self._stop)
+        self.assistants.append(Assistant(other, ThreadPoolExecutor(1)))
+
+    def dismiss_assistants(self) -> None:
+        """Wait for their work, and end their processes, which frees the device's memory."""
+        while self.assistants:
+            other, thread = self.assistants.pop()
+            thread.submit(other._stop_worker)
+            thread.shutdown()
 
     def claim(
         self, on_wait: Callable[[], None], give_up: threading.Event
@@ -110,6 +127,7 @@ class Supervisor:
 
     def prepare(self, operation: Operation, case: Case, inputs: Inputs) -> Measurement | None:
         """Set up a problem. Return a refusal if it does not fit on the device."""
+        self.dismiss_assistants()
         if len(self._loaded) > _MOST_LIBRARIES:
             self._stop_worker()
         problem = (operation.name, operation.source_digest, case, inputs)

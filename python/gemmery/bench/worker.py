@@ -1,6 +1,7 @@
 """The process in which kernels run, so that a crash or a hang costs only one measurement."""
 
 import errno
+import importlib
 import os
 import pkgutil
 import signal
@@ -166,7 +167,7 @@ class Bench:
 
 
 def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:])
+    descriptor, parent = map(int, sys.argv[1:3])
     end_with_parent(parent, signal.SIGKILL)
     connection = Connection(descriptor)
 
@@ -188,6 +189,9 @@ def main() -> None:
     bench_type = pkgutil.resolve_name(info.bench)
     with suppress(GemmeryError):  # Opening the device fails again, and is reported then.
         warm_up(info)
+    for module in sys.argv[3:]:
+        with suppress(Exception):  # The operation that needs it reports the failure.
+            importlib.import_module(module)
     announce(None)
     verifier, imports.search_path[:] = connection.recv()
     OPERATION_READS.start(info.bench, lambda reads: connection.send(("reads", reads)))

@@ -26,7 +26,10 @@ _WARM_UP_SECONDS = 30
 
 
 class WorkerProcess:
-    def __init__(self, device: DeviceInfo, variables: dict[str, str]) -> None:
+    def __init__(
+        self, device: DeviceInfo, variables: dict[str, str], modules: Sequence[str] = ()
+    ) -> None:
+        """The worker imports `modules` as it starts."""
         self.connection, theirs = Pipe()
         self.reads: dict[str, str] = {}  # what the current operation's code has read
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end)
@@ -34,8 +37,9 @@ class WorkerProcess:
         paths = (str(PACKAGE.parent), environment.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         program = "from gemmery.bench.worker import main; main()"
+        arguments = str(theirs.fileno()), str(os.getpid()), *modules
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", program, str(theirs.fileno()), str(os.getpid())],
+            [sys.executable, "-P", "-c", program, *arguments],
             pass_fds=[theirs.fileno()],
             env=environment,
             stdin=subprocess.DEVNULL,
@@ -78,8 +82,10 @@ class EarlyWorker:
     This process imports `modules` meanwhile, and not later, when that would disturb a cpu's times.
     """
 
-    def __init__(self, device: DeviceInfo, modules: Sequence[str]) -> None:
-        self._device, self._modules = device, modules
+    def __init__(
+        self, device: DeviceInfo, modules: Sequence[str], workers_modules: Sequence[str]
+    ) -> None:
+        self._device, self._modules, self._workers_modules = device, modules, workers_modules
         self._process: WorkerProcess | None = None
         self._settled = threading.Event()
         threading.Thread(target=self._keep, daemon=True).start()
@@ -90,7 +96,7 @@ class EarlyWorker:
             with suppress(BuildError, Interrupted, OSError):
                 lock = device_lock_folder(self._device.lock_key)
                 with folder_lock(lock, is_busy.set, is_busy, shared=True):
-                    self._process = WorkerProcess(self._device, {})
+                    self._process = WorkerProcess(self._device, {}, self._workers_modules)
                     for module in self._modules:
                         importlib.import_module(module)
                     self._process.connection.poll(_WARM_UP_SECONDS)

@@ -12,6 +12,7 @@ from gemmery.bench.supervisor import Supervisor
 from gemmery.bench.worker_process import EarlyWorker, WorkerProcess
 from gemmery.contracts.device import DeviceInfo
 from gemmery.contracts.operation import Operation
+from gemmery.operations.pytorch import pytorch_name
 from gemmery.pipeline.selection import Selection
 from gemmery.pipeline.settings import Settings
 from gemmery.progress import Progress
@@ -99,7 +100,10 @@ class LocalBackend:
         return baseline_names(self._selection.operations, self.device().kind)
 
     def warm_up(self, modules: Sequence[str]) -> None:
-        self._early = EarlyWorker(self._devices[0], modules)
+        device = self._devices[0]
+        baselines = (each.baselines.get(device.kind) for each in self._selection.operations)
+        races_pytorch = any(each and each.name is pytorch_name for each in baselines)
+        self._early = EarlyWorker(device, modules, ["torch"] if races_pytorch else [])
 
     def pool(self) -> Pool:
         first, *others = self._devices
