@@ -12,6 +12,7 @@ import numpy as np
 from gemmery.contracts.operands import Array
 from gemmery.operations.attention.features import Features
 from gemmery.operations.attention.mask import Mask
+from gemmery.operations.attention.reference import LARGEST_MEAN
 
 Inputs = dict[str, Array]
 
@@ -25,7 +26,13 @@ def _shares(k: Array, page_table: Array | None) -> Array:
     return (first[:, None] + np.arange(k.shape[1]))[..., None] / max(pages * k.shape[1], 1)
 
 
-def large_scores(q: Array, k: Array) -> Inputs:
+def _clipped(v: Array) -> Array:
+    """Where one key has all the weight, the tolerance needs each value within LARGEST_MEAN."""
+    bits, most = v.view(np.uint16), np.array(LARGEST_MEAN, v.dtype).view(np.uint16)
+    return (np.minimum(bits & 0x7FFF, most) | bits & 0x8000).view(v.dtype)
+
+
+def large_scores(q: Array, k: Array, v: Array) -> Inputs:
     """Scores whose exponentials overflow or vanish, unless the maximum is subtracted first."""
     q, k = (
         (4 * q.astype(np.float32), k.copy())
@@ -33,17 +40,17 @@ def large_scores(q: Array, k: Array) -> Inputs:
         else (q.copy(), 4 * k.astype(np.float32))
     )
     q[..., 0], k[..., 0] = np.copysign(48, q[..., 0].astype(np.float32)), 32
-    return {"q": q, "k": k}
+    return {"q": q, "k": k, "v": _clipped(v)}
 
 
-def maximum_last(q: Array, k: Array, page_table: Array | None = None) -> Inputs:
+def maximum_last(q: Array, k: Array, v: Array, page_table: Array | None = None) -> Inputs:
     """The scores rise steadily for the even heads. For the odd ones they fall, since a kernel may
     start from the last key. Either way, every block of keys has a new maximum.
     """
     q, k = q.copy(), k.copy()
     q[..., 0] = 16 * (-1) ** np.arange(q.shape[2])
     k[..., 0] = 16 * _shares(k, page_table)
-    return {"q": q, "k": k}
+    return {"q": q, "k": k, "v": _clipped(v)}
 
 
 def _drawn_to(mask: Mask, q: Array, k: Array, edges: list[tuple[str, int]]) -> Array:
@@ -57,14 +64,20 @@ def _drawn_to(mask: Mask, q: Array, k: Array, edges: list[tuple[str, int]]) -> A
     return q
 
 
-def last_visible_key(q: Array, k: Array, **given: Any) -> Inputs:
+def last_visible_key(q: Array, k: Array, v: Array, **given: Any) -> Inputs:
     """Each query is drawn to the last key that it sees, and to the hidden one after it."""
-    return {"q": _drawn_to(Mask(q, k, **given), q, k, [("ends", -1), ("ends", 0)])}
+    return {
+        "q": _drawn_to(Mask(q, k, **given), q, k, [("ends", -1), ("ends", 0)]),
+        "v": _clipped(v),
+    }
 
 
-def first_visible_key(q: Array, k: Array, **given: Any) -> Inputs:
+def first_visible_key(q: Array, k: Array, v: Array, **given: Any) -> Inputs:
     """Each query is drawn to the first key that it sees, and to the hidden one before it."""
-    return {"q": _drawn_to(Mask(q, k, **given), q, k, [("firsts", 0), ("firsts", -1)])}
+    return {
+        "q": _drawn_to(Mask(q, k, **given), q, k, [("firsts", 0), ("firsts", -1)]),
+        "v": _clipped(v),
+    }
 
 
 def every_key_counts(q: Array, v: Array, page_table: Array | None = None) -> Inputs:
@@ -113,7 +126,7 @@ def ragged_lengths(q: Array, k: Array, v: Array, kv_len: int, **given: Any) -> I
     if (table := given.get("page_table")) is not None:
         inputs["page_table"] = np.where(is_seen[table].any(axis=2), table, 2**31 - 1)
     inputs["q"] = _drawn_to(mask, q, k, [("firsts", 0), ("ends", -1)])
-    k, v = k.copy(), v.copy()
+    k, v = k.copy(), _clipped(v)
     k[~is_seen] = v[~is_seen] = np.nan
     return inputs | {"k": k, "v": v}
 

@@ -11,6 +11,7 @@ from gemmery.operations.attention.mask import Mask
 
 # Scores are computed in blocks, so that memory does not grow with the square of the length.
 _MOST_SCORES_ON_A_GPU, _MOST_SCORES = 1 << 26, 1 << 20
+LARGEST_MEAN = 3  # of |v|, weighted by any one query
 
 
 def reference(
@@ -78,10 +79,10 @@ def _attend(xp: Any, q: Any, keys: Any, values: Any, cap: float, edges: Any) -> 
 def tolerance(dtype: str, softcap: float = 0.0) -> dict[str, Tolerance]:
     """A kernel may round each weight to the element type, by a share u, before it multiplies.
 
-    That moves an output by at most u times the weighted mean of |v|, for which the bound takes 3.
+    That moves an output by at most u times the weighted mean of |v|, which the inputs keep small.
     The log-sum-exp is summed before that rounding, so it has only the errors of fp32, and those of
     a cap's tanh, which a GPU's instruction gives to about 16 bits.
     """
     u = Tolerance.one_rounding(dtype).relative
     lse = Tolerance(2**-15 if softcap else 2**-18, 2**-13)
-    return {"out": Tolerance.one_rounding(dtype, absolute=3 * u), "lse": lse}
+    return {"out": Tolerance.one_rounding(dtype, absolute=LARGEST_MEAN * u), "lse": lse}
