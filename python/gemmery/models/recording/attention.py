@@ -9,7 +9,7 @@ from ...calls.attention import HEAD_DIMS
 from ...pytorch.gradients import DTYPE_NAMES
 from ..attention import fits, is_well_formed, without_a_mask
 from ..attention_hooks import LayerCall, eager_home, is_attention, wrap_eager, wrap_sdpa
-from ..masks import Bounds, bounds_of
+from ..masks import Bounds, bounds_of, read_mask
 from ..products import computed_in
 from .tally import Row, Tally
 
@@ -30,7 +30,8 @@ def add_attention(tally: Tally, call: LayerCall, name: str) -> None:
     if is_taken and mask is None:
         k, v, bounds = without_a_mask(call)
     elif is_taken and fits(mask, q, k):
-        bounds = bounds_of(mask)
+        # `generate` may pass on a copy of its mask, which only `accelerate` prevents.
+        bounds = bounds_of(mask) if "_gemmery_origin" in vars(mask) else read_mask(mask)
     if not isinstance(bounds, Bounds) or q.shape[3] % 8 or q.shape[3] > HEAD_DIMS[-1]:
         tally.left_out["of attention that no kernel takes"] += 1
         return

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from gemmery.contracts.tolerance import Tolerance
 from gemmery.operations.gemm.checker import GemmChecker
 from gemmery.operations.gemm.fusion import Fusion, fusions_of
 from gemmery.operations.gemm.signature import GemmSignature
+from gemmery.operations.pytorch import pytorch_name, pytorch_reaches, pytorch_stream, pytorch_tensor
 from gemmery.operations.quantized.samples import KEPT_SAMPLES, Sample, group_of
 from gemmery.operations.quantized.signature import QuantizedSignature
 from gemmery.runtime.abi import View
@@ -26,7 +28,7 @@ _EDGE_SHAPES = (
     (32, 256, 256), (67, 77, 203), (1, 8, 8), (37, 264, 136), (130, 136, 384), (8, 64, 1160),
     (257, 1, 65), (2, 520, 7), (17, 65, 1), (16, 128, 520), (5, 193, 2100), (0, 8, 8),
 )  # fmt: skip
-_SLAB_ELEMENTS = 1 << 19
+_SLAB_ELEMENTS, _SLAB_ELEMENTS_ON_A_GPU = 1 << 19, 1 << 25
 _LARGEST_SUM = 6  # Sums are near 1, with a standard deviation below 1.5.
 
 
@@ -43,6 +45,16 @@ def dequantised(sample: Sample) -> Array:
     with ThreadPoolExecutor() as pool:
         list(pool.map(fill, range(0, sample.n, step)))
     return weights
+
+
+def dequantise_into(tensor: Any, sample: Sample) -> Any:
+    """Fills a PyTorch tensor of (N, K), on its own device, and returns it."""
+    import torch
+
+    step = max((_SLAB_ELEMENTS if tensor.is_cpu else _SLAB_ELEMENTS_ON_A_GPU) // sample.k, 1)
+    for rows in (slice(first, first + step) for first in range(0, sample.n, step)):
+        tensor[rows] = sample.weights(rows, torch, tensor.device)
+    return tensor
 
 
 class QuantizedChecker(Checker):
@@ -70,19 +82,22 @@ class QuantizedChecker(Checker):
     ) -> list[View]:
         """The plain layer's inputs: fp32 copies of x and the weights, which `held` frees."""
 
-        def placed(matrix: Array) -> View:
-            address = device.allocate(max(matrix.nbytes, 1))
+        def matrix(rows: int) -> View:
+            address = device.allocate(max(4 * rows * case.k, 1))
             held.callback(device.free, address)
-            device.upload(address, matrix)
-            return View(address, "fp32", matrix.shape, (matrix.shape[1], 1))
+            return View(address, "fp32", (rows, case.k), (case.k, 1))
 
-        count = self._variant.b_tensors
-        x = placed(device.read(inputs[0]).astype(np.float32, order="C"))
-        samples = (self._signature.sample(case, device.read(origin)) for origin in inputs[-count:])
-        weights = [
-            placed(dequantised(each))._replace(shape=(case.k, case.n), strides=(1, case.k))
-            for each in samples
-        ]
+        count, x, weights = self._variant.b_tensors, matrix(case.m), []
+        device.write(x, device.read(inputs[0]))
+        for origin in inputs[-count:]:
+            sample, view = self._signature.sample(case, device.read(origin)), matrix(case.n)
+            is_large = case.n * case.k > _SLAB_ELEMENTS
+            if is_large and device.kind != "cpu" and pytorch_name() and pytorch_reaches(device):
+                with pytorch_stream(device):
+                    dequantise_into(pytorch_tensor(device, view), sample)
+            else:
+                device.upload(view.address, dequantised(sample))
+            weights.append(view._replace(shape=(case.k, case.n), strides=(1, case.k)))
         return [x, *weights, *inputs[1 + count : -count]]
 
     def is_exact(self, case: Case, init: str) -> bool:

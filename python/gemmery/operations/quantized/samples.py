@@ -47,25 +47,30 @@ class Sample:
     def config(self) -> dict[str, int | None]:
         return {"group_size": _GROUPS.get(self.format)}
 
-    def weights(self, rows: slice) -> Array:
-        """The dequantised weights of these rows, in fp64, with the shape (rows, K)."""
+    def weights(self, rows: slice, xp: Any = np, device: Any = None) -> Any:
+        """The dequantised weights of these rows, as (rows, K) in fp64. `xp` is NumPy or PyTorch."""
         tensors, index = self.tensors, np.arange(self.n)[rows]
+        on_device = functools.partial(xp.asarray, device=device)
         scales = tensors["weight_scale"][rows].astype(np.float64)
-        if "weight" in tensors:
-            scales = scales.repeat(self.k // scales.shape[1], axis=1)
-            return np.asarray(tensors["weight"][rows].astype(np.float64) * scales)
-        packed = tensors["weight_packed"][rows]
-        shifts = np.arange(0, 8 * packed.itemsize, 4, dtype=packed.dtype)
-        codes = (packed[..., None] >> shifts & 15).reshape(*scales.shape, -1)
-        if self.format.startswith("int4"):
-            zeros = tensors["weight_zero_point"][index // 8] >> 4 * (index[:, None] % 8) & 15
-            values = codes - zeros[..., None]
-        else:
-            values = np.concatenate([_E2M1, -_E2M1])[codes]
-        if self.format == "mxfp4":
-            scales = 2 ** (scales - 127)
+        scales = 2 ** (scales - 127) if self.format == "mxfp4" else scales
         scales /= tensors.get("weight_global_scale", 1)
-        return np.reshape(values * scales[..., None], (len(index), self.k))
+        codes = tensors["weight" if "weight" in tensors else "weight_packed"][rows]
+        stored = on_device(on_device(codes.view(np.uint8)), dtype=xp.int32)
+        values = on_device(self._values_of_bytes(codes.dtype))[stored].reshape(*scales.shape, -1)
+        if "weight_zero_point" in tensors:
+            zeros = tensors["weight_zero_point"][index // 8] >> 4 * (index[:, None] % 8) & 15
+            values -= on_device(zeros)[..., None]
+        values *= on_device(scales)[..., None]
+        return values.reshape(len(index), self.k)
+
+    def _values_of_bytes(self, stored_as: Any) -> Array:
+        """The value of each byte, or the two values of a byte of 4-bit codes, low half first."""
+        every = np.arange(256, dtype=np.uint8)
+        if "weight" in self.tensors:
+            return every.view(stored_as).astype(np.float64)
+        halves = np.stack([every & 15, every >> 4], axis=1)
+        is_integer = self.format.startswith("int4")
+        return halves.astype(np.float64) if is_integer else np.concatenate([_E2M1, -_E2M1])[halves]
 
 
 @functools.lru_cache(maxsize=KEPT_SAMPLES)
@@ -79,7 +84,8 @@ def _drawn(sample: Sample) -> dict[str, Array]:
 
     def bits(dtype: Any, *shape: int) -> Array:
         count = math.prod(shape) * np.dtype(dtype).itemsize
-        return np.reshape(random.integers(256, size=count, dtype=np.uint8).view(dtype), shape)
+        words = random.bit_generator.random_raw(-(-count // 8))
+        return np.reshape(np.asarray(words).view(np.uint8)[:count].view(dtype), shape)
 
     if kind == "int4":
         return {
@@ -101,5 +107,5 @@ def _drawn(sample: Sample) -> dict[str, Array]:
     if kind == "fp8" and sample.exact:
         weight = (np.arange(-8, 8).astype(numpy_type("e4m3")))[weight & 15]
     elif kind == "fp8":
-        weight = np.where(weight & 127 == 127, 0, weight).view(numpy_type("e4m3"))  # 127 is NaN
+        weight = (weight * (weight & 127 != 127)).view(numpy_type("e4m3"))  # 127 is NaN
     return {"weight": weight, "weight_scale": (scales * unit).astype(np.float32)}
