@@ -14,14 +14,17 @@ from gemmery.contracts.operands import Array
 from gemmery.quantization.formats import FACTOR_BYTES, RECORD_DEPTH, TILE_ROWS
 from gemmery.quantization.packing import pack
 from gemmery.quantization.rounding import round_to_nearest
+from gemmery.runtime.dtypes import numpy_type
 
 Inputs = dict[str, Array]
 Random = np.random.Generator
 _DISTINCT_TILES = 7
+_DISTINCT_VALUES = 2**19 - 1  # Drawing more is slow. With a prime period, the tokens still differ.
 
 
-def small_tokens(random: Random, shape: Shape) -> Array:
-    return random.standard_normal(shape, np.float32) / math.sqrt(max(shape[1], 1))
+def small_tokens(random: Random, shape: Shape, dtype: str) -> Array:
+    values = random.standard_normal(min(math.prod(shape), _DISTINCT_VALUES), np.float32)
+    return np.resize((values / math.sqrt(max(shape[1], 1))).astype(numpy_type(dtype)), shape)
 
 
 def routing_weights(random: Random, shape: Shape, intermediate: int, top_k: int) -> Array:

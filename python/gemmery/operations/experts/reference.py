@@ -19,7 +19,12 @@ def reference(
 ) -> Any:  # fmt: skip
     """The output, from NumPy's arrays or from PyTorch's on any device."""
     xp = np if isinstance(x, np.ndarray) else sys.modules["torch"]
-    hidden, out = x.shape[1], xp.zeros_like(x)
+    hidden, top_k = x.shape[1], ids.shape[1]
+    # The slots are grouped on the host, so that a GPU is not waited for at each expert.
+    experts = np.array(ids.reshape(-1).tolist(), np.int64)
+    slots = xp.asarray(np.argsort(experts, kind="stable"), device=x.device)
+    used, firsts, counts = np.unique(np.sort(experts), return_index=True, return_counts=True)
+    results = xp.zeros((len(experts), hidden), dtype=x.dtype, device=x.device)
 
     def product(rows: Any, weight: Any, bias: Any, expert: int, n: int) -> Any:
         matrix = weight[expert]
@@ -27,10 +32,11 @@ def reference(
             matrix = unpacked(xp, matrix, format, n, rows.shape[1])
         return rows @ (matrix if transposed else matrix.T) + (0 if bias is None else bias[expert])
 
-    for expert in xp.unique(ids[ids >= 0]).tolist():
-        is_own = ids == expert
-        tokens = is_own.any(1)
-        both = product(x[tokens], gate_up, gate_up_bias, expert, 2 * intermediate)
+    for expert, first, count in zip(used.tolist(), firsts, counts, strict=True):
+        if expert < 0:
+            continue
+        own = slots[first : first + count]
+        both = product(x[own // top_k], gate_up, gate_up_bias, expert, 2 * intermediate)
         if interleaved:
             gate, up = both[:, ::2], both[:, 1::2]
         else:
@@ -38,9 +44,9 @@ def reference(
         if limit:
             gate, up = gate.clip(max=limit), up.clip(-limit, limit)
         gated = _activated(xp, ACTIVATIONS[activation], alpha * gate) / alpha * (up + up_offset)
-        share = xp.where(is_own, weights, 0).sum(1)[tokens]
-        out[tokens] += share[:, None] * product(gated, down, down_bias, expert, hidden)
-    return out
+        results[own] = product(gated, down, down_bias, expert, hidden)
+    results *= xp.where(ids < 0, 0, weights).reshape(-1, 1)
+    return results.reshape(len(x), top_k, hidden).sum(1)
 
 
 def _activated(xp: Any, name: str, x: Any) -> Any:
