@@ -16,6 +16,8 @@ from gemmery.operations.quantized.checker import QuantizedChecker
 from gemmery.operations.quantized.signature import QuantizedSignature
 from gemmery.quantization.formats import FORMATS, Format
 
+_OWN_FILES = ("operations/quantized/*.py", "operations/pytorch.py", "quantization/*.py")
+
 
 @dataclass(frozen=True)
 class Quantized(Gemm):
@@ -24,7 +26,7 @@ class Quantized(Gemm):
     dtypes = ("fp16", "bf16")
     layouts = ("rcr",)  # type: ignore[assignment]
     synonyms = ()
-    source_files = (*Gemm.source_files, "operations/quantized/*.py", "quantization/*.py")  # type: ignore[assignment]
+    source_files = (*Gemm.source_files, *_OWN_FILES)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         super().__post_init__()
