@@ -6,7 +6,8 @@
 
 `eager` is generate's default. `compiled` has the static cache, with which generate compiles its
 step into a CUDA graph. Each side has a process of its own, so all compile at once, and they then
-take turns. Without a GPU, `--layers` makes a run bearable, and there is no GPU's time.
+take turns. All the models together need about 65 GB. Without a GPU, `--layers` makes a run
+bearable, and there is no GPU's time.
 """
 
 import argparse
@@ -86,7 +87,6 @@ class Side:
     """One side's model. Its methods are called in that side's process."""
 
     model: Any
-    batch: int
 
     @classmethod
     def prepare(
@@ -95,9 +95,11 @@ class Side:
         layers: int | None,
         side: str,
         release: str,
-        batch: int,
+        batches: Sequence[int],
         modes: Sequence[str],
     ) -> str:
+        # Each batch size is then compiled as it would be if it were the only one.
+        torch._dynamo.config.automatic_dynamic_shapes = False
         library = None if side == "stock" else gemmery.load(release)
         if library and side != "bf16":
             cls.model = model_named(
@@ -105,22 +107,22 @@ class Side:
             )
         else:
             cls.model = model_named(name, layers)
-        summary, cls.batch = library and gemmery.accelerate(cls.model, library), batch
-        for mode in [*modes] * 2:
+        summary = library and gemmery.accelerate(cls.model, library)
+        for batch, mode in itertools.product(batches, [*modes] * 2):
             generate(cls.model, batch, mode, id)
         torch.cuda.empty_cache()
         return str(summary or "")
 
     @classmethod
-    def wall_times(cls, mode: str) -> list[float]:
+    def wall_times(cls, batch: int, mode: str) -> list[float]:
         """The seconds from each timed token to the next."""
         stamps: list[float] = []
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # Cores differ in their load.
-        generate(cls.model, cls.batch, mode, lambda _: stamps.append(time.perf_counter()))
+        generate(cls.model, batch, mode, lambda _: stamps.append(time.perf_counter()))
         return [b - a for a, b in itertools.pairwise(stamps[-TIMED_TOKENS - 1 :])]
 
     @classmethod
-    def logits(cls, mode: str) -> Any:
+    def logits(cls, batch: int, mode: str) -> Any:
         """The last step's logits for some words, after tokens that every side shares."""
         seen = []
 
@@ -129,23 +131,25 @@ class Side:
             return torch.zeros_like(scores).index_fill_(1, made.new_tensor(made.shape[1]), 1)
 
         processors = transformers.LogitsProcessorList([forced])
-        generate(cls.model, cls.batch, mode, id, logits_processor=processors)
+        generate(cls.model, batch, mode, id, logits_processor=processors)
         return seen[-1]
 
     @classmethod
-    def _profile(cls, mode: str, start: Callable[[], object], stop: Callable[[], object]) -> None:
+    def _profile(
+        cls, batch: int, mode: str, start: Callable[[], object], stop: Callable[[], object]
+    ) -> None:
         def at_token(number: int) -> None:
             if number in (0, TIMED_TOKENS):
                 torch.get_device_module(DEVICE).synchronize()
                 (stop if number else start)()
 
-        generate(cls.model, cls.batch, mode, at_token)
+        generate(cls.model, batch, mode, at_token)
 
     @classmethod
-    def gpu_times(cls, mode: str) -> dict[str, float]:
+    def gpu_times(cls, batch: int, mode: str) -> dict[str, float]:
         """Each kernel's seconds in a step. Where two overlap, the time is the first one's."""
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        cls._profile(mode, profile.start, profile.stop)
+        cls._profile(batch, mode, profile.start, profile.stop)
         events = profile.profiler.kineto_results.events()
         on_gpu = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)
         times, covered = Counter[str](), 0
@@ -157,58 +161,49 @@ class Side:
         return {name: total / 1e9 / TIMED_TOKENS for name, total in times.most_common()}
 
     @classmethod
-    def host_shares(cls, mode: str) -> dict[str, float]:
+    def host_shares(cls, batch: int, mode: str) -> dict[str, float]:
         """Each package's share of the host's time in a step. A builtin's is its caller's."""
         profile, times = cProfile.Profile(builtins=False), Counter[str]()
-        cls._profile(mode, profile.enable, profile.disable)
+        cls._profile(batch, mode, profile.enable, profile.disable)
         for (path, _, _), (_, _, own, *_) in vars(pstats.Stats(profile))["stats"].items():
             names = (x for x in ("transformers", "torch") if f"/{x}/" in path)
             times[next(names, "gemmery" if "gemmery" in path else "other")] += own
         return {name: times[name] / times.total() for name in ("transformers", "torch", "gemmery")}
 
 
-def start_sides(
-    name: str, layers: int | None, release: str, batch: int, modes: dict[str, Sequence[str]]
-) -> dict[str, Any]:
-    """Starts a process for each side in `modes`. Returns each, with the future of its summary."""
-    context = multiprocessing.get_context("spawn")
-    processes = {side: ProcessPoolExecutor(1, context) for side in modes}
-    return {
-        side: (each, each.submit(Side.prepare, name, layers, side, release, batch, modes[side]))
-        for side, each in processes.items()
-    }
-
-
-def race(title: str, processes: dict[str, Any], mode: str, rounds: int, details: bool) -> None:
+def race(
+    name: str, processes: dict[str, Any], batch: int, mode: str, rounds: int, details: bool
+) -> None:
     """Prints each side's median times for a token. Each round starts with another side."""
     sides, samples = list(processes), {side: list[float]() for side in processes}
     for first, offset in itertools.product(range(rounds), range(len(sides))):
         side = sides[(first + offset) % len(sides)]
         samples[side].append(
-            statistics.median(processes[side].submit(Side.wall_times, mode).result())
+            statistics.median(processes[side].submit(Side.wall_times, batch, mode).result())
         )
     gpu = dict.fromkeys(sides, math.nan)
-    stock = processes[sides[0]].submit(Side.logits, mode).result()
+    stock = processes[sides[0]].submit(Side.logits, batch, mode).result()
     for side, process in processes.items():
         ratios = sorted(a / b for a, b in zip(samples[sides[0]], samples[side], strict=True))
         line = (
-            f"{title} {mode} {side}: wall {statistics.median(samples[side]) * 1e3:.2f} ms, "
+            f"{name} batch {batch} {mode} {side}: "
+            f"wall {statistics.median(samples[side]) * 1e3:.2f} ms, "
             f"{statistics.median(ratios):.3f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         )
         kernels: dict[str, float] = {}
         if mode == "compiled" and DEVICE == "cuda":
-            kernels = process.submit(Side.gpu_times, mode).result()
+            kernels = process.submit(Side.gpu_times, batch, mode).result()
             gpu[side] = sum(kernels.values())
             line += f"; GPU {gpu[side] * 1e3:.3f} ms, {gpu[sides[0]] / gpu[side]:.3f}x"
         if side == "bf16":  # Packed weights are other weights.
-            logits = process.submit(Side.logits, mode).result()
+            logits = process.submit(Side.logits, batch, mode).result()
             line += f"; logits differ by {(logits - stock).std() / stock.std():.1%}"
         print(line, flush=True)
         if details:
-            shares = process.submit(Side.host_shares, mode).result()
-            print("    host:", ", ".join(f"{name} {share:.1%}" for name, share in shares.items()))
-            for name, seconds in itertools.islice(kernels.items(), 14):
-                print(f"    {seconds * 1e6:6.0f} us {name:.120}")
+            shares = process.submit(Side.host_shares, batch, mode).result()
+            print("    host:", ", ".join(f"{who} {share:.1%}" for who, share in shares.items()))
+            for kernel, seconds in itertools.islice(kernels.items(), 14):
+                print(f"    {seconds * 1e6:6.0f} us {kernel:.120}")
 
 
 def main() -> None:
@@ -233,17 +228,21 @@ def main() -> None:
         return
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else DEVICE
     print(f"{device}, PyTorch {torch.__version__}, transformers {transformers.__version__}")
-    for name, batch in itertools.product(arguments.model, arguments.batch):
-        modes = dict.fromkeys((SIDES[0], *arguments.side), arguments.mode)
-        started = start_sides(name, arguments.layers, arguments.path, batch, modes)
-        summaries = [summary.result() for _, summary in started.values()]
-        if arguments.details:
-            print(*filter(None, summaries), sep="\n")
-        processes = {side: process for side, (process, _) in started.items()}
-        for mode in arguments.mode:
-            race(f"{name} batch {batch}", processes, mode, arguments.rounds, arguments.details)
-        for process in processes.values():
-            process.shutdown()
+    context, sides = multiprocessing.get_context("spawn"), (SIDES[0], *arguments.side)
+    processes = {
+        x: {side: ProcessPoolExecutor(1, context) for side in sides} for x in arguments.model
+    }
+    settings = arguments.path, arguments.batch, arguments.mode
+    prepared = [
+        process.submit(Side.prepare, name, arguments.layers, side, *settings)
+        for name, own in processes.items()
+        for side, process in own.items()
+    ]
+    summaries = [each.result() for each in prepared]
+    if arguments.details:
+        print(*filter(None, summaries), sep="\n")
+    for mode, batch, name in itertools.product(arguments.mode, arguments.batch, arguments.model):
+        race(name, processes[name], batch, mode, arguments.rounds, arguments.details)
 
 
 if __name__ == "__main__":
