@@ -57,6 +57,16 @@ def is_ordinary(module: Any) -> bool:
     return is_plain and all(vars(base).keys().isdisjoint(_SPECIAL) for base in own)
 
 
+def attach(module: Any, runner: Any, name: str = RUNNERS[0]) -> None:
+    """Gives the module its accelerated class and a runner.
+
+    The module itself holds every runner's name, since compiled code would otherwise copy the
+    class's dict on each call to check the default.
+    """
+    module.__class__ = accelerated_class(original_class(module))
+    vars(module).update(dict.fromkeys(set(RUNNERS) - set(vars(module))), **{name: runner})
+
+
 def _refuse_script(module: Any) -> NoReturn:
     raise UnsupportedError(
         "mode: torch.jit.script cannot compile an accelerated model; "

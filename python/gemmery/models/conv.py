@@ -7,6 +7,7 @@ stands for.
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +22,12 @@ from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError
 from ..runtime.release import Release
 from .bytecode import name_of
-from .classes import is_ordinary, original_class
+from .classes import attach, is_ordinary, original_class
+from .entries import entry_for
+from .layer_kind import LayerKind, Recorded
 from .linears import LEAST_TRAINED_FLOPS
 from .products import Route, Router, computed_in, is_intercepted, is_served, part_on
-from .summary import EVERY_COUNT
+from .summary import EVERY_COUNT, LayerUse
 
 _conv2d, _is_dynamo_compiling = torch.conv2d, torch.compiler.is_dynamo_compiling
 _forward, _conv_forward = torch.nn.Conv2d.forward, torch.nn.Conv2d._conv_forward
@@ -80,7 +83,7 @@ def layer_of(conv: Any) -> Layer:
     return _layer(conv.weight.shape, conv.bias is not None, *_window(conv))
 
 
-def has_conv(library: Any) -> bool:
+def _has_conv(library: Any) -> bool:
     return any(find_kernels(part.binary, "conv") for part in library._release.parts.values())
 
 
@@ -107,7 +110,7 @@ def _pixels(problem: Mapping[str, int]) -> int:
     return problem["batch"] * math.prod(extents)
 
 
-def route_in(part: Release, layer: Layer, dtype: str, everywhere: bool) -> Route:
+def _route_of(layer: Layer, everywhere: bool, part: Release, dtype: str) -> Route:
     """A problem without a bias stands for a layer with one too, since the release fuses it."""
     if not find_kernels(part.binary, "conv", dtype):
         return Route("", [], ())
@@ -126,7 +129,7 @@ def route_in(part: Release, layer: Layer, dtype: str, everywhere: bool) -> Route
 def could_run(router: Router, conv: Any) -> bool:
     """Whether any dtype, device and format would do, since a model may be converted later."""
     return any(
-        route_in(part, layer_of(conv), dtype, router.everywhere).rows
+        _route_of(layer_of(conv), router.everywhere, part, dtype).rows
         for part in router.library._release.parts.values()
         for dtype in DTYPE_NAMES.values()
     )
@@ -150,7 +153,7 @@ def _routed(
         part = part_on(library_from(path, checksum), device)
     except DeviceError:
         return (), ()
-    rows = route_in(part, layer, DTYPE_NAMES.get(dtype, ""), everywhere).rows
+    rows = _route_of(layer, everywhere, part, DTYPE_NAMES.get(dtype, "")).rows
     return rows, tuple(getattr(layer, name) for name in SETTINGS)
 
 
@@ -215,7 +218,21 @@ class ConvRunner(PickledByName):
         return any(first <= pixels <= last for first, last in rows)
 
 
-def problem_of(arguments: Sequence[Any]) -> dict[str, Any] | None:
+def _install(router: Router, name: str, module: Any, obstacle: str) -> LayerUse | None:
+    if not _has_conv(router.library):
+        return None
+    if obstacle := obstacle or obstacle_in(module):
+        return LayerUse(name, type(module).__name__, (), obstacle)
+    if could_run(router, module):
+        attach(module, ConvRunner(router))
+    layer = layer_of(module)
+    route = functools.partial(_route_of, layer, router.everywhere)
+    use = entry_for(router, name, str(layer), module.weight, route)
+    obstacle = format_obstacle(router, module.weight)
+    return replace(use, rows=(), reason=obstacle) if use.rows and obstacle else use
+
+
+def _recorded(arguments: Sequence[Any]) -> Recorded | None:
     """A sweep's row for a call of aten.convolution, or None if it is no forward 2-D convolution."""
     x, weight, bias, stride, padding, dilation, is_transposed, _, groups = arguments
     if is_transposed or not (is_served(x) and is_served(weight)) or weight.dim() != 4:
@@ -227,4 +244,12 @@ def problem_of(arguments: Sequence[Any]) -> dict[str, Any] | None:
     sizes = dict(zip(Layer._fields[:4], layer, strict=False))
     dtype = DTYPE_NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
     biased = {"bias": True} if layer.bias else {}
-    return {**images, **sizes, **layer.unusual_settings(), **biased, "dtype": dtype}
+    problem = {**images, **sizes, **layer.unusual_settings(), **biased, "dtype": dtype}
+    return Recorded("conv.yaml", problem, {})
+
+
+KIND = LayerKind(
+    lambda module: isinstance(module, torch.nn.Conv2d),
+    _install,
+    record_operators={torch.ops.aten.convolution: _recorded},
+)

@@ -6,6 +6,8 @@ The wrapper passes on every call that the release does not take.
 
 import functools
 import math
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +19,15 @@ from ..pytorch.gradients import DTYPE_NAMES
 from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError
 from .experts_gates import Gate, gate_of, gate_state
+from .layer_kind import LayerKind, Recorded
 from .products import Router, is_intercepted, is_served, part_on
 from .summary import EVERY_COUNT, LayerUse
 
 _WRAPPED = ("auto", "grouped_mm", "batched_mm")  # transformers' own functions
 _MOST_ON_A_GPU = 4096  # experts
 _ELSEWHERE = "a call that needs a gradient"
+# Finding a module's gate takes milliseconds, so a recording does it once.
+_is_computable: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 class Layer(NamedTuple):
@@ -172,7 +177,7 @@ class ExpertsRunner(PickledByName):
         return y.to(x.dtype)
 
 
-def install_experts(router: Router, name: str, module: Any) -> LayerUse:
+def _install(router: Router, name: str, module: Any, _: str) -> LayerUse:
     """Gives the module a runner if the release may run it, and returns its entry in the summary."""
     if isinstance(gate := gate_or_obstacle(module), str):
         return LayerUse(name, type(module).__name__, (), gate)
@@ -221,3 +226,23 @@ def call_of(arguments: Any, named: Any) -> list[Any]:
     if len(arguments) + len(named) != 3 or not all([name in named for name in names]):  # noqa: C419
         return []
     return [*arguments, *[named[name] for name in names]]
+
+
+def _recorded(module: Any, arguments: Sequence[Any]) -> Recorded | str | None:
+    """The arguments are the tokens, their ids and their weights."""
+    if module not in _is_computable:
+        _is_computable[module] = not isinstance(gate_or_obstacle(module), str)
+    if not _is_computable[module] or len(arguments) < 2:
+        return "of experts that the kernels lack"
+    (x, ids, *_), layer = arguments, layer_of(module)
+    if not ids.numel():
+        return None
+    dtype = module.dtype_for(x) if is_packed(module) else module.down_proj.dtype
+    spelled = DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+    variant = {"weights": layer.format, "transposed": layer.is_transposed}
+    sizes = {key: getattr(layer, key) for key in ("hidden", "intermediate", "experts")}
+    problem = {"tokens": ids.numel() // ids.shape[-1], **sizes, "top_k": ids.shape[-1]}
+    return Recorded("experts.yaml", {**problem, **variant, "dtype": spelled}, variant)
+
+
+KIND = LayerKind(is_experts, _install, _recorded)

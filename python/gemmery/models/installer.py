@@ -3,23 +3,16 @@
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from ..pytorch.coverage import REACH
-from ..pytorch.gradients import DTYPE_NAMES
-from ..runtime.errors import DeviceError
-from ..runtime.release import Release
-from . import conv
 from .attention import AttentionRunner, has_attention, head_dim_of, is_attention
 from .blocks import BlockRunner
 from .bytecode import compares_types, forward_code
 from .chains import chain_of
-from .classes import RUNNERS, accelerated_class, original_class
-from .experts import install_experts, is_experts
+from .classes import RUNNERS, attach, original_class
+from .entries import entry_for
 from .linears import (
     LEAST_TRAINED_FLOPS,
     LinearRunner,
@@ -29,9 +22,10 @@ from .linears import (
 )
 from .masks import hook_generation, unhook_generation
 from .packed_layers import PackedLinear, activation_like, needs_packing
-from .products import Product, Route, Router, part_on, route_in
+from .products import Product, Router, route_in
 from .projections import ProjectionsRunner, groups_in
-from .summary import EVERY_COUNT, LayerUse, Summary
+from .registry import kind_of_layer
+from .summary import LayerUse, Summary
 
 _TESTS_TYPES = "a forward tests exact types with `is`"
 
@@ -54,29 +48,10 @@ def _tested_by_type(model: Any) -> set[Any]:
     return found
 
 
-def _reason_for(route: Route) -> str:
-    """Why PyTorch runs the values of M that the route leaves out."""
-    if not route.operation:
-        return "the release has no such kernel"
-    if route.rows == EVERY_COUNT:
-        return ""
-    if not route.spans:
-        return "the release was not tuned on it"
-    slower = [each for each in route.spans if each.speedup is not None and not each.is_won]
-    lost = ", ".join(f"M = {each.tuned} ({each.speedup:.2f}x)" for each in slower)
-    alone = ", ".join(f"M = {each.tuned}" for each in route.spans if each.speedup is None)
-    reasons = (
-        lost and f"the release was slower at {lost}",
-        alone and f"no baseline ran at {alone}",
-        f"no M within a factor of {REACH} was tuned",
-    )
-    return "; or ".join(filter(None, reasons))
-
-
 def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
     sizes = ":".join((f"Mx{product.n}x{product.k}", *product.fusion))
     text = f"{product.layer} {product.layout} {sizes}"
-    return _entry(
+    return entry_for(
         router,
         name,
         text,
@@ -85,58 +60,19 @@ def _use(router: Router, name: str, product: Product, weight: Any) -> LayerUse:
     )
 
 
-def _entry(
-    router: Router, name: str, text: str, weight: Any, route: Callable[[Release, str], Route]
-) -> LayerUse:
-    """A layer's entry in the summary. An fp32 weight gets the best dtype under autocast."""
-    own = DTYPE_NAMES.get(weight.dtype, str(weight.dtype).removeprefix("torch."))
-    try:
-        part = part_on(router.library, weight.device)
-    except DeviceError:
-        reason = f"it is on {weight.device}, and the release is for {router.library.arch}"
-        return LayerUse(name, f"{own} {text}", (), reason)
-    dtypes = [own, *DTYPE_NAMES.values()] if own == "float32" else [own]
-    routes = {dtype: route(part, dtype) for dtype in dtypes}
-    dtype = max(routes, key=lambda each: (bool(routes[each].rows), bool(routes[each].operation)))
-    described = f"{dtype} {text}{'' if dtype == own else ', under autocast alone'}"
-    return LayerUse(name, described, routes[dtype].rows, _reason_for(routes[dtype]))
-
-
 def _install_projections(block: Any, router: Router) -> Iterator[tuple[Any, Product]]:
     """Joins the block's layers that share an input. Yields each of those with the joint product."""
     groups = [group for group in groups_in(block) if router.could_run(group.product(block))]
     for group in groups:
         for layer in group.layers(block):
-            if type(layer) is PackedLinear:
-                layer.is_projection = True
-            else:
-                layer.__class__ = accelerated_class(original_class(layer))
-                layer._gemmery = LinearRunner(router, layer)
-                layer._gemmery.is_projection = True
+            if type(layer) is not PackedLinear:
+                attach(layer, LinearRunner(router, layer, is_projection=True))
             yield layer, group.product(block)
     if groups:
-        block.__class__ = accelerated_class(original_class(block))
+        attach(block, None, "_gemmery_projections")
         names = [group.names for group in groups]
         renewed = [group for group in groups_in(block) if group.names in names]  # with new classes
         block._gemmery_projections = ProjectionsRunner(router, renewed)
-
-
-def _install_conv(router: Router, name: str, module: Any, is_tested: bool) -> LayerUse:
-    if obstacle := _TESTS_TYPES if is_tested else conv.obstacle_in(module):
-        return LayerUse(name, type(module).__name__, (), obstacle)
-    if conv.could_run(router, module):
-        module.__class__ = accelerated_class(original_class(module))
-        module._gemmery = conv.ConvRunner(router)
-    layer = conv.layer_of(module)
-    use = _entry(
-        router,
-        name,
-        str(layer),
-        module.weight,
-        lambda part, dtype: conv.route_in(part, layer, dtype, router.everywhere),
-    )
-    obstacle = conv.format_obstacle(router, module.weight)
-    return replace(use, rows=(), reason=obstacle) if use.rows and obstacle else use
 
 
 def _share_runners(model: Any) -> None:
@@ -156,8 +92,7 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
     for module in model.modules():  # A block's chain notes the classes of its linear layers.
         is_plain = is_linear(module) and not obstacle_in(module) and module not in tested
         if is_plain and router.could_run(product_of(module)):
-            module.__class__ = accelerated_class(original_class(module))
-            module._gemmery = LinearRunner(router, module)
+            attach(module, LinearRunner(router, module))
 
     def use(name: str, product: Product, linear: Any) -> LayerUse:
         return _use(router, name, product, like if type(linear) is PackedLinear else linear.weight)
@@ -175,12 +110,11 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
             if head_dim_of(module):  # Otherwise the summary could not say who runs it.
                 module._gemmery = runner
             yield runner.use(name, module, like)
-        elif isinstance(module, torch.nn.Conv2d) and conv.has_conv(router.library):
-            yield _install_conv(router, name, module, module in tested)
-        elif is_experts(module):
-            yield install_experts(router, name, module)
+        elif kind := kind_of_layer(module):
+            if entry := kind.install(router, name, module, _TESTS_TYPES * (module in tested)):
+                yield entry
         elif type(module) is PackedLinear:
-            module.library = router.library
+            module.library, module.is_projection = router.library, module in joined
             is_fused = module in fused and fused[module].rows
             if is_fused:
                 yield replace(fused[module], reason="")
@@ -190,7 +124,7 @@ def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterat
             chain = None if module in tested else chain_of(module)
             steps = chain.fused if chain else []
             if any(router.could_run(step.described(module)) for step in steps):
-                module.__class__ = accelerated_class(original_class(module))
+                attach(module, None)
                 module._gemmery = BlockRunner(router, chain_of(module))  # with the new class
             for step in steps:
                 product = step.described(module)

@@ -74,7 +74,7 @@ def weight_of(linear: Any) -> Any:
     A packed layer's is for an input that the layer has gathered.
     """
     if type(linear) is PackedLinear:
-        return linear.for_gathered
+        return linear.for_gathered()
     return linear.weight if isinstance(linear, torch.nn.Linear) else linear.weight.T
 
 
@@ -127,9 +127,10 @@ class LinearRunner(PickledByName):
     forward: Any = None  # The forward that it replaces. A copy has none until it is renewed.
     is_projection = False  # whether another layer's call may compute its result
 
-    def __init__(self, router: Router, linear: Any) -> None:
+    def __init__(self, router: Router, linear: Any, is_projection: bool = False) -> None:
         forward = original_class(linear).forward
         self.router, self.forward = router, forward if name_of(forward) in _FORWARDS else None
+        self.is_projection = is_projection
         # The key of this layer's launches. Conv1D reads a weight of the same shape transposed.
         self.site = (router, isinstance(linear, _Linear))
 
@@ -138,9 +139,7 @@ class LinearRunner(PickledByName):
 
     def renewed(self, linear: Any) -> "LinearRunner":
         """The runner for a copy of the layer."""
-        runner = LinearRunner(self.router, linear)
-        runner.is_projection = self.is_projection
-        return runner
+        return LinearRunner(self.router, linear, self.is_projection)
 
     def run(self, linear: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         if forward is not self.forward or F.linear is not _linear or len(arguments) != 1:

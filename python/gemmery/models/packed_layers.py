@@ -175,7 +175,7 @@ class QuantizedLinear(QuantizedLayer, torch.nn.Linear):  # type: ignore[misc]
         weight = ReadOnlyWeight(self._unpacked, shape, dtype=self.compute_dtype, device=self.device)
         weight.layer = self
         if isinstance(self, PackedLinear):
-            weight.packed = self.packed  # Library.linear takes this in the weight's place.
+            weight.packed = self.packed()  # Library.linear takes this in the weight's place.
         return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -205,23 +205,22 @@ class PackedLinear(PackedLayer, QuantizedLinear):
     order_digest = ""  # of a reordered weight's order, so that layers can tell if they share it
     is_projection = False  # whether another layer's call may compute its result
 
-    @property
+    # These are not properties, for each of which compiled code would copy the class's dict.
     def packed(self) -> PackedWeight:
         return PackedWeight(self.packed_weight, self.format, (self.out_features, self.in_features))
 
-    @property
     def for_gathered(self) -> PackedWeight:
         """The weight for an input that has been through `gathered`."""
-        return without_order(self.packed) if self.order_digest else self.packed
+        return without_order(self.packed()) if self.order_digest else self.packed()
 
     def gathered(self, x: Any) -> Any:
         """The input in the order of the weight's columns."""
-        return in_order_of(self.packed, x) if self.order_digest else x
+        return in_order_of(self.packed(), x) if self.order_digest else x
 
     def note_order(self) -> None:
         """Sets `order_digest`, whenever `packed_weight` has been given new values."""
         self.order_digest = ""
-        if self.packed.is_reordered and not self.packed_weight.is_meta:
+        if self.packed().is_reordered and not self.packed_weight.is_meta:
             order = self.packed_weight[-1, : 4 * self.in_features].cpu()
             if (
                 not order.view(torch.int32)
@@ -252,16 +251,16 @@ class PackedLinear(PackedLayer, QuantizedLinear):
     def _multiply(self, x: Any) -> Any:
         if x.dtype is torch.float32 and autocast_dtype(x) is None:
             # PEFT's prepare_model_for_kbit_training puts all of the model's parameters in fp32.
-            output = self.library.linear(x.to(self.compute_dtype), self.for_gathered).float()
+            output = self.library.linear(x.to(self.compute_dtype), self.for_gathered()).float()
             return output if self.bias is None else output + self.bias
-        return self.library.linear(x, self.for_gathered, self.bias)
+        return self.library.linear(x, self.for_gathered(), self.bias)
 
     def _unpacked(self) -> Any:
         if self.library is None:
             _refuse_call()
         dtype = self.compute_dtype if self.compute_dtype in DTYPE_NAMES else torch.bfloat16
         identity = torch.eye(self.in_features, dtype=dtype, device=self.packed_weight.device)
-        transposed = self.library.linear(identity, self.packed).to(self.compute_dtype)
+        transposed = self.library.linear(identity, self.packed()).to(self.compute_dtype)
         return transposed if self.is_transposed else transposed.T.contiguous()
 
     def extra_repr(self) -> str:

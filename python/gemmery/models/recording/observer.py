@@ -14,14 +14,13 @@ from ...pytorch.custom_op import operator, read_recipe
 from ...pytorch.gradients import DTYPE_NAMES, order_of
 from ..attention_hooks import LayerCall, observers
 from ..chains import chain_of
-from ..conv import problem_of
-from ..experts import is_experts
+from ..layer_kind import Recorded
 from ..linears import is_plain_linear, product_of
 from ..products import Product, computed_in, is_served
 from ..projections import MOST_RECORDED_TOKENS, Group, groups_in
+from ..registry import RECORDED_OPERATORS, kind_of_layer
 from ..steps import Chain, FusedStep
 from .attention import add_attention, watch_attention
-from .experts import add_experts
 from .tally import Seen, Tally
 
 aten = torch.ops.aten
@@ -73,12 +72,24 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
         if stack and stack[-1][0] is module:
             if result is not None and self._is_in_linear():
                 self._add_layer(module, arguments[0])
-            if result is not None and is_experts(module):
-                add_experts(self._tally, module, arguments, self._names[module])
+            if result is not None and (record := self._recorder_of_module()):
+                self._add_call(record(module, arguments))
             stack.pop()
 
     def attending(self, module: Any, call: LayerCall) -> None:
         add_attention(self._tally, call, self._names.get(module, ""))
+
+    def _recorder_of_module(self) -> Any:
+        """The function that records the innermost module's call as a whole, if it has one."""
+        kind = kind_of_layer(self._calls.stack[-1][0]) if self._calls.stack else None
+        return kind and kind.record_module
+
+    def _add_call(self, call: Recorded | str | None) -> None:
+        if isinstance(call, str):
+            self._tally.left_out[call] += 1
+        elif call:
+            name = self._names[self._calls.stack[-1][0]] if self._calls.stack else ""
+            self._tally.add_problem(*call, name)
 
     def _is_in_linear(self) -> bool:
         module, arguments = self._calls.stack[-1] if self._calls.stack else (None, ())
@@ -154,17 +165,16 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
             if result is not NotImplemented:
                 return result
         result = function(*arguments, **named)
-        if self._calls.stack and is_experts(self._calls.stack[-1][0]):
-            return result  # The sizes of the experts' own products change with every route.
+        if self._recorder_of_module():
+            return result  # Its own products are part of that call.
         if packet is aten.mm:
             self._add_product(*arguments[:2])
         elif packet is aten.addmm:
             self._add_product(arguments[1], arguments[2], bias=arguments[0])
         elif function is operator and read_recipe(arguments[1]).name == "gemm":
             self._add_product(*arguments[0][:2])
-        elif packet is aten.convolution and (problem := problem_of(arguments)):
-            name = self._names[self._calls.stack[-1][0]] if self._calls.stack else ""
-            self._tally.add_problem("conv.yaml", problem, {}, name)
+        elif packet in RECORDED_OPERATORS:
+            self._add_call(RECORDED_OPERATORS[packet](arguments))
         elif packet in (aten.bmm, aten.baddbmm):
             self._tally.left_out["batched"] += 1
         return result
