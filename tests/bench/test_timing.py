@@ -3,7 +3,7 @@ from itertools import pairwise
 
 import pytest
 
-from gemmery.authoring import GEMM
+from gemmery.authoring import GEMM, Tensor, declare_operation
 from gemmery.bench.devices.cpu import CpuDevice, describe_cpu
 from gemmery.bench.method import Inputs
 from gemmery.bench.timer import Timed, interleave, summarise
@@ -51,3 +51,18 @@ def test_the_median_counts_and_a_rate_above_the_peak_is_an_error():
         == "3.355 TFLOP/s is above the device's peak of 1"
     )
     assert "TB/s is above" in summarise(workload_of(8), [2e-9, 2e-9], None).detail
+
+
+@pytest.mark.parametrize(("bytes_moved", "status"), [(None, "ok"), (lambda: 1 << 22, "wrong")])
+def test_a_kernel_need_not_read_all_of_its_inputs_unless_its_operation_says_so(bytes_moved, status):
+    first_row = declare_operation(
+        name="first_row",
+        dtypes=["fp32"],
+        sizes=["n"],
+        tensors=[Tensor("table", ["n", "n"]), Tensor("row", ["n"], role="out")],
+        reference=lambda table: table[0],
+        bytes_moved=bytes_moved,
+    )
+    case = first_row.signature.case("fp32", "r", 1024)
+    workload = Workload(workload_of(8).device, first_row, case, Inputs())
+    assert summarise(workload, [1e-6, 1e-6], None).status == status

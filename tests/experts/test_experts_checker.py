@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gemmery.authoring import EXPERTS
-from gemmery.operations.experts.inputs import routes
+from gemmery.operations.experts.inputs import experts_in_use, routes
 from gemmery.operations.quantized.samples import Sample
 from gemmery.quantization.formats import FORMATS
 from gemmery.quantization.packing import pack
@@ -38,6 +38,12 @@ def test_only_the_experts_in_use_count_as_bytes():
     operation = EXPERTS.variant({"weights": "dense", "transposed": False}, None, {})
     case = operation.signature.case("bf16", "r", 1, 2048, 768, 128, 8, 0)
     assert operation.bytes_moved(case) == 8 * 6 * 2048 * 768 + 4 * 2048
+
+
+def test_every_timed_route_uses_as_many_experts_as_are_counted():
+    drawn = [routes(np.random.default_rng(seed), (16, 4), 32, 0) for seed in range(20)]
+    assert {len(np.unique(each)) for each in drawn} == {experts_in_use(16, 32, 4, 0)}
+    assert len({frozenset(each.flat) for each in drawn}) > 10
 
 
 @pytest.mark.exhaustive

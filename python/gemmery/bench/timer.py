@@ -128,7 +128,7 @@ def summarise(workload: Workload, samples: Sequence[float], clock_mhz: int | Non
     narrowest = min(16, *(DTYPES[operand.dtype].bits for operand in workload.operands))
     for amount, peak, unit in (
         (workload.flops, info.peak_flops * 16 / narrowest, "TFLOP/s"),
-        (workload.bytes_moved, info.peak_bytes, "TB/s"),
+        (workload.least_bytes, info.peak_bytes, "TB/s"),
     ):
         if peak is not None and amount > peak * median:
             rate = amount / max(median, 1e-12) / 1e12

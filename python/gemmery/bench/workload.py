@@ -37,11 +37,12 @@ class Workload:
         self.timing = inputs.timing
         with operation_errors(operation, case):
             self.operands = operands = operation.signature.operands(case)
-            self.flops, self.bytes_moved = operation.flops(case), operation.bytes_moved(case)
+            self.flops, self.least_bytes = operation.flops(case), operation.least_bytes_moved(case)
+            bytes_moved = operation.bytes_moved(case)
         footprint = max(sum(operand.bytes for operand in operands), 1)
         rotation_bytes = device.info.method.rotations * device.info.cache_bytes
         # Only what a launch touches displaces the cache, and that may be a few of many experts.
-        touched = max(min(footprint, self.bytes_moved), 1)
+        touched = max(min(footprint, bytes_moved), 1)
         self.set_count = count = min(max(2 * -(-rotation_bytes // (2 * touched)), 2), MOST_SETS)
         self.needs_flush = count * touched < rotation_bytes
         self._eviction_bytes = min(rotation_bytes, 2 * device.info.cache_bytes)

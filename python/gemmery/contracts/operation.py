@@ -56,6 +56,10 @@ class Operation(ABC):
         operands = self.signature.operands(case)
         return sum(each.bytes * (each.is_read + each.is_written) for each in operands)
 
+    def least_bytes_moved(self, case: Case) -> int:
+        """What any right kernel moves. One that seems to move it above the peak rate is wrong."""
+        return self.bytes_moved(case)
+
     def kernel_name(self, dtype: str, layout: str, spelled: str) -> str:
         return f"{self.name}_{dtype}_{layout}_{spelled}"
 

@@ -43,6 +43,8 @@ class _Variant(Declared):
         others = (each.bytes for each in signature.operands(case) if each.name not in ("k", "v"))
         return 4 * keys * case.kv_heads * case.head_dim + sum(others)
 
+    least_bytes_moved = bytes_moved
+
 
 def _shuffled_pages(random: np.random.Generator, shape: Shape) -> Array:
     return random.permutation(shape[0] * shape[1]).reshape(shape)

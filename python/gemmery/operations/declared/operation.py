@@ -62,6 +62,12 @@ class Declared(Operation):
             return super().bytes_moved(case)
         return int(bound(self._bytes_moved, self.checker.arguments(case, ()))())
 
+    def least_bytes_moved(self, case: Case) -> int:
+        """Unless its author counted, a kernel may read little of an input, as a gather does."""
+        if self._bytes_moved:
+            return self.bytes_moved(case)
+        return sum(each.bytes for each in self.signature.operands(case) if not each.is_read)
+
     @property
     def baselines(self) -> Mapping[str, Baseline]:
         if isinstance(self._baseline, tuple):

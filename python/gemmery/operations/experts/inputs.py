@@ -40,15 +40,19 @@ def down_biases(random: Random, shape: Shape, intermediate: int) -> Array:
 
 
 def routes(random: Random, shape: Shape, experts: int, skew: int) -> Array:
-    """Each token's distinct experts. The n-th most popular has odds of n ** (-skew / 100)."""
+    """Each token's distinct experts. The n-th most popular has odds of n ** (-skew / 100).
+
+    `random` only shuffles the tokens and the experts, so that every route moves the same bytes.
+    """
     tokens, top_k = shape
-    popularity = -skew / 100 * np.log(1 + random.permutation(experts))
-    ranked = np.argsort(-(popularity + random.gumbel(size=(tokens, experts))), axis=1)
-    return ranked[:, np.arange(top_k) % experts]
+    popularity = -skew / 100 * np.log(1 + np.arange(experts))
+    scores = popularity + np.random.default_rng(0).gumbel(size=(tokens, experts))
+    ranked = np.argsort(-scores, axis=1)[:, np.arange(top_k) % experts]
+    return random.permutation(experts)[random.permutation(ranked)]
 
 
 def experts_in_use(tokens: int, experts: int, top_k: int, skew: int) -> int:
-    """How many experts a typical route of `routes` has."""
+    """How many experts a route of `routes` has."""
     return len(np.unique(routes(np.random.default_rng(0), (tokens, top_k), experts, skew)))
 
 
