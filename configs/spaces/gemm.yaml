@@ -31,7 +31,7 @@ spaces:
     reduction: [stream_k, cluster, two_stage]
     order: [2, 4, 16]
     pdl: [false, true]
-    evict_first: [false, true]
+    evict_first: true
   - &multicast {<<: *cooperative, shortlist: 1, tile_n: {min: 96, max: 256, step: 16}, cluster_m: 2, order: [4, 8, 16]}
   - {<<: *multicast, tile_m: [128, 256], tile_n: {min: 64, max: 256, step: 32}, cluster_m: 1, cluster_n: 2, shortlist: 2}
   - {<<: *multicast, tile_n: [128, 192], consumers: 1}
@@ -40,7 +40,7 @@ spaces:
   - {<<: *multicast, consumers: 1, tile_m: 64, tile_n: {min: 64, max: 192, step: 16}, cluster_m: [1, 2]}
   # Swapped, a tile's height can follow M.
   - {<<: *cooperative, swap: true, consumers: 1, tile_m: [16, 32, 48, 64, 96], tile_n: [64, 128], tile_k: 128, shortlist: 1}
-  - {<<: *multicast, swap: true, tile_m: [80, 112, 144, 160, 208], tile_n: [128, 256], cluster_m: [1, 2], order: [2, 4, 16], shortlist: 2}
+  - {<<: *multicast, swap: true, tile_m: [80, 112, 144, 160, 208], tile_n: [128, 256], cluster_m: [1, 2]}
   - {family: hopper_gemv, shortlist: 3, tile_m: [8, 16, 32], tile_n: [8, 16], warps: [4, 8, 16], pdl: [false, true], lookahead: [0, 32]}
 
   # NVIDIA GPUs other than Hopper. Those with 99 KB of shared memory reject the largest tiles.

@@ -98,24 +98,19 @@ def estimate(point: Point, options: Options, sizes: Mapping[str, int]) -> Any:
 
     bands = tile_rows * cluster_m + (tile_columns * cluster_n - tile_rows * cluster_m) * swap
     launches = parts + two_stage + (k % 8 > 0)
-    needless = _needless(options, time, bands, launches, turns)
-    time = time * (1 + TIE_BREAK * (split / 8 + needless))
+    time = time * (1 + TIE_BREAK * (split / 8 + _needless(options, time, bands, launches)))
     unclustered = (split > 8) + (cluster > 1) + point["ping_pong"]
     return np.where((split > steps) + in_cluster * unclustered, np.inf, time)[()]
 
 
-def _needless(
-    options: Mapping[str, Any], time: Any, tile_rows: Any, launches: Any, waves: Any
-) -> Any:
+def _needless(options: Mapping[str, Any], time: Any, tile_rows: Any, launches: Any) -> Any:
     """Marks the settings that another does as well as, where the model cannot tell them apart.
 
     `pdl` costs 0.2 microseconds behind a kernel that does not hand over, and gains more behind one
     that does. So only a short, single launch is worth timing without it. Likewise only a short
-    kernel or a single wave, with many tile rows, gains from a narrow band. In one long wave the
-    blocks drift apart, and `evict_first` may drop what a late one still needs.
+    kernel with many tile rows gains from a narrow band.
     """
     without_pdl = (1 - options["pdl"]) * ((time > 60) + (launches > 1))
-    narrow_band = (options["order"] < 8) * (time > 40) * (waves > 1)
-    without_eviction = (1 - options["evict_first"]) * ((time < 40) + (waves > 1) + (tile_rows < 4))
+    narrow_band = (options["order"] < 8) * (time > 40)
     needless_band = (options["order"] < 16) * (tile_rows <= options["order"])
-    return without_pdl + narrow_band + needless_band + without_eviction
+    return without_pdl + narrow_band + needless_band
