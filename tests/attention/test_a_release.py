@@ -100,16 +100,34 @@ def test_a_module_of_unknown_heads_is_left_to_pytorch(torch, library, launches):
     assert not launches
 
 
-def test_the_summary_says_why_not(torch, release, tmp_path):
+def with_slower_decoding(release, tmp_path, speedup):
     slower = shutil.copytree(release, tmp_path / "release")
     manifest = json.loads((slower / "manifest.json").read_text())
     for choice in manifest["choices"]:
-        choice["speedup"] = 0.5 if "cached" in choice["operation"] else 2
+        choice["speedup"] = speedup if "cached" in choice["operation"] else 2
     (slower / "manifest.json").write_text(json.dumps(manifest))
-    library, (model, _) = gemmery.load(slower), tiny_model(torch)
+    return gemmery.load(slower)
+
+
+def test_masked_decoding_beats_the_copies_that_transformers_makes_of_grouped_heads(
+    torch, release, tmp_path, launches
+):
+    (model, ids), padding = tiny_model(torch), torch.tensor([[0] + [1] * 8, [1] * 9])
+    printed = str(gemmery.accelerate(model, with_slower_decoding(release, tmp_path, 0.6)))
+    assert "it decodes without a mask, and attention_h64_cached was slower (0.60x)" in printed
+    for mask, expected in ((None, []), (padding, ["attention_h64_cached"] * 2)):
+        with torch.no_grad():
+            cache = model(ids[:, :8]).past_key_values
+            launches.clear()
+            model(ids[:, 8:], attention_mask=mask, past_key_values=cache)
+        assert launches == expected
+
+
+def test_the_summary_says_why_not(torch, release, tmp_path):
+    library, (model, _) = with_slower_decoding(release, tmp_path, 0.4), tiny_model(torch)
     printed = str(gemmery.accelerate(model, library))
     assert "runs M = 2 and more" in printed
-    assert "attention_h64_cached was slower (0.50x)" in printed
+    assert "attention_h64_cached was slower (0.40x)" in printed
     model.set_attn_implementation("eager")
     assert "is eager, and not sdpa" in str(gemmery.accelerate(model, library))
     narrow, _ = tiny_model(torch, hidden=144)

@@ -12,7 +12,7 @@ from ..pytorch.repeats import repeat
 from ..pytorch.tracing import is_exporting
 from ..runtime.errors import UnsupportedError
 from .attention_hooks import LayerCall, eager_home, is_attention, wrap_eager, wrap_sdpa
-from .attention_routes import attend, kind_of, route
+from .attention_routes import attend, group_of, kind_of, route
 from .deferred_masks import attend_later, edits_of
 from .masks import Bounds, bounds_of
 from .products import Router, computed_in, is_intercepted, is_served
@@ -103,12 +103,18 @@ class AttentionRunner(PickledByName):
         if chosen == "sdpa" and not has_sdpa:
             return LayerUse(name, product, (), "the program has registered an sdpa of its own")
         call = self.router.library, self.router.everywhere, weight.device, weight.dtype, head_dim
-        decode, prefill = (route(*call, each, has_eager, False) for each in ("decode", kind))
-        first, last = 1 if decode.cache else 2, sys.maxsize if prefill.cache else 1
+        group = getattr(module, "num_key_value_groups", 1)
+        decode, prefill = (route(*call, x, has_eager, False, group) for x in ("decode", kind))
+        masked = [route(*call, each, True, True, group) for each in ("decode", kind)]
+        first, last = (
+            1 if decode.cache or masked[0].cache else 2,
+            sys.maxsize if prefill.cache else 1,
+        )
         rows = ((first, last),) if first <= last else ()
-        reasons = dict.fromkeys((decode.reason, prefill.reason))
-        for each in ("decode", kind) if rows else ():
-            if (reason := route(*call, each, True, True).reason) and reason not in reasons:
+        unmasked = "it decodes without a mask, and " * bool(decode.reason and masked[0].cache)
+        reasons = dict.fromkeys((unmasked + decode.reason, prefill.reason))
+        for _, reason, _ in masked if rows else ():
+            if reason and reason not in reasons:
                 reasons[f"it is padded or has a static cache, and {reason}"] = None
         reasons[_ELSEWHERE * bool(rows)] = None
         return LayerUse(name, product, rows, "; or ".join(filter(None, reasons)))
@@ -152,7 +158,10 @@ class AttentionRunner(PickledByName):
             return False
         library, everywhere = self.router.library, self.router.everywhere
         start = library, everywhere, q.device, computed_in(q), int(q.shape[3]), kind_of(q, True)
-        return bool(route(*start, True, True).cache or route(*start, True, False).cache)
+        group = group_of(q, k)
+        return bool(
+            route(*start, True, True, group).cache or route(*start, True, False, group).cache
+        )
 
     def _bounds_of(self, call: LayerCall) -> Bounds | None:
         q, k, _, mask = call[:4]

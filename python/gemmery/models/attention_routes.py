@@ -43,7 +43,9 @@ def _routed(
     kind: str,
     is_masked: bool,
     has_offsets: bool,
+    group: int,
 ) -> Route:
+    """`group` is the number of query heads for each head of keys."""
     try:
         part = part_on(library_from(path, checksum), device)
     except DeviceError:
@@ -70,7 +72,9 @@ def _routed(
     speedup = 1 if everywhere else _speedup(own, is_decode, is_masked)
     if speedup is None:
         return Route("", f"no baseline ran for {kernel.operation}")
-    if speedup < 1:
+    # Given a mask, transformers copies the keys and values for each query head. The sweep's
+    # baseline reads them once, and decoding takes as long as that reading does.
+    if speedup * (group if is_decode and has_offsets else 1) < 1:
         return Route("", f"{kernel.operation} was slower ({speedup:.2f}x)")
     return Route(cache, "", cache == "contiguous" and not takes_masks(kernel))
 
@@ -90,6 +94,10 @@ def route(library: Any, everywhere: bool, *call: Any) -> Route:
 
 def kind_of(q: Any, causal: bool) -> str:
     return "decode" if q.shape[2] == 1 else "causal" if causal else "full"
+
+
+def group_of(q: Any, k: Any) -> int:
+    return int(q.shape[1]) // int(k.shape[1])
 
 
 def attend(
@@ -112,7 +120,7 @@ def attend(
         is_masked = True
     dtype = computed_in(q)
     call = q.device, dtype, int(q.shape[3]), kind_of(q, causal), is_masked, has_offsets
-    cache, reason, needs_lengths = route(library, everywhere, *call)
+    cache, reason, needs_lengths = route(library, everywhere, *call, group_of(q, k))
     if not cache:
         return reason
     if needs_lengths:
