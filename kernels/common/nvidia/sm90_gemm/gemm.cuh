@@ -259,7 +259,8 @@ class HopperGemm {
     if (!multiplies_) return launch_reduction(0, call.stream);
 
     arguments_.cache = cache_advice();
-    arguments_.rehearses = arguments_.c_by_tma;
+    // A large transposed store outlasts the first load, so its rehearsal would delay the products.
+    arguments_.rehearses = arguments_.c_by_tma && !(L::kSwap && L::kRows * L::kColumns > 24 << 10);
     if constexpr (kRepacks) {
       GEMMERY_TRY(
           repack_a_.run(job().whole.a[0], job().a_step, workspace, call.stream, options_.pdl));
