@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gemmery.authoring import EXPERTS, Family, Parameter, Point, Tiling, Wgmma
+from gemmery.codegen.sm90_stages import (
+    MOST_STAGES,
+    SHARED_BYTES_OF_TWO,
+    stage_count,
+    why_stages_fail,
+)
 from gemmery.quantization.formats import FORMATS, RECORD_DEPTH
 
-SHARED_BYTES = 227 * 1024
-SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks
-MOST_STAGES = 32
 OTHER_REGISTERS = 40  # that a consumer needs besides its matrices
 UNPACKING_REGISTERS = 36
 
@@ -88,14 +91,10 @@ class Block:
 
 
 def block_for(point: Point) -> Block:
-    """Turns `stages: full` and `stages: half` into as many as fit."""
     sizes = (point[name] for name in ("tile_m", "tile_n", "tile_k", "stages"))
     block = Block(point["operation"].variant_values["weights"], *sizes)
-    budget = {"full": SHARED_BYTES, "half": SHARED_BYTES_OF_TWO}.get(point["stages"])
-    if budget is None:
-        return block
-    blocks = [replace(block, stages=stages) for stages in range(2, MOST_STAGES + 1)]
-    return next((b for b in reversed(blocks) if b.shared_bytes <= budget), blocks[0])
+    stages = stage_count(point["stages"], lambda n: replace(block, stages=n).shared_bytes)
+    return replace(block, stages=stages)
 
 
 def whole_units(tile_m: int) -> str | None:
@@ -111,11 +110,7 @@ def registers(**point: Any) -> str | None:
 
 def shared_memory(**point: Any) -> str | None:
     block = block_for(point)
-    if block.stages < 2:
-        return "it needs at least 2 stages"
-    if (needed := block.shared_bytes) > SHARED_BYTES:
-        return f"{block.stages} stages need {needed} bytes, and a block has {SHARED_BYTES}"
-    return None
+    return why_stages_fail(block.stages, block.shared_bytes)
 
 
 def resolve(point: Point) -> Point:

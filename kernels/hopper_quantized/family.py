@@ -4,10 +4,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gemmery.authoring import QUANTIZED, Family, Options, Parameter, Point, Tiling, Wgmma
+from gemmery.codegen.sm90_stages import (
+    MOST_STAGES,
+    SHARED_BYTES,
+    SHARED_BYTES_OF_TWO,
+    stage_count,
+    why_stages_fail,
+)
 
-SHARED_BYTES = 227 * 1024
-SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks
-MOST_STAGES = 32
 DEPTH = 128  # of a stage
 WEIGHT_REGISTERS = 24  # for two batches, and the codes and scales that they come from
 MOST_MATRIX_REGISTERS = {1: 200, 2: 200, 3: 96}  # by the number of consumers
@@ -70,13 +74,9 @@ class Block:
 
 
 def block_for(point: Point) -> Block:
-    """Turns `stages: full` and `stages: half` into as many as fit."""
     block = Block(*(point[name] for name in Block.__dataclass_fields__))
-    budget = {"full": SHARED_BYTES, "half": SHARED_BYTES_OF_TWO}.get(point["stages"])
-    if budget is None:
-        return block
-    blocks = [replace(block, stages=stages) for stages in range(2, MOST_STAGES + 1)]
-    return next((b for b in reversed(blocks) if b.shared_bytes <= budget), blocks[0])
+    stages = stage_count(point["stages"], lambda n: replace(block, stages=n).shared_bytes)
+    return replace(block, stages=stages)
 
 
 def wgmma_shape(operation: Any, tile_m: int, tile_n: int, consumers: int) -> str | None:
@@ -96,11 +96,7 @@ def registers(**point: Any) -> str | None:
 
 def shared_memory(**point: Any) -> str | None:
     block = block_for(point)
-    if block.stages < 2:
-        return "it needs at least 2 stages"
-    if (needed := block.shared_bytes) > SHARED_BYTES:
-        return f"{block.stages} stages need {needed} bytes, and a block has {SHARED_BYTES}"
-    return None
+    return why_stages_fail(block.stages, block.shared_bytes)
 
 
 def spell(point: Point) -> str:

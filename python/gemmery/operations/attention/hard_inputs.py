@@ -29,7 +29,8 @@ def _shares(k: Array, page_table: Array | None) -> Array:
 def _clipped(v: Array) -> Array:
     """Where one key has all the weight, the tolerance needs each value within LARGEST_MEAN."""
     bits, most = v.view(np.uint16), np.array(LARGEST_MEAN, v.dtype).view(np.uint16)
-    return (np.minimum(bits & 0x7FFF, most) | bits & 0x8000).view(v.dtype)
+    clipped: Array = np.minimum(bits & 0x7FFF, most) | bits & 0x8000
+    return clipped.view(v.dtype)
 
 
 def large_scores(q: Array, k: Array, v: Array) -> Inputs:

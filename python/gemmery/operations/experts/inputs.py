@@ -48,7 +48,7 @@ def routes(random: Random, shape: Shape, experts: int, skew: int) -> Array:
     popularity = -skew / 100 * np.log(1 + np.arange(experts))
     scores = popularity + np.random.default_rng(0).gumbel(size=(tokens, experts))
     ranked = np.argsort(-scores, axis=1)[:, np.arange(top_k) % experts]
-    return random.permutation(experts)[random.permutation(ranked)]
+    return np.take(random.permutation(experts), random.permutation(ranked))
 
 
 def experts_in_use(tokens: int, experts: int, top_k: int, skew: int) -> int:

@@ -61,7 +61,8 @@ class Sample:
             zeros = tensors["weight_zero_point"][index // 8] >> 4 * (index[:, None] % 8) & 15
             values -= on_device(zeros)[..., None]
         values *= on_device(scales)[..., None]
-        return values.reshape(len(index), self.k)
+        weight: Array = values.reshape(len(index), self.k)
+        return weight
 
     def _values_of_bytes(self, stored_as: Any) -> Array:
         """The value of each byte, or the two values of a byte of 4-bit codes, low half first."""
