@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -6,9 +8,11 @@ import sys
 import pytest
 
 import gemmery
+from gemmery.authoring import ARCHS, GEMM
+from gemmery.families import Families
 from gemmery.toolchains.trailer import read_intact
 from real_toolchains import toolchain
-from support import Project, integers, output_of
+from support import ROOT, Project, integers, output_of
 from variant_sweeps import TILE, write_variant_sweeps
 
 pytestmark = pytest.mark.needs("nvcc")
@@ -195,3 +199,41 @@ def test_one_plan_runs_in_each_context_and_leaves_it_current(built, stand_in_cud
         "launches 132 in context 7",
         "launches 132 in context 1",
     ]
+
+
+COSTS = """
+import json, sys
+from gemmery.runtime.abi import Binary, PlannedCall, View
+binary = Binary(sys.argv[1])
+for (m, n, k), options in json.loads(sys.argv[2]):
+    layouts = ((m, k), (k, 1)), ((k, n), (1, k)), ((m, n), (n, 1))
+    views = [View(i << 32, "bf16", *each) for i, each in enumerate(layouts, start=1)]
+    spelled = " ".join(f"{name}={value}" for name, value in options.items())
+    print("cost", PlannedCall(binary, views, options=spelled).cost)
+"""
+
+
+@pytest.mark.parametrize(
+    ("space", "pattern"), list(zip(SPACES, ("*128x256*", "*swap"), strict=True))
+)
+def test_a_shortlist_and_a_compiled_kernel_estimate_alike(built, stand_in_cudart, space, pattern):
+    family = Families([ROOT / "kernels"]).named("hopper")
+    point = {each.name: each.default for each in family.parameters} | space
+    del point["family"]
+    kind = {"operation": GEMM, "dtype": "bf16", "layout": "rcr", "arch": ARCHS["sm_90a"]}
+    point = family.resolve(point | kind)
+    cases = [
+        (sizes, {"split_k": split, "reduction": reduction, "order": 16, "pdl": 1})
+        for sizes in ((4096, 4096, 4096), (16, 28672, 4096), (300, 1001, 1000), (2304, 2048, 8192))
+        for split, reduction in ((1, "two_stage"), (3, "two_stage"), (2, "stream_k"))
+    ]
+    environment = os.environ | stand_in_cudart.environment
+    output = output_of(
+        sys.executable, "-c", COSTS, *built.libraries(pattern), json.dumps(cases), env=environment
+    )
+    estimates = [
+        family.estimate(point, options, dict(zip("MNK", sizes, strict=True), batch=1))
+        for sizes, options in cases
+    ]
+    costs = [float(cost) for cost in re.findall(r"cost (\S+)", output)]
+    assert costs == pytest.approx(estimates, rel=1e-3)
