@@ -14,6 +14,8 @@ class Blocks {
   static constexpr int kMicroM = Config::kMicroM, kMicroN = Columns::kColumns;
   // A gated layer has a gate and an up weight. They share each packed panel of A.
   static constexpr int kWeights = Config::kBs;
+  static constexpr int kMostTurns =
+      10;  // With more blocks for each thread, any cut is even enough.
 
  public:
   // The most workspace that a thread needs, for any problem.
@@ -34,11 +36,7 @@ class Blocks {
     return sizeof(Rows) + kWeights * across_ * (sizeof(Columns) + kept);
   }
 
-  float estimate_cycles() const {
-    const float m = down_ * kMicroM, n = kWeights * across_ * kMicroN;
-    const float each_k = m * n / MicroKernel<Config>::kProductsACycle + (m + n) * 8 / kLanes;
-    return 1000 + blocks_ * (each_k * source_.k + m * n * 8 / kLanes);
-  }
+  float estimate_cycles() const { return 1000 + blocks_ * block_cycles(across_ * kMicroN); }
 
   void compute_block(int64_t block, char* workspace) const {
     const int64_t first_row = block % block_rows_ * down_ * kMicroM;
@@ -74,23 +72,48 @@ class Blocks {
   }
 
  private:
-  // Even blocks of at most the configured size, cut further until they keep every thread busy.
+  // Even blocks of at most the configured size, cut further if the threads then finish sooner.
   void cut(int threads) {
-    const int64_t tile_rows = ceil_div(source_.m, kMicroM),
-                  tile_columns = ceil_div(source_.n, kMicroN);
     int64_t rows = ceil_div(source_.m, Config::kBlockM),
             columns = ceil_div(source_.n, Config::kBlockN);
-    while (true) {
-      down_ = ceil_div(tile_rows, rows);
-      across_ = ceil_div(tile_columns, columns);
-      block_rows_ = ceil_div(tile_rows, down_);
-      blocks_ = block_rows_ * ceil_div(tile_columns, across_);
-      if (blocks_ * 10 >= round_up(blocks_, threads) * 9 || down_ * across_ == 1) return;
+    int64_t best_rows = rows, best_columns = columns;
+    for (float least = __builtin_inff(); threads > 1;) {
+      cut_into(rows, columns);
+      if (blocks_ > kMostTurns * threads) break;
+      if (const float cycles = cycles_on(threads); cycles < least)
+        least = cycles, best_rows = rows, best_columns = columns;
+      if (down_ * across_ == 1) break;
       if (across_ == 1 || (down_ > 1 && down_ * kMicroM > across_ * kMicroN))
         ++rows;
       else
         ++columns;
     }
+    cut_into(best_rows, best_columns);
+  }
+
+  void cut_into(int64_t rows, int64_t columns) {
+    const int64_t tile_rows = ceil_div(source_.m, kMicroM),
+                  tile_columns = ceil_div(source_.n, kMicroN);
+    down_ = ceil_div(tile_rows, rows);
+    across_ = ceil_div(tile_columns, columns);
+    block_rows_ = ceil_div(tile_rows, down_);
+    blocks_ = block_rows_ * ceil_div(tile_columns, across_);
+  }
+
+  // The threads take blocks in turns, and a turn lasts as long as its first and widest block.
+  float cycles_on(int threads) const {
+    float cycles = 0;
+    for (int64_t block = 0; block < blocks_; block += threads) {
+      const int64_t columns_left = source_.n - block / block_rows_ * across_ * kMicroN;
+      cycles += block_cycles(smaller(across_ * kMicroN, round_up(columns_left, kLanes)));
+    }
+    return cycles;
+  }
+
+  float block_cycles(int64_t columns) const {
+    const float m = down_ * kMicroM, n = kWeights * columns;
+    const float each_k = m * n / MicroKernel<Config>::kProductsACycle + (m + n) * 8 / kLanes;
+    return each_k * source_.k + m * n * 8 / kLanes;
   }
 
   // Each product fetches a share of A's next panel. All at once, the fetches would stall it.

@@ -32,11 +32,14 @@ struct VectorKernel {
   static constexpr int kRows = Config::kMicroM, kVectors = Config::kMicroVectors;
   static constexpr int kProductsACycle = 2 * kLanes * Unit::kDepth;
 
-  // A panel that holds only one vector of columns, at the edge of C, gets a kernel of that width.
+  // A panel that holds only one or two vectors of columns, at the edge of C, gets a narrower
+  // kernel.
   static void multiply(const RowPanel<Config>& a, const ColumnPanel<Config>& b, int64_t columns,
                        int depth, const MicroTile<Config>* earlier, MicroTile<Config>& result) {
-    if constexpr (kVectors > 2)
+    if constexpr (kVectors > 2) {
       if (columns <= kLanes) return multiply_first<1>(a, b, depth, earlier, result);
+      if (columns <= 2 * kLanes) return multiply_first<2>(a, b, depth, earlier, result);
+    }
     multiply_first<kVectors>(a, b, depth, earlier, result);
   }
 
