@@ -39,9 +39,7 @@ class Product(NamedTuple):
     bias: bool = False
     activation: str = "none"
     residual: bool = False
-    parts: tuple[
-        int, ...
-    ] = ()  # the widths of the projections that make up N, if there are several
+    parts: tuple[int, ...] = ()  # the widths of the projections in N, if there are several
 
     @property
     def fusion(self) -> tuple[str, ...]:

@@ -19,9 +19,7 @@ class Fusion:
     bias: bool = False
     activation: str = "none"
     residual: bool = False
-    parts: tuple[
-        int, ...
-    ] = ()  # the widths of the projections that make up N, if there are several
+    parts: tuple[int, ...] = ()  # the widths of the projections in N, if there are several
 
     @classmethod
     def of(cls, words: Sequence[str]) -> Self:
