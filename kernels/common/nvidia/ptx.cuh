@@ -21,9 +21,6 @@ GEMMERY_PTX bool elect_one() {
 GEMMERY_PTX void cluster_arrive() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
-GEMMERY_PTX void cluster_arrive_releasing() {
-  asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
-}
 GEMMERY_PTX void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 template <int kRegisters>
