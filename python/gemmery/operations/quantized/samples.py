@@ -61,14 +61,13 @@ class Sample:
             zeros = tensors["weight_zero_point"][index // 8] >> 4 * (index[:, None] % 8) & 15
             values -= on_device(zeros)[..., None]
         values *= on_device(scales)[..., None]
-        weight: Array = values.reshape(len(index), self.k)
-        return weight
+        return values.reshape(len(index), self.k)
 
     def _values_of_bytes(self, stored_as: Any) -> Array:
         """The value of each byte, or the two values of a byte of 4-bit codes, low half first."""
         every = np.arange(256, dtype=np.uint8)
         if "weight" in self.tensors:
-            return every.view(stored_as).astype(np.float64)
+            return np.array(every.view(stored_as), np.float64)
         halves = np.stack([every & 15, every >> 4], axis=1)
         is_integer = self.format.startswith("int4")
         return halves.astype(np.float64) if is_integer else np.concatenate([_E2M1, -_E2M1])[halves]
