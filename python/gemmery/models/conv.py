@@ -17,7 +17,7 @@ from ..calls.conv import SETTINGS, has_channels_last, output_extents, window_set
 from ..calls.kernels import find_kernels
 from ..pickles import PickledByName, library_from
 from ..pytorch.coverage import Ranges, spans, winning_ranges
-from ..pytorch.gradients import DTYPE_NAMES, is_among
+from ..pytorch.gradients import DTYPE_NAMES, dtype_name, is_among
 from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError
 from ..runtime.release import Release
@@ -242,7 +242,7 @@ def _recorded(arguments: Sequence[Any]) -> Recorded | None:
     layer = _layer(weight.shape, bias is not None, *map(tuple, (stride, padding, dilation)), groups)
     images = {"batch": x.shape[0], "height": x.shape[2], "width": x.shape[3]}
     sizes = dict(zip(Layer._fields[:4], layer, strict=False))
-    dtype = DTYPE_NAMES.get(x.dtype) or str(x.dtype).removeprefix("torch.")
+    dtype = dtype_name(x.dtype)
     biased = {"bias": True} if layer.bias else {}
     problem = {**images, **sizes, **layer.unusual_settings(), **biased, "dtype": dtype}
     return Recorded("conv.yaml", problem, {})

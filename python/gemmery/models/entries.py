@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..pytorch.coverage import REACH
-from ..pytorch.gradients import DTYPE_NAMES
+from ..pytorch.gradients import DTYPE_NAMES, dtype_name
 from ..runtime.errors import DeviceError
 from ..runtime.release import Release
 from .products import Route, Router, part_on
@@ -34,7 +34,7 @@ def entry_for(
     router: Router, name: str, text: str, weight: Any, route: Callable[[Release, str], Route]
 ) -> LayerUse:
     """A layer's entry in the summary. An fp32 weight gets the best dtype under autocast."""
-    own = DTYPE_NAMES.get(weight.dtype, str(weight.dtype).removeprefix("torch."))
+    own = dtype_name(weight.dtype)
     try:
         part = part_on(router.library, weight.device)
     except DeviceError:

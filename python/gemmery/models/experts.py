@@ -15,7 +15,7 @@ import torch
 from ..calls.experts import DENSE, operation_name
 from ..calls.kernels import find_kernels
 from ..pickles import PickledByName, library_from
-from ..pytorch.gradients import DTYPE_NAMES
+from ..pytorch.gradients import DTYPE_NAMES, dtype_name
 from ..pytorch.tracing import constant_when_compiling
 from ..runtime.errors import DeviceError
 from .experts_gates import Gate, gate_of, gate_state
@@ -185,7 +185,7 @@ def _install(router: Router, name: str, module: Any, _: str) -> LayerUse:
     weight = module.packed_down if is_packed(module) else module.down_proj
     dtype = module.compute_dtype if is_packed(module) else weight.dtype
     product = (
-        f"{DTYPE_NAMES.get(dtype, str(dtype).removeprefix('torch.'))} "
+        f"{dtype_name(dtype)} "
         f"{operation_name(layer.format, layer.is_transposed)} "
         f"Mx{layer.hidden}x{layer.intermediate}x{layer.experts}"
     )
@@ -238,11 +238,10 @@ def _recorded(module: Any, arguments: Sequence[Any]) -> Recorded | str | None:
     if not ids.numel():
         return None
     dtype = module.dtype_for(x) if is_packed(module) else module.down_proj.dtype
-    spelled = DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
     variant = {"weights": layer.format, "transposed": layer.is_transposed}
     sizes = {key: getattr(layer, key) for key in ("hidden", "intermediate", "experts")}
     problem = {"tokens": ids.numel() // ids.shape[-1], **sizes, "top_k": ids.shape[-1]}
-    return Recorded("experts.yaml", {**problem, **variant, "dtype": spelled}, variant)
+    return Recorded("experts.yaml", {**problem, **variant, "dtype": dtype_name(dtype)}, variant)
 
 
 KIND = LayerKind(is_experts, _install, _recorded)

@@ -26,6 +26,11 @@ ACTIVATE: dict[str, Callable[[Any], Any]] = {
 }
 
 
+def dtype_name(dtype: Any) -> str:
+    """A sweep's name for a 16-bit dtype, and PyTorch's for any other."""
+    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
+
+
 def is_among(size: Any, ranges: Ranges) -> bool:
     """Whether a size, which may be symbolic, is in a range. A data-dependent size is in none."""
     shapes = torch.fx.experimental.symbolic_shapes

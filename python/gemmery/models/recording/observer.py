@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_all_only
 
 from ...pytorch.custom_op import operator, read_recipe
-from ...pytorch.gradients import DTYPE_NAMES, order_of
+from ...pytorch.gradients import dtype_name, order_of
 from ..attention_hooks import LayerCall, observers
 from ..chains import chain_of
 from ..layer_kind import Recorded
@@ -33,10 +33,6 @@ _COMPOSITES = (
     aten.conv2d,
     aten._convolution_mode,
 )
-
-
-def _dtype_name(dtype: Any) -> str:
-    return DTYPE_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def _direction() -> str:
@@ -138,7 +134,7 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
                 return  # The first stood for them all.
             product = group.product(block)
         layer, layout, n, k, *fusion, parts = product
-        rows, dtype = x.numel() // max(k, 1), _dtype_name(computed_in(x))
+        rows, dtype = x.numel() // max(k, 1), dtype_name(computed_in(x))
         seen = Seen(rows, n, k, dtype, layout, layer, *fusion)  # type: ignore[arg-type]
         seen = seen._replace(parts="+".join(map(str, parts)))
         self._tally.add(seen, self._names[linear], _direction())
@@ -148,7 +144,7 @@ class _Observer(TorchDispatchMode):  # type: ignore[misc]
             return
         k, n = b.shape
         layout = f"{order_of(a) if a.dim() == 2 else 'r'}{order_of(b)}r"
-        seen = Seen(a.numel() // max(k, 1), n, k, _dtype_name(a.dtype), layout)
+        seen = Seen(a.numel() // max(k, 1), n, k, dtype_name(a.dtype), layout)
         if bias is not None and bias.shape == (n,):
             seen = seen._replace(variant="linear", bias=True)
         name = self._names[self._calls.stack[-1][0]] if self._calls.stack else ""
