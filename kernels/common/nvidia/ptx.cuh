@@ -331,12 +331,6 @@ GEMMERY_PTX void store_shared(uint32_t to, uint16_t value) {
   asm volatile("st.shared.u16 [%0], %1;" ::"r"(to), "h"(value) : "memory");
 }
 
-GEMMERY_PTX void store_shared(uint32_t to, float4 value) {
-  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(value.x), "f"(value.y),
-               "f"(value.z), "f"(value.w)
-               : "memory");
-}
-
 // The whole cluster sees the value before anything that this thread does next.
 GEMMERY_PTX void publish_in_block(uint32_t to, uint32_t rank, uint16_t value) {
   asm volatile(
@@ -368,17 +362,6 @@ GEMMERY_PTX float4 load_shared_quad(uint32_t from) {
                : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
                : "r"(from)
                : "memory");
-  return value;
-}
-
-GEMMERY_PTX float4 load_shared_in_block(uint32_t from, uint32_t rank) {
-  float4 value;
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"(from), "r"(rank)
-      : "memory");
   return value;
 }
 

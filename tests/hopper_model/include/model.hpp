@@ -95,7 +95,6 @@ inline unsigned __reduce_add_sync(unsigned mask, unsigned value) {
 inline unsigned __ballot_sync(unsigned, bool value) { return model::ballot(value); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
-inline int __vimax3_s32(int a, int b, int c) { return a > b && a > c ? a : b > c ? b : c; }
 inline void __syncthreads() { model::sync_block(); }
 inline void __syncwarp() { model::ballot(true); }
 inline bool __all_sync(unsigned, bool value) { return model::ballot(value) == ~0u; }

@@ -14,8 +14,8 @@ class Blocks {
   static constexpr int kMicroM = Config::kMicroM, kMicroN = Columns::kColumns;
   // A gated layer has a gate and an up weight. They share each packed panel of A.
   static constexpr int kWeights = Config::kBs;
-  static constexpr int kMostTurns =
-      10;  // With more blocks for each thread, any cut is even enough.
+  // With more blocks than this for each thread, any cut is even enough.
+  static constexpr int kMostTurns = 10;
 
  public:
   // The most workspace that a thread needs, for any problem.
