@@ -195,6 +195,7 @@ def race(
             kernels = process.submit(Side.gpu_times, batch, mode).result()
             gpu[side] = sum(kernels.values())
             line += f"; GPU {gpu[side] * 1e3:.3f} ms, {gpu[sides[0]] / gpu[side]:.3f}x"
+            line += f"; GPU idle {(statistics.median(samples[side]) - gpu[side]) * 1e3:.2f} ms"
         if side == "bf16":  # Packed weights are other weights.
             logits = process.submit(Side.logits, batch, mode).result()
             line += f"; logits differ by {(logits - stock).std() / stock.std():.1%}"

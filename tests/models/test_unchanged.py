@@ -3,6 +3,7 @@
 import copy
 import pickle
 import pickletools
+import re
 
 import pytest
 
@@ -137,6 +138,35 @@ def test_a_programs_own_modes_see_pytorchs_operators(torch, blocks, lookalikes, 
     for mode in (Functions, Operators):
         with mode():
             assert torch.equal(model(x), original(x))
+
+
+def test_compiled_code_checks_alike_layers_runners_once(torch, blocks, library, launches):
+    def accelerated(everywhere):
+        layers = (blocks.Gated(act=blocks.nn.SiLU()) for _ in range(3))
+        model = blocks.ready(blocks.nn.Sequential(*layers))
+        gemmery.accelerate(model, library, everywhere=everywhere)
+        return model
+
+    def backend(graph, inputs):
+        sources.append(
+            [each.name for each in torch._guards.TracingContext.get().guards_context.dynamo_guards]
+        )
+        return graph
+
+    torch.compiler.reset()
+    sources, x, first = [], blocks.tokens(64), accelerated(True)
+    compiled = torch.compile(lambda model: model(x), fullgraph=True, backend=backend)
+    with torch.no_grad():
+        for model in (first, copy.deepcopy(first), accelerated(True)):
+            launches.clear()
+            blocks.assert_close(compiled(model), blocks.nn.Sequential.forward(model, x))
+            assert len(launches) == 2 * 3 * 2
+        [names] = sources
+        assert any("_gemmery_key" in name for name in names)
+        assert not [name for name in names if re.search(r"^L\[.*\._gemmery\b", name)]
+        launches.clear()
+        compiled(accelerated(False))  # The release lost at this size.
+        assert (len(sources), launches) == (2, [])
 
 
 def test_compiled_code_notices_changes(torch, blocks, lookalikes, library, launches, monkeypatch):

@@ -1,5 +1,6 @@
 """What a fusion assumes about a block, checked before each call. Dynamo traces this."""
 
+from collections.abc import Hashable
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -40,9 +41,9 @@ def _is_same_partial(found: Any, known: Any) -> bool:
     return found.func is known.func and not found.args and found.keywords == known.keywords
 
 
-def _identity_of(value: Any) -> Any:
+def identity_of(value: Any) -> Hashable:
     if type(value) is partial and not value.args:
-        return id(value.func), [(name, id(each)) for name, each in value.keywords.items()]
+        return id(value.func), *((name, id(each)) for name, each in value.keywords.items())
     return id(vars(value) if type(value) is Namespace else value)
 
 
@@ -57,14 +58,11 @@ class Assumptions:
         self.called: list[str] = []  # the children's names, which an attribute would hide
         self.order: tuple[str, ...] = ()  # of a Sequential's children
 
-    def _identity(self) -> tuple[Any, ...]:
-        shared = [(_identity_of(owner), name, id(value)) for owner, name, value in self.shared]
-        entries = [(path, name, _identity_of(value)) for path, name, value in self.entries]
-        children = [(name, id(cls)) for name, cls in self.children]
-        return id(self.cls), children, shared, entries, self.called, self.order
-
-    def is_same_as(self, other: "Assumptions") -> bool:
-        return self._identity() == other._identity()
+    def identity(self) -> Hashable:
+        shared = ((identity_of(owner), name, id(value)) for owner, name, value in self.shared)
+        entries = ((path, name, identity_of(value)) for path, name, value in self.entries)
+        children = ((name, id(cls)) for name, cls in self.children)
+        return id(self.cls), *map(tuple, (children, shared, entries, self.called)), self.order
 
     def keep(self, owner: Any, name: str) -> Any:
         """Returns an attribute of a class, function or Python module, and assumes it stays."""

@@ -1,6 +1,7 @@
 """Runs Hugging Face's attention modules on the release. Dynamo traces this."""
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -85,6 +86,9 @@ class AttentionRunner(PickledByName):
         """Restores a pickled runner, and wraps attention in the process that loads it."""
         vars(self).update({"declined": {}, "eager_home": ""} | state)
         self._wrap()
+
+    def identity(self) -> Hashable:
+        return self.router.identity()
 
     def _wrap(self) -> tuple[bool, bool]:
         return wrap_sdpa(), bool(self.eager_home) and wrap_eager(self.eager_home)

@@ -14,6 +14,7 @@ import torch
 
 from .bytecode import forward_code, name_of
 from .masks import mark_masks
+from .sharing import attribute
 
 _SDPA = "transformers.integrations.sdpa_attention.sdpa_attention_forward"
 _EAGER = "eager_attention_forward"
@@ -60,7 +61,7 @@ def _wrapped(function: Callable[..., Any], kind: str) -> Callable[..., Any]:
     def attend(
         module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *rest: Any, **named: Any
     ) -> Any:
-        runner: Any = getattr(module, "_gemmery", None)
+        runner = attribute(module, "_gemmery")
         if (runner is not None or observers) and not rest:
             sinks = module.sinks if kind == "gpt_oss" else None
             causal: Any = False  # Eager attention follows its mask alone.
@@ -112,7 +113,7 @@ def _eager_essence(model: str) -> Any:
 
 def eager_home(module: Any) -> str:
     """The Python module with this layer's eager attention, if that has a cap or sinks."""
-    if all(getattr(module, attribute, None) is None for _, attribute in (_CAPPED, _WITH_SINKS)):
+    if all(getattr(module, name, None) is None for _, name in (_CAPPED, _WITH_SINKS)):
         return ""
     forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
     return str(forward.__globals__["__name__"])

@@ -1,5 +1,6 @@
 """Runs a block as its chain of steps while that is safe, and otherwise by its own forward."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from ..pickles import PickledByName
@@ -24,11 +25,8 @@ class BlockRunner(PickledByName):
         """The runner for a copy. Its forward is read again, since the code may have changed."""
         return BlockRunner(self.router, chain_of(block))
 
-    def is_same_as(self, other: "BlockRunner") -> bool:
-        ours, theirs = self.chain, other.chain
-        if ours is None or theirs is None or not ours.assumptions.is_same_as(theirs.assumptions):
-            return False
-        return ours.steps == theirs.steps
+    def identity(self) -> Hashable:
+        return self.router.identity(), self.chain and self.chain.identity()
 
     def run(self, block: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         chain = self.chain

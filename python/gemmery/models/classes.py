@@ -12,6 +12,7 @@ import torch
 
 from .. import pickles
 from ..runtime.errors import UnsupportedError
+from .sharing import RUNNERS, attribute, share
 
 # A class that has its own version of one of these could notice a subclass, or be broken by it.
 _SPECIAL = (
@@ -28,7 +29,6 @@ class _Running(threading.local):
 
 
 running = _Running()
-RUNNERS = ("_gemmery", "_gemmery_projections")  # the attributes that hold a module's runners
 
 
 def _original_of(cls: Any) -> Any:
@@ -79,10 +79,10 @@ def accelerated_class(original: Any) -> Any:
     @functools.wraps(original.forward)  # Export reads its signature.
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
         # A hook of Hugging Face's `accelerate` keeps this function, and calls it after an undo.
-        runner = getattr(self, "_gemmery_projections", None)
+        runner = attribute(self, "_gemmery_projections")
         if runner is not None:
             return runner.run(self, original.forward, arguments, named)
-        runner = getattr(self, "_gemmery", None)
+        runner = attribute(self, "_gemmery")
         if runner is None or named:
             return original.forward(self, *arguments, **named)
         return runner.run(self, original.forward, arguments)
@@ -96,6 +96,7 @@ def accelerated_class(original: Any) -> Any:
             self._gemmery_projections = self._gemmery_projections.renewed(self)
         elif self._gemmery is not None:
             self._gemmery = self._gemmery.renewed(self)
+        share([self])
 
     members = {
         "forward": forward,

@@ -6,7 +6,7 @@ stands for.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -170,6 +170,9 @@ class ConvRunner(PickledByName):
 
     def renewed(self, conv: Any) -> "ConvRunner":
         return self
+
+    def identity(self) -> Hashable:
+        return self.router.identity()
 
     def run(self, conv: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         is_stock = forward is _forward and F.conv2d is _conv2d and len(arguments) == 1

@@ -1,8 +1,6 @@
 """Attaches a runner to each of a model's modules that the release can serve."""
 
-import itertools
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,7 +9,7 @@ from .attention import AttentionRunner, has_attention, head_dim_of, is_attention
 from .blocks import BlockRunner
 from .bytecode import compares_types, forward_code
 from .chains import chain_of
-from .classes import RUNNERS, attach, original_class
+from .classes import attach, original_class
 from .entries import entry_for
 from .linears import (
     LEAST_TRAINED_FLOPS,
@@ -25,6 +23,7 @@ from .packed_layers import PackedLinear, activation_like, needs_packing
 from .products import Product, Router, route_in
 from .projections import ProjectionsRunner, groups_in
 from .registry import kind_of_layer
+from .sharing import KEY, RUNNERS, share
 from .summary import LayerUse, Summary
 
 _TESTS_TYPES = "a forward tests exact types with `is`"
@@ -32,6 +31,7 @@ _TESTS_TYPES = "a forward tests exact types with `is`"
 
 def _detach(module: Any) -> None:
     unhook_generation(module)
+    vars(module).pop(KEY, None)
     if type(module) is PackedLinear:
         module.is_projection = False
     if any([vars(module).pop(name, None) is not None for name in RUNNERS]):  # noqa: C419
@@ -73,16 +73,6 @@ def _install_projections(block: Any, router: Router) -> Iterator[tuple[Any, Prod
         names = [group.names for group in groups]
         renewed = [group for group in groups_in(block) if group.names in names]  # with new classes
         block._gemmery_projections = ProjectionsRunner(router, renewed)
-
-
-def _share_runners(model: Any) -> None:
-    """Gives blocks that are alike one runner, whose state compiled code then checks only once."""
-    distinct: dict[tuple[Any, str], list[Any]] = defaultdict(list)
-    for module, name in itertools.product(model.modules(), RUNNERS):
-        if isinstance(runner := vars(module).get(name), BlockRunner | ProjectionsRunner):
-            known = distinct[type(module), name]
-            vars(module)[name] = same = next(filter(runner.is_same_as, known), runner)
-            known += [runner] * (same is runner)
 
 
 def _install_in(model: Any, router: Router, declined: dict[str, None]) -> Iterator[LayerUse]:
@@ -165,7 +155,8 @@ def install(
         else use
         for use in _install_in(model, Router(library, everywhere), declined)
     )
-    _share_runners(model)
+    share(model.modules())
+    share((module for module in model.modules() if type(module) is PackedLinear), ("library",))
     # A summary that is kept must not keep the model's memory.
     changed = weakref.WeakSet(module for module in model.modules() if vars(module).keys() & RUNNERS)
     if has_attention(library):

@@ -1,5 +1,6 @@
 """The modules that are one matrix product: nn.Linear, Hugging Face's Conv1D, and packed ones."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -140,6 +141,9 @@ class LinearRunner(PickledByName):
     def renewed(self, linear: Any) -> "LinearRunner":
         """The runner for a copy of the layer."""
         return LinearRunner(self.router, linear, self.is_projection)
+
+    def identity(self) -> Hashable:
+        return self.router.identity(), id(self.forward), self.is_projection
 
     def run(self, linear: Any, forward: Any, arguments: tuple[Any, ...]) -> Any:
         if forward is not self.forward or F.linear is not _linear or len(arguments) != 1:

@@ -17,6 +17,7 @@ from ..pytorch.rules import autocast_dtype
 from ..runtime.errors import LoadError, OperandError, UnsupportedError
 from .classes import running
 from .pretrained import extend_save_pretrained
+from .sharing import attribute
 
 # A layer that has one of these tensors is quantised.
 QUANTIZED_TENSORS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
@@ -239,21 +240,21 @@ class PackedLinear(PackedLayer, QuantizedLinear):
         return (weight,) if bias is None else (weight, bias)
 
     def forward(self, input: Any) -> Any:
-        if self.library is None:
+        if (library := attribute(self, "library")) is None:
             _refuse_call()
         if self.is_projection and (forward := running.forward) is not None:  # noqa: SIM102
             if (y := forward.result_of(self, input)) is not None:
                 return y
         x = self.gathered(input)
-        site = (self.library, self.format, self.out_features, self.in_features)
-        return repeat(site, (x, *self.tensors()), self._multiply, x)
+        site = (library, self.format, self.out_features, self.in_features)
+        return repeat(site, (x, *self.tensors()), self._multiply, library, x)
 
-    def _multiply(self, x: Any) -> Any:
+    def _multiply(self, library: Any, x: Any) -> Any:
         if x.dtype is torch.float32 and autocast_dtype(x) is None:
             # PEFT's prepare_model_for_kbit_training puts all of the model's parameters in fp32.
-            output = self.library.linear(x.to(self.compute_dtype), self.for_gathered()).float()
+            output = library.linear(x.to(self.compute_dtype), self.for_gathered()).float()
             return output if self.bias is None else output + self.bias
-        return self.library.linear(x, self.for_gathered(), self.bias)
+        return library.linear(x, self.for_gathered(), self.bias)
 
     def _unpacked(self) -> Any:
         if self.library is None:

@@ -1,6 +1,7 @@
 """A layer's product, and whether the release or PyTorch runs a call of it. Dynamo traces this."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -137,6 +138,9 @@ class Router(PickledByName):
 
     def __init__(self, library: Any, everywhere: bool) -> None:
         self.library, self.everywhere = library, everywhere
+
+    def identity(self) -> Hashable:
+        return self.library._origin, self.everywhere
 
     def could_run(self, product: Product) -> bool:
         """Whether any dtype and device would do, since a model may be cast or moved later."""

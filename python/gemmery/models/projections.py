@@ -5,6 +5,7 @@ computed, and each of the others then finds its result waiting. That holds only 
 returns, so a layer that is called from anywhere else computes its own.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -175,12 +176,9 @@ class ProjectionsRunner(PickledByName):
         """The runner for a copy of the block."""
         return ProjectionsRunner(self.router, groups_in(block))
 
-    def is_same_as(self, other: "ProjectionsRunner") -> bool:
+    def identity(self) -> Hashable:
         # A group's assumptions name its layers.
-        return len(self.groups) == len(other.groups) and all(
-            ours.assumptions.is_same_as(theirs.assumptions)
-            for ours, theirs in zip(self.groups, other.groups, strict=True)
-        )
+        return self.router.identity(), *(group.assumptions.identity() for group in self.groups)
 
     def run(self, block: Any, forward: Any, arguments: Any, named: dict[str, Any]) -> Any:
         if (block.training and _is_grad_enabled()) or (

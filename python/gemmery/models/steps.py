@@ -4,15 +4,15 @@ A fused step stands for several of the block's children. It calls them one by on
 would not pay. Dynamo traces this.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..calls.quantized import merged_rows_unit
 from ..pytorch.repeats import repeat
-from .assumptions import Assumptions
+from .assumptions import Assumptions, identity_of
 from .linears import has_usual_shapes, layout_with, parameters_of, trained_by_pytorch, weight_of
 from .packed_layers import PackedLinear
 from .products import SERVED_TYPES, Product, Router, is_served
@@ -27,6 +27,9 @@ class Step:
     child: str = ""
     function: Callable[[Any], Any] | None = None
     is_bypassed: bool = False  # The child has no hooks, so calling its forward is enough.
+
+    def identity(self) -> Hashable:
+        return self.child, identity_of(self.function), self.is_bypassed
 
     def run(self, block: Any, router: Router, x: Any, arguments: tuple[Any, ...]) -> Any:
         if self.child:
@@ -46,6 +49,9 @@ class FusedStep:
     residual: int | None = None  # its position among the block's arguments
     is_residual_first: bool = False  # A sum has the memory layout of its first term.
     kind: str = ""  # Steps of one kind make the same launch for tensors of the same geometry.
+
+    def identity(self) -> Hashable:
+        return replace(self, after=Step()), self.after.identity()
 
     def product(self, block: Any) -> tuple[Any, ...]:
         """The fields of the step's Product, as a plain tuple, which is quicker to make."""
@@ -165,6 +171,10 @@ class Chain:
     @property
     def fused(self) -> list[FusedStep]:
         return [step for step in self.steps if isinstance(step, FusedStep)]
+
+    def identity(self) -> Hashable:
+        steps = tuple(step.identity() for step in self.steps)
+        return steps, self.arguments, self.assumptions.identity()
 
     def applies(self, block: Any, arguments: tuple[Any, ...]) -> bool:
         for each in arguments:
