@@ -13,12 +13,12 @@ from support import Project
 MOST = 2**31 - 1
 ONE = {"family": "hopper_attention", "tile_q": 64, "tile_k": 64, "stages": 3}
 TWO = {"family": "hopper_attention", "tile_q": 128, "ping_pong": True}
-# The head size, the cache and the space of each kernel. The model runs only the first.
+# The head size, the cache and the space of each kernel. The model runs only the first two.
 KERNELS = [
     (64, "paged", TWO | {"tile_k": 32}),
+    (128, "contiguous", ONE),
     (64, "none", TWO | {"tile_q": 192, "stages": 3}),
     (96, "none", TWO | {"tile_k": 160}),
-    (128, "contiguous", ONE),
     (128, "paged", TWO),
     (192, "contiguous", TWO | {"tile_k": 96, "overlap": False}),
     (256, "none", TWO | {"tile_k": 80}),
@@ -39,7 +39,7 @@ def target(request):
 @pytest.fixture(scope="module")
 def kernels(target, request, tmp_path_factory):
     project = Project(tmp_path_factory.mktemp(target), "sm_90a")
-    chosen = KERNELS if target == "gpu" else KERNELS[:1]
+    chosen = KERNELS if target == "gpu" else KERNELS[:2]
     if target == "model":
         project.use_modelled_hopper(request.getfixturevalue("modelled_cuda"))
     spaces = [s | {"restrictions": [f"head_dim == {h}", f"cache == {c}"]} for h, c, s in chosen]
@@ -167,6 +167,21 @@ def test_random_calls(target, kernels, attend):
             np.testing.assert_allclose(out, right, 2**-8, 3 * 2**-8, err_msg=where)
             np.testing.assert_allclose(lse, right_lse, 2**-15, 2**-13, err_msg=where)
             assert not out[~right.any(axis=-1)].any(), where
+
+
+@pytest.mark.parametrize("splits", ["auto", 2, 19])
+@pytest.mark.parametrize("group", [1, 7, 16])
+def test_decoding_combines_the_pieces_of_uneven_caches(kernels, attend, group, splits):
+
+    keys = np.array([1300, 0, 65, 1, 700])
+    q = normal((len(keys), 1, 2 * group, 128), 0)
+    k, v = (normal((keys.sum(), 2, 128), seed) for seed in (1, 2))
+    arrays = {"q": q} | in_a_cache(np.random.default_rng(0), k, v, keys, None)
+    out, _ = attend(kernels[1][0], arrays, {"options": f"splits={splits}"})
+    parts = zip(q, *(np.split(x, keys.cumsum()[:-1]) for x in (k, v)), strict=True)
+    no_sinks = np.full(2 * group, -np.inf)
+    right = np.concatenate([one_sequence(*part, (-1, -1), 0, no_sinks)[0] for part in parts])
+    np.testing.assert_allclose(out, right, 2**-8, 2**-8)
 
 
 @pytest.mark.parametrize(("index", "value"), [(0, 1), (1, -1), (34, MOST), (35, MOST)])

@@ -193,7 +193,11 @@ def main() -> None:
         with suppress(Exception):  # The operation that needs it reports the failure.
             importlib.import_module(module)
     announce(None)
-    verifier, imports.search_path[:] = connection.recv()
+    while callable(message := connection.recv()):  # These are an early worker's warm-ups.
+        with suppress(Exception):  # The final round meets the same failure, and reports it.
+            message()
+        announce(None)
+    verifier, imports.search_path[:] = message
     OPERATION_READS.start(info.bench, lambda reads: connection.send(("reads", reads)))
     reply(lambda: benches.append(bench_type(info, verifier, announce)))
     while True:

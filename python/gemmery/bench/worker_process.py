@@ -7,10 +7,10 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from gemmery.bench.placement import pinned_environment
@@ -80,32 +80,46 @@ class EarlyWorker:
     """Starts a worker in the background, unless another build is timing on the device.
 
     This process imports `modules` meanwhile, and not later, when that would disturb a cpu's times.
+    The worker runs one of `warm_ups` after another, until it is needed.
     """
 
     def __init__(
-        self, device: DeviceInfo, modules: Sequence[str], workers_modules: Sequence[str]
+        self,
+        device: DeviceInfo,
+        modules: Sequence[str],
+        workers_modules: Sequence[str],
+        warm_ups: Sequence[Callable[[], object]],
     ) -> None:
         self._device, self._modules, self._workers_modules = device, modules, workers_modules
         self._process: WorkerProcess | None = None
-        self._settled = threading.Event()
+        self._warm_ups = warm_ups
+        self._needed, self._settled = threading.Event(), threading.Event()
         threading.Thread(target=self._keep, daemon=True).start()
 
     def _keep(self) -> None:
         is_busy = threading.Event()
         try:
-            with suppress(BuildError, Interrupted, OSError):
+            with suppress(BuildError, EOFError, Interrupted, OSError):
                 lock = device_lock_folder(self._device.lock_key)
                 with folder_lock(lock, is_busy.set, is_busy, shared=True):
                     self._process = WorkerProcess(self._device, {}, self._workers_modules)
                     for module in self._modules:
                         importlib.import_module(module)
-                    self._process.connection.poll(_WARM_UP_SECONDS)
+                    self._warm_up(self._process.connection)
         finally:
             self._settled.set()
         threading.Event().wait()  # A worker dies with the thread that started it.
 
+    def _warm_up(self, connection: Connection) -> None:
+        """The worker announces that it is idle, once it has started and after each warm-up."""
+        left = list(reversed(self._warm_ups))
+        while connection.poll(_WARM_UP_SECONDS) and left and not self._needed.is_set():
+            connection.recv()
+            connection.send(left.pop())
+
     def take(self) -> WorkerProcess | None:
-        """Wait until it has warmed up, and hand it over, once."""
+        """Wait until it is idle, and hand it over, once."""
+        self._needed.set()
         self._settled.wait()
         process, self._process = self._process, None
         return process

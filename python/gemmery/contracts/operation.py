@@ -24,6 +24,8 @@ class Baseline:
     name: Callable[[], str]  # the library and its version, or "" where it is not installed
     launcher: Callable[[Device, Case, Sequence[Sequence[View]]], Launch]
     dtypes: tuple[str, ...] | None = None  # the dtypes that it supports, if not all
+    # Gives a function that fills the library's own caches for a case, while kernels compile.
+    warm_up: Callable[[Case], Callable[[], object]] | None = None
 
 
 class Operation(ABC):

@@ -103,7 +103,12 @@ class LocalBackend:
         device = self._devices[0]
         baselines = (each.baselines.get(device.kind) for each in self._selection.operations)
         races_pytorch = any(each and each.name is pytorch_name for each in baselines)
-        self._early = EarlyWorker(device, modules, ["torch"] if races_pytorch else [])
+        warm_ups = [
+            baseline.warm_up(route.case)
+            for route in self._selection.routing.routes
+            if (baseline := route.operation.baselines.get(device.kind)) and baseline.warm_up
+        ]
+        self._early = EarlyWorker(device, modules, ["torch"] if races_pytorch else [], warm_ups)
 
     def pool(self) -> Pool:
         first, *others = self._devices

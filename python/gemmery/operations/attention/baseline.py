@@ -10,6 +10,7 @@ import numpy as np
 from gemmery.contracts.cases import Case
 from gemmery.operations.attention.features import Features
 from gemmery.operations.attention.mask import sequences_of
+from gemmery.runtime.dtypes import DTYPES
 
 BACKENDS = ("CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION")
 _MOST_SCORES = 1 << 28  # that a mask, or an unfused softmax, may hold
@@ -44,6 +45,7 @@ def through_backend(
     backend: str, q: Any, k: Any, v: Any, case: Case, scale: float, causal: bool
 ) -> Any:
     """Runs one of sdpa's fused backends, with a dense mask for a window or for padding."""
+    import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
@@ -51,12 +53,15 @@ def through_backend(
     if features.softcap or features.sinks:
         raise RuntimeError("sdpa takes neither a softcap nor sinks")
     q, k, v = _heads_first(q, k, v, case)
-    if replace(features, bidirectional=False) != Features():
+    is_plain = replace(features, bidirectional=False) == Features()
+    is_chunk = causal and case.q_len not in (1, case.kv_len)
+    if is_plain and is_chunk and backend == "FLASH_ATTENTION" and q.is_cuda:
+        # This operator aligns its mask to the last key. It is what `causal_lower_right` calls,
+        # whose module takes seconds to import.
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        return flash(q, k, v, is_causal=True, scale=scale)[0]
+    if is_chunk or not is_plain:
         mask = _dense_mask(case, bool(causal), q.device, q.dtype)
-    elif causal and case.q_len not in (1, case.kv_len):
-        from torch.nn.attention.bias import causal_lower_right
-
-        mask = causal_lower_right(case.q_len, case.kv_len)
     is_causal = bool(causal) and mask is None and case.q_len == case.kv_len
     is_grouped = case.heads != case.kv_heads
     if is_grouped and mask is not None and backend == "EFFICIENT_ATTENTION":
@@ -67,6 +72,23 @@ def through_backend(
         return scaled_dot_product_attention(
             q, k, v, attn_mask=mask, is_causal=is_causal, scale=scale, enable_gqa=is_grouped
         )
+
+
+def plan_cudnn(case: Case, causal: Any) -> None:
+    """Runs cuDNN once, since it spends about half a second compiling for each new problem."""
+    import torch
+
+    batch, dtype = case.by_name["batch"], getattr(torch, DTYPES[case.dtype].framework_name)
+    q, k = (
+        torch.zeros((batch, tokens, heads, case.head_dim), dtype=dtype, device="cuda")
+        for tokens, heads in ((case.q_len, case.heads), (case.kv_len, case.kv_heads))
+    )
+    try:
+        through_backend(BACKENDS[0], q, k, k, case, 1.0, causal)
+    finally:
+        del q, k
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
 
 def unfused(

@@ -1,18 +1,19 @@
 """Attention's variants, each with its tensors, its check and its baseline."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gemmery.calls.attention import HEAD_DIMS
 from gemmery.contracts.cases import Case, Shape
 from gemmery.contracts.operands import Array
-from gemmery.contracts.operation import Operation
+from gemmery.contracts.operation import Baseline, Operation
 from gemmery.contracts.parameters import Parameter
 from gemmery.contracts.signature import Scalar
 from gemmery.operations.attention import hard_inputs
-from gemmery.operations.attention.baseline import BACKENDS, through_backend, unfused
+from gemmery.operations.attention.baseline import BACKENDS, plan_cudnn, through_backend, unfused
 from gemmery.operations.attention.checker import AttentionChecker
 from gemmery.operations.attention.features import Features
 from gemmery.operations.attention.reference import reference, tolerance
@@ -44,6 +45,14 @@ class _Variant(Declared):
         return 4 * keys * case.kv_heads * case.head_dim + sum(others)
 
     least_bytes_moved = bytes_moved
+
+    @property
+    def baselines(self) -> Mapping[str, Baseline]:
+        found = super().baselines
+        return {**found, "nvidia": replace(found["nvidia"], warm_up=self._warm_up)}
+
+    def _warm_up(self, case: Case) -> Callable[[], object]:
+        return functools.partial(plan_cudnn, case, self._checker.arguments(case, ())["causal"])
 
 
 def _shuffled_pages(random: np.random.Generator, shape: Shape) -> Array:
