@@ -41,6 +41,7 @@ spaces:
   # Swapped, a tile's height can follow M.
   - {<<: *cooperative, swap: true, consumers: 1, tile_m: [16, 32, 48, 64, 96], tile_n: [64, 128], tile_k: 128, shortlist: 1}
   - {<<: *multicast, swap: true, tile_m: [80, 112, 144, 160, 208], tile_n: [128, 256], cluster_m: [1, 2]}
+  - {<<: *multicast, swap: true, tile_m: {min: 104, max: 152, step: 16}, tile_n: [128, 256], cluster_m: [1, 2]}
   - {family: hopper_gemv, shortlist: 3, tile_m: [8, 16, 32], tile_n: [8, 16], warps: [4, 8, 16], pdl: [false, true], lookahead: [0, 32]}
 
   # NVIDIA GPUs other than Hopper. Those with 99 KB of shared memory reject the largest tiles.

@@ -201,6 +201,7 @@ class HopperGemm {
 
   CacheAdvice cache_advice() {
     constexpr int64_t kLargeOutput = 16 << 20;  // elements: more than L2 would keep for a reader
+    constexpr int64_t kLargeOperand = 12 << 20;
     const auto turn_mask = [](int sharers) { return (1 << (31 - __builtin_clz(sharers | 1))) - 1; };
     const TileSchedule& s = schedule();
     const Problem<L>& p = job().whole;
@@ -212,8 +213,10 @@ class HopperGemm {
     advice.left_turns = turn_mask(smaller(s.columns, first_wave / s.band));
     advice.right_turns = turn_mask(smaller(s.band, first_wave));
     advice.prefetch = options_.pdl && !kInGroups;
-    // The larger operand, if no later wave reads it again, should not push the rest out of L2.
-    const bool evicts = options_.evict_first && L::kBatching == kSingle;
+    // The larger operand, if no later wave reads it again, should not push the smaller out of L2.
+    // If that cannot stay anyway, blocks that lag behind their neighbours would only miss more.
+    const bool evicts = options_.evict_first && L::kBatching == kSingle &&
+                        smaller(rows, columns) * p.k <= kLargeOperand;
     advice.evict_left = evicts && rows >= columns && s.columns * s.band <= s.workers;
     advice.evict_right = evicts && columns >= rows && s.rows <= s.band;
     advice.evict_output = options_.evict_first && int64_t(p.m) * p.n * s.members >= kLargeOutput;
