@@ -78,3 +78,12 @@ def test_a_rehearsed_store_and_sums_sent_within_a_cluster(modelled):
     space = {"family": "hopper", "tile_m": 128, "tile_n": 128, "reduction": "cluster"}
     modelled.write_sweep(space | {"split_k": [1, 3, 7]}, problems="300x264x640")
     assert len(modelled.selftest("s")) == 1
+
+
+@pytest.mark.exhaustive
+def test_a_swapped_tile_whose_height_is_an_odd_multiple_of_8(modelled):
+    space = {"family": "hopper", "swap": True, "tile_m": 104, "tile_n": 128, "cluster_m": 2}
+    modelled.write_sweep(
+        space | {"split_k": [1, 3], "reduction": "stream_k"}, problems="300x264x640"
+    )
+    assert len(modelled.selftest("s")) == 1
