@@ -9,6 +9,7 @@ from typing import Any
 from estimate import estimate
 
 from gemmery.authoring import (
+    ARCHS,
     FP8,
     GEMM,
     Arch,
@@ -21,7 +22,7 @@ from gemmery.authoring import (
     Wgmma,
 )
 
-SHARED_BYTES = 227 * 1024
+SHARED_BYTES = ARCHS["sm_90a"].shared_bytes
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks: the system keeps 1 KB a block
 REDUCTIONS = ("two_stage", "atomic", "stream_k", "cluster")
 MOST_STAGES = 32

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from gemmery.authoring import ATTENTION, Family, Parameter, Point, Tiling, Wgmma
+from gemmery.authoring import ARCHS, ATTENTION, Family, Parameter, Point, Tiling, Wgmma
 
 ROWS = 64  # of one consumer warpgroup
-SHARED_MEMORY = 227 * 1024
+SHARED_BYTES = ARCHS["sm_90a"].shared_bytes
 MOST_STAGES = 8
 BOOKKEEPING = 2048  # bytes of shared memory, for barriers and the descriptions of work
 # Registers of a consumer thread and a producer thread, by the number of consumer warpgroups.
@@ -30,7 +30,7 @@ def resolve(point: Point) -> Point:
     if point["stages"] != "auto":
         return point
     sizes = head_dim_of(point["operation"]), point["tile_q"], point["tile_k"]
-    fitting = (n for n in range(1, MOST_STAGES + 1) if shared_bytes(*sizes, n) <= SHARED_MEMORY)
+    fitting = (n for n in range(1, MOST_STAGES + 1) if shared_bytes(*sizes, n) <= SHARED_BYTES)
     return {**point, "stages": max(fitting, default=1)}
 
 
@@ -41,7 +41,7 @@ def sizes_of(point: Point) -> tuple[int, int, int, int]:
 
 def query_stages(point: Point) -> int:
     """The next tile's queries are loaded early, if there is room."""
-    return 2 if shared_bytes(*sizes_of(point), 2) <= SHARED_MEMORY else 1
+    return 2 if shared_bytes(*sizes_of(point), 2) <= SHARED_BYTES else 1
 
 
 def shared_bytes_of(point: Point) -> int:
@@ -66,8 +66,8 @@ def registers(operation: Any, tile_q: int, tile_k: int, overlap: bool) -> str | 
 
 
 def shared_memory(**point: Any) -> str | None:
-    if (needed := shared_bytes_of(point)) > SHARED_MEMORY:
-        return f"it needs {needed} bytes of shared memory, and a block has {SHARED_MEMORY}"
+    if (needed := shared_bytes_of(point)) > SHARED_BYTES:
+        return f"it needs {needed} bytes of shared memory, and a block has {SHARED_BYTES}"
     return None
 
 

@@ -6,9 +6,9 @@ tile_m counts output pixels, and tile_n output channels.
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from gemmery.authoring import CONV, Family, Options, Parameter, Point, Tiling, Wgmma
+from gemmery.authoring import ARCHS, CONV, Family, Options, Parameter, Point, Tiling, Wgmma
 
-SHARED_BYTES = 227 * 1024
+SHARED_BYTES = ARCHS["sm_90a"].shared_bytes
 MOST_STAGES = 16
 MOST_ACCUMULATORS = 192
 SPARE_REGISTERS = 160  # for a consumer's accumulators, and the outputs that it holds

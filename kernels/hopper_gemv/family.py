@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gemmery.authoring import GEMM, Family, Options, Parameter, Point, Tiling
+from gemmery.authoring import ARCHS, GEMM, Family, Options, Parameter, Point, Tiling
 
-SHARED_BYTES = 227 * 1024
+SHARED_BYTES = ARCHS["sm_90a"].shared_bytes
 REGISTERS_OF_AN_SM = 65536
 
 

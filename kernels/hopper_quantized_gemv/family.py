@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from gemmery.authoring import QUANTIZED, Family, Parameter, Point, Tiling
+from gemmery.authoring import ARCHS, QUANTIZED, Family, Parameter, Point, Tiling
 
-SHARED_BYTES = 227 * 1024
+SHARED_BYTES = ARCHS["sm_90a"].shared_bytes
 REGISTERS_OF_AN_SM = 65536
 DEPTH = 128  # The K that one record of a packed weight holds.
 TOKEN_BYTES = 2 * DEPTH + 16  # One token's line in shared memory, with its padding.

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 
-SHARED_BYTES = 227 * 1024
+from gemmery.archs import ARCHS
+
+SHARED_BYTES = ARCHS["sm_90a"].shared_bytes
 SHARED_BYTES_OF_TWO = 113 * 1024  # for each of two blocks: the system keeps 1 KB a block
 MOST_STAGES = 32
 
