@@ -31,7 +31,7 @@ def attribute(module: Any, name: str) -> Any:
 def _identity(held: Any) -> Hashable:
     """Equal for objects that compiled code may take for one another."""
     if hasattr(held, "identity"):
-        return type(held), held.identity()
+        return id(type(held)), held.identity()
     return getattr(held, "_origin", id(held))
 
 
