@@ -41,6 +41,7 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     }
   } else {
     if constexpr (C::kConsumers > 1) ptx::grow_registers<C::kConsumerRegisters>();
+    if constexpr (C::kCache == Cache::kContiguous) prefetch_first_keys<C>(parameters);
     Consumer<C>(parameters, shared, warp / 4).run();
   }
 }

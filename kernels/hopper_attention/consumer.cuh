@@ -21,6 +21,10 @@ class Consumer {
   using Scores = typename Softmax<C>::Scores;
   using Weights = typename Softmax<C>::Weights;
   using Output = float[C::kHeadDim / 2];
+  // A lone consumer has no other's products to hide its softmax behind. With a second set of
+  // weights, it can finish one block's while the tensor cores still read the previous block's.
+  static constexpr bool kHasSpareWeights =
+      C::kOverlap && C::kConsumers == 1 && C::kHeadDim / 2 + C::kTileK <= 192;
 
  public:
   __device__ Consumer(const Parameters& parameters, Shared shared, int index)
@@ -37,7 +41,7 @@ class Consumer {
       wait_for(kKeys, ring_);
       issue_scores(scores);
       take_scores<0, false>(scores, true);
-      softmax_.absorb(scores, parameters_.scales.log2, false, weights, decay);
+      softmax_.absorb(scores, parameters_, false, weights, decay);
     }
 #pragma unroll 1
     for (;;) {
@@ -90,11 +94,20 @@ class Consumer {
     Epilogue<C> epilogue(parameters_, index_);
     if (starts) epilogue.take_sums(shared_.work(number_ - 1), softmax_), softmax_ = {};
     take_scores<C::kOverlap, kIsPlain>(scores, starts);
-    if constexpr (C::kOverlap) await_output(output, previous);
+    if constexpr (C::kOverlap && !kHasSpareWeights) await_output(output, previous);
     // Trying the old reference keeps the scores and the weights in registers together.
+    Weights spare;
     float decay[2];
-    const bool decays =
-        softmax_.absorb(scores, parameters_.scales.log2, C::kOverlap && !starts, weights, decay);
+    const bool decays = softmax_.absorb(scores, parameters_, C::kOverlap && !starts,
+                                        kHasSpareWeights ? spare : weights, decay);
+    if constexpr (kHasSpareWeights) {
+      await_output(output, previous);
+      pin(weights);
+      // ptxas would merge a plain copy's registers, and then serialise the products.
+      const uint32_t zero = parameters_.schedule.tokens >> 31;
+#pragma unroll
+      for (int i = 0; i < C::kTileK / 4; ++i) weights[i] = spare[i] | zero;
+    }
     if (starts) {
       epilogue.store(shared_.work(number_ - 1), output);
     } else if (decays) {

@@ -37,7 +37,8 @@ struct Schedule {
   int span;                  // the most keys that a tile's window covers
   Divisor by_packed_heads, by_tile_tokens, by_packs, by_group, by_box_keys, by_page_size;
   bool keys_are_read_once;
-  bool is_ragged;  // Only the device knows the sequences' lengths.
+  bool is_ragged;       // Only the device knows the sequences' lengths.
+  int prefetched_keys;  // by each block: see prefetch_first_keys
 
   // For whole tiles. A section of packs ends once it has this many tiles or keys.
   float section_tiles, section_keys;

@@ -6,6 +6,24 @@
 
 namespace gemmery::hopper_attention {
 
+// Memory would be idle until the lengths have arrived and the work has been found. So the consumers
+// fetch the start of every cache into L2 meanwhile, since some block almost surely needs it.
+template <class C>
+GEMMERY_DEVICE void prefetch_first_keys(const Parameters& parameters) {
+  const Attention& call = parameters.call;
+  const unsigned count = parameters.schedule.prefetched_keys;
+#pragma unroll 1
+  for (unsigned i = threadIdx.x; i < 2 * count; i += 128 * C::kConsumers) {
+    const unsigned index = blockIdx.x * count + i / 2, row = index / call.kv_heads;
+    const int token = row / call.batch;
+    if (token >= call.capacity) return;
+    const uint16_t* const key =
+        (i % 2 ? call.v : call.k).at(row % call.batch, token, index % call.kv_heads);
+    for (int column = 0; column < call.head_dim; column += kSlabColumns)
+      ptx::prefetch_line(key + column);
+  }
+}
+
 template <class C>
 class QueryLoader {
   using Shared = SharedMemory<C>;

@@ -25,6 +25,8 @@ class Scheduler {
     divide_keys(call);
     s.is_ragged = C::kCache != Cache::kNone || call.cu_seqlens_q;
     s.keys_are_read_once = tiles_ == 1 && s.packed_heads == call.group() && !call.cu_seqlens_k;
+    if (s.keys_are_read_once && s.span == call.capacity)
+      s.prefetched_keys = kPrefetchedBytes / (4 * call.head_dim);
     // Tiles that see all the later keys are equal, and gain nothing from sections.
     s.section_tiles = call.right == call.kNoLimit ? 0 : kSectionWaves * sms;
     s.section_keys = kSectionBytes / (4 * call.head_dim) * (call.group() / s.packed_heads);
@@ -44,6 +46,7 @@ class Scheduler {
 
  private:
   static constexpr int kMostAbreast = 8;
+  static constexpr int kPrefetchedBytes = 16 << 10;  // by a block; more delays its own first keys
   static constexpr double kSectionWaves = 4, kSectionBytes = 20 << 20;  // under half of L2
   // The rates are rough, and a release's dispatch corrects them by the measured times.
   static constexpr double kFlopsOfAnSm = 6500, kBytesOfMemory = 3000;  // per ns

@@ -27,6 +27,20 @@ inline Scales scales_of(const Attention& call) {
   return {call.softcap ? inner : 0, outer, outer * 1.44269504f};
 }
 
+// Which of a thread's two rows hold queries. Decoding fills few of a lone consumer's rows, and the
+// others hold whatever was in shared memory. Several consumers have no registers to spare for this.
+template <class C>
+class LiveRows {
+ public:
+  __device__ explicit LiveRows(const Schedule& s) : count_(s.packed_heads * s.tokens) {}
+
+  __device__ bool has(int row) const { return C::kConsumers > 1 || first_row() + 8 * row < count_; }
+  __device__ bool are_only_first() const { return C::kConsumers == 1 && count_ <= 8; }
+
+ private:
+  int count_;
+};
+
 // Weights are relative to a row's *reference*, which was its largest score when it last moved. A
 // block's weights are first worked out with the old reference, and again only if they come out too
 // large. So most blocks neither find their maximum nor rescale the output. Each row decides alone,
@@ -41,15 +55,24 @@ struct Softmax {
   float sum[2] = {0, 0};  // of this thread's columns only, until `finish`
 
   // If it returns true, what was accumulated before is to be multiplied by `decay`.
-  __device__ __forceinline__ bool absorb(Scores& scores, float scale_log2, bool tries_old,
-                                         Weights& weights, float (&decay)[2]) {
+  __device__ __forceinline__ bool absorb(Scores& scores, const Parameters& parameters,
+                                         bool tries_old, Weights& weights, float (&decay)[2]) {
+    const float scale_log2 = parameters.scales.log2;
+    const LiveRows<C> live(parameters.schedule);
     float offset[2] = {reference[0] * scale_log2, reference[1] * scale_log2}, added[2];
     bool moves[2] = {true, true};
+    const auto weigh = [&] {
+      if (live.are_only_first())
+        exponentiate<1>(scores, scale_log2, offset, weights, added);
+      else
+        exponentiate<2>(scores, scale_log2, offset, weights, added);
+    };
     if (tries_old) {
-      exponentiate(scores, scale_log2, offset, weights, added);
+      weigh();
 #pragma unroll
       for (int row = 0; row < 2; ++row)
-        moves[row] = !(added[row] <= kLargestSum) | (fabsf(offset[row]) > kLargestOffset);
+        moves[row] =
+            live.has(row) & (!(added[row] <= kLargestSum) | (fabsf(offset[row]) > kLargestOffset));
       if (__builtin_expect(!__any_sync(~0u, moves[0] | moves[1]), 1))
         return sum[0] += added[0], sum[1] += added[1], false;
 #pragma unroll
@@ -57,7 +80,7 @@ struct Softmax {
         moves[row] = __ballot_sync(~0u, moves[row]) >> (thread_index() & 28) & 15;
     }
     move(scores, scale_log2, moves, offset, decay);
-    exponentiate(scores, scale_log2, offset, weights, added);
+    weigh();
 #pragma unroll
     for (int row = 0; row < 2; ++row) sum[row] = fmaf(sum[row], decay[row], added[row]);
     return true;
@@ -78,11 +101,16 @@ struct Softmax {
   // product, which above this size would show in the weights.
   static constexpr float kLargestOffset = 1024;
 
+  template <int kLiveRows>
   __device__ __forceinline__ static void exponentiate(const Scores& scores, float scale_log2,
                                                       const float (&offset)[2], Weights& weights,
                                                       float (&added)[2]) {
 #pragma unroll
     for (int i = 0; i < C::kTileK / 4; ++i) {
+      if (i % 2 >= kLiveRows) {
+        added[1] = 0, weights[i] = 0;
+        continue;
+      }
       const float low = power_of_two(fmaf(scores[2 * i], scale_log2, -offset[i % 2]));
       const float high = power_of_two(fmaf(scores[2 * i + 1], scale_log2, -offset[i % 2]));
       added[i % 2] = (i < 2 ? low : added[i % 2] + low) + high;
