@@ -7,6 +7,7 @@ import pytest
 
 import gemmery
 from gemmery.runtime import numpy_arrays
+from gemmery.toolchains.trailer import read_intact
 from layer_sweeps import normal, wide
 from support import Project
 
@@ -201,3 +202,13 @@ def test_a_bad_first_key_makes_only_its_sequence_nan(kernels, attend, value):
         end = call.arrays["cu_seqlens_q"][1]
         assert np.isnan(out[:end]).all()
         np.testing.assert_allclose(out[end:], next(call.expected)[end:], 2**-8, 3 * 2**-8)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("nvcc")
+def test_decoding_neither_spills_nor_is_serialised(tmp_path):
+    project = Project(tmp_path, "sm_90a")
+    only = "only=*h64_paged_bf16*_64x*,*h256_cached_bf16*_64x*"
+    project.scons("sweep=attention", only, "kernels", "-j2")
+    resources = [read_intact(path).resources for path in project.libraries()]
+    assert [(each.spill_bytes, each.compiler_note) for each in resources] == [(0, None)] * 2
