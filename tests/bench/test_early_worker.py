@@ -15,7 +15,7 @@ def test_it_warms_up_until_it_is_needed_and_survives_a_failure(tmp_path, monkeyp
     monkeypatch.setenv("GEMMERY_LOCKS", str(tmp_path / "locks"))
     device, first, last = device_for(arch_named("cpu")), tmp_path / "first", tmp_path / "last"
     long_work = [partial(time.sleep, 0.05)] * 10_000
-    early = EarlyWorker(device, [], [], [partial(int, "x"), first.touch, *long_work, last.touch])
+    early = EarlyWorker(device, [], [partial(int, "x"), first.touch, *long_work, last.touch])
     deadline = time.monotonic() + 60
     while not first.exists() and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -1,7 +1,6 @@
 """The process in which kernels run, so that a crash or a hang costs only one measurement."""
 
 import errno
-import importlib
 import os
 import pkgutil
 import signal
@@ -167,7 +166,7 @@ class Bench:
 
 
 def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:3])
+    descriptor, parent = map(int, sys.argv[1:])
     end_with_parent(parent, signal.SIGKILL)
     connection = Connection(descriptor)
 
@@ -189,12 +188,9 @@ def main() -> None:
     bench_type = pkgutil.resolve_name(info.bench)
     with suppress(GemmeryError):  # Opening the device fails again, and is reported then.
         warm_up(info)
-    for module in sys.argv[3:]:
-        with suppress(Exception):  # The operation that needs it reports the failure.
-            importlib.import_module(module)
     announce(None)
     while callable(message := connection.recv()):  # These are an early worker's warm-ups.
-        with suppress(Exception):  # The final round meets the same failure, and reports it.
+        with suppress(Exception):  # The work that needs it fails again, and is reported.
             message()
         announce(None)
     verifier, imports.search_path[:] = message

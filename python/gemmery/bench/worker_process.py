@@ -26,10 +26,7 @@ _WARM_UP_SECONDS = 30
 
 
 class WorkerProcess:
-    def __init__(
-        self, device: DeviceInfo, variables: dict[str, str], modules: Sequence[str] = ()
-    ) -> None:
-        """The worker imports `modules` as it starts."""
+    def __init__(self, device: DeviceInfo, variables: dict[str, str]) -> None:
         self.connection, theirs = Pipe()
         self.reads: dict[str, str] = {}  # what the current operation's code has read
         self.output = tempfile.TemporaryFile()  # noqa: SIM115 (closed by end)
@@ -37,7 +34,7 @@ class WorkerProcess:
         paths = (str(PACKAGE.parent), environment.get("PYTHONPATH"))
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         program = "from gemmery.bench.worker import main; main()"
-        arguments = str(theirs.fileno()), str(os.getpid()), *modules
+        arguments = str(theirs.fileno()), str(os.getpid())
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-c", program, *arguments],
             pass_fds=[theirs.fileno()],
@@ -84,15 +81,10 @@ class EarlyWorker:
     """
 
     def __init__(
-        self,
-        device: DeviceInfo,
-        modules: Sequence[str],
-        workers_modules: Sequence[str],
-        warm_ups: Sequence[Callable[[], object]],
+        self, device: DeviceInfo, modules: Sequence[str], warm_ups: Sequence[Callable[[], object]]
     ) -> None:
-        self._device, self._modules, self._workers_modules = device, modules, workers_modules
+        self._device, self._modules, self._warm_ups = device, modules, warm_ups
         self._process: WorkerProcess | None = None
-        self._warm_ups = warm_ups
         self._needed, self._settled = threading.Event(), threading.Event()
         threading.Thread(target=self._keep, daemon=True).start()
 
@@ -102,7 +94,7 @@ class EarlyWorker:
             with suppress(BuildError, EOFError, Interrupted, OSError):
                 lock = device_lock_folder(self._device.lock_key)
                 with folder_lock(lock, is_busy.set, is_busy, shared=True):
-                    self._process = WorkerProcess(self._device, {}, self._workers_modules)
+                    self._process = WorkerProcess(self._device, {})
                     for module in self._modules:
                         importlib.import_module(module)
                     self._warm_up(self._process.connection)

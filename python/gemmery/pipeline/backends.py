@@ -1,6 +1,7 @@
 """Backends, which run compilers and kernels. The default is this machine."""
 
 import functools
+import importlib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -103,12 +104,13 @@ class LocalBackend:
         device = self._devices[0]
         baselines = (each.baselines.get(device.kind) for each in self._selection.operations)
         races_pytorch = any(each and each.name is pytorch_name for each in baselines)
+        imports = [functools.partial(importlib.import_module, "torch")] if races_pytorch else []
         warm_ups = [
             baseline.warm_up(route.case)
             for route in self._selection.routing.routes
             if (baseline := route.operation.baselines.get(device.kind)) and baseline.warm_up
         ]
-        self._early = EarlyWorker(device, modules, ["torch"] if races_pytorch else [], warm_ups)
+        self._early = EarlyWorker(device, modules, [*imports, *warm_ups])
 
     def pool(self) -> Pool:
         first, *others = self._devices
