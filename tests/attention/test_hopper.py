@@ -173,7 +173,6 @@ def test_random_calls(target, kernels, attend):
 @pytest.mark.parametrize("splits", ["auto", 2, 19])
 @pytest.mark.parametrize("group", [1, 7, 16])
 def test_decoding_combines_the_pieces_of_uneven_caches(kernels, attend, group, splits):
-
     keys = np.array([1300, 0, 65, 1, 700])
     q = normal((len(keys), 1, 2 * group, 128), 0)
     k, v = (normal((keys.sum(), 2, 128), seed) for seed in (1, 2))

@@ -131,8 +131,7 @@ class Gemv {
     constexpr int kSms = 132;
     const float block_bytes = Warp::kBytesPerWeight * first().k * C::kBs * C::kRows;
     // Unpacking a weight takes an SM as long as loading a byte, and the warps take whole records.
-    const float unpacked =
-        Warp::kBytesPerWeight < 2 ? ceil_div(first().k, 128 * C::kWarps) * 128.f * C::kWarps : 0;
+    const float unpacked = Warp::kBytesPerWeight < 2 ? round_up(first().k, 128 * C::kWarps) : 0;
     const float sm_bytes = larger(block_bytes, unpacked * C::kBs * C::kRows);
     const float weights =
         larger(block_bytes * blocks_ / kMemoryRate, sm_bytes * ceil_div(blocks_, kSms) / kSmRate);

@@ -84,7 +84,7 @@ def plan_cudnn(case: Case, causal: Any) -> None:
         for tokens, heads in ((case.q_len, case.heads), (case.kv_len, case.kv_heads))
     )
     try:
-        through_backend(BACKENDS[0], q, k, k, case, 1.0, causal)
+        through_backend("CUDNN_ATTENTION", q, k, k, case, 1.0, causal)
     finally:
         del q, k
         torch.cuda.synchronize()
