@@ -32,6 +32,10 @@ inline uint32_t masked_into(uint32_t value, uint32_t mask, uint32_t bits) {
   return (value & mask) | bits;
 }
 
+inline uint32_t extend_bytes(uint32_t word, int byte) {
+  return uint16_t(int8_t(word >> 8 * byte)) | uint32_t(int8_t(word >> (16 + 8 * byte))) << 16;
+}
+
 inline uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t others) {
   return (chosen & mask) | (others & ~mask);
 }

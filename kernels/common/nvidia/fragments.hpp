@@ -129,7 +129,7 @@ class Fragments {
                                     : twice(bit_cast<float>(exponent << 23));
       } else if constexpr (F::kScale == packed::kE4m3Scale) {
         const uint32_t both = multiply_pairs(
-            Element{}, e4m3_pair(stored.scales | stored.scales << 8), power_of_two(kE2m1Boost));
+            Element{}, e4m3_pair(stored.scales | stored.scales << 8, 0), power_of_two(kE2m1Boost));
         group.scales[row] = row ? (both & 0xffff0000) | both >> 16 : both << 16 | (both & 0xffff);
       } else if constexpr (F::kScale == packed::kFp32Scale) {
         // The packer keeps a scale below 2^7, which leaves room to correct the codes' bias.
@@ -148,15 +148,15 @@ class Fragments {
     return ((kBias + exponent) << kMantissa) * kBoth;
   }
 
-  // The low byte of each half is a code. Its bits go to the bottom of the exponent and the top of
-  // the mantissa, so a subnormal code stays subnormal. It comes out 2^(kBias - 7) too small.
-  GEMMERY_DEVICE static uint32_t small_e4m3_pair(uint32_t codes) {
+  // That byte of each half is a code. Its bits go to the bottom of the exponent and the top of the
+  // mantissa, so a subnormal code stays subnormal. It comes out 2^(kBias - 7) too small.
+  GEMMERY_DEVICE static uint32_t small_e4m3_pair(uint32_t word, int byte) {
     constexpr int kShift = kMantissa - 3;
-    return masked_into(codes << kShift, (0x7f << kShift) * kBoth, codes << 8 & 0x8000 * kBoth);
+    return extend_bytes(word, byte) << kShift & (0x8000 | 0x7f << kShift) * kBoth;
   }
 
-  GEMMERY_DEVICE static uint32_t e4m3_pair(uint32_t codes) {
-    return multiply_pairs(Element{}, small_e4m3_pair(codes), power_of_two(kBias - 7));
+  GEMMERY_DEVICE static uint32_t e4m3_pair(uint32_t word, int byte) {
+    return multiply_pairs(Element{}, small_e4m3_pair(word, byte), power_of_two(kBias - 7));
   }
 
   // Places e2m1 codes as small_e4m3_pair does e4m3 ones. A code's sign and its
@@ -175,21 +175,22 @@ class Fragments {
   // Each half of `word` has one code of each pair.
   GEMMERY_DEVICE uint32_t weights(uint32_t word, int pair, int row) const {
     constexpr Element type = {};
-    [[maybe_unused]] const uint32_t codes = word >> pair * F::kBits, scale = group_.scales[row];
+    [[maybe_unused]] const uint32_t scale = group_.scales[row];
     if constexpr (F::kCode == packed::kUnsigned4) {
       const uint32_t both =
           masked_into(word >> pair / 2 * 8, 0xf * kBoth << 4 * row, int4_base(row));
       return multiply_pairs(type, subtract_pairs(type, both, group_.zeros[row]), scale);
     } else if constexpr (F::kCode == packed::kSigned8) {
       // Eight bits do not fit bf16's mantissa, so the sign's -128 is subtracted apart.
+      const uint32_t codes = word >> 8 * pair;
       return subtract_pairs(type, masked_into(codes, 0x7f * kBoth, kUnitPlace),
                             masked_into(codes, 0x80 * kBoth, kUnitPlace));
     } else if constexpr (F::kScale == packed::kFp32Scale) {
       // With the rest, the weight is rounded once, as when a checkpoint is dequantised.
-      const uint32_t small = small_e4m3_pair(codes);
+      const uint32_t small = small_e4m3_pair(word, pair);
       return multiply_add_pairs(type, small, scale, multiply_pairs(type, small, group_.rests[row]));
     } else if constexpr (F::kCode == packed::kE4m3) {
-      return e4m3_pair(codes);
+      return e4m3_pair(word, pair);
     } else {
       const uint32_t small = small_e2m1_pair(word, pair);
       return multiply_pairs(

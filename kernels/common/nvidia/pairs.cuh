@@ -42,6 +42,12 @@ GEMMERY_DEVICE uint32_t masked_into(uint32_t value, uint32_t mask, uint32_t bits
   return value;
 }
 
+// Extends the sign of each half's low byte (0) or high byte (1) over that half.
+GEMMERY_DEVICE uint32_t extend_bytes(uint32_t word, int byte) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(0xa280 + 0x1111 * byte));
+  return word;
+}
+
 // Takes the mask's bits from `chosen`, and the rest from `others`.
 GEMMERY_DEVICE uint32_t select_bits(uint32_t mask, uint32_t chosen, uint32_t others) {
   asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(chosen) : "r"(mask), "r"(others));
