@@ -20,6 +20,8 @@ class Warp {
  public:
   static constexpr float kBytesPerWeight = sizeof(Bits);
 
+  static int unpacked_in_row(int) { return 0; }
+
   GEMMERY_HOST_DEVICE static int shared_bytes(int) { return 0; }
 
   static Status check(const Problem<C>& p) {

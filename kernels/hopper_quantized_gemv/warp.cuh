@@ -175,6 +175,9 @@ class Warp {
   static constexpr float kBytesPerWeight =
       float(C::Weights::kRecordBytes) / (packed::kTileRows * packed::kRecordDepth);
 
+  // The warps take whole records, so those with one fewer wait.
+  static int unpacked_in_row(int k) { return round_up(k, packed::kRecordDepth * C::kWarps); }
+
   GEMMERY_HOST_DEVICE static int shared_bytes(int tokens) {
     return C::kWarps * L::ring_bytes(tokens);
   }

@@ -130,8 +130,8 @@ class Gemv {
     constexpr float kLaunch = 2, kMemoryRate = 2.7e6, kSmRate = 40e3, kTokenRate = 8e6;
     constexpr int kSms = 132;
     const float block_bytes = Warp::kBytesPerWeight * first().k * C::kBs * C::kRows;
-    // Unpacking a weight takes an SM as long as loading a byte, and the warps take whole records.
-    const float unpacked = Warp::kBytesPerWeight < 2 ? round_up(first().k, 128 * C::kWarps) : 0;
+    // Unpacking a weight takes an SM as long as loading a byte.
+    const float unpacked = Warp::unpacked_in_row(first().k);
     const float sm_bytes = larger(block_bytes, unpacked * C::kBs * C::kRows);
     const float weights =
         larger(block_bytes * blocks_ / kMemoryRate, sm_bytes * ceil_div(blocks_, kSms) / kSmRate);
