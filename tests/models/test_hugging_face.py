@@ -87,13 +87,14 @@ def test_the_three_steps_with_a_pretrained_model(torch, project, launches):
         library = gemmery.load(project.path("model/release"))
         summary = gemmery.accelerate(model, library, everywhere=True)
         ours, truth = model(**inputs).last_hidden_state, exact(**inputs).last_hidden_state
-    assert len(launches) == len(summary.accelerated) == 37
+    assert len(summary.accelerated) == 37
+    assert len(launches) == 37 - 2 * 6  # Each layer's q, k and v are one call.
     assert (ours - truth).norm() <= (theirs - truth).norm()
     first, *others = torch.nn.functional.normalize(ours[:, 0].float())
     assert first @ others[0] > first @ others[1]
 
     best = project.rows("model/best.csv")
-    assert sorted(int(row["count"]) for row in best) == [1, 6, 6, 6, 18]
+    assert sorted(int(row["count"]) for row in best) == [1, 6, 6, 6, 6]
     theirs, ours = (
         sum(int(row["count"]) * float(row[column]) for row in best)
         for column in ("baseline_ms", "latency_ms")
