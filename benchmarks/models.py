@@ -14,7 +14,6 @@ import argparse
 import copy
 import cProfile
 import itertools
-import math
 import multiprocessing
 import os
 import pstats
@@ -24,6 +23,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -122,6 +122,12 @@ class Side:
         return [b - a for a, b in itertools.pairwise(stamps[-TIMED_TOKENS - 1 :])]
 
     @classmethod
+    def host_times(cls, batch: int, mode: str) -> list[float]:
+        """The same with the step's CUDA graph left out, which leaves all the host's other work."""
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", staticmethod(lambda: None)):
+            return cls.wall_times(batch, mode)
+
+    @classmethod
     def logits(cls, batch: int, mode: str) -> Any:
         """The last step's logits for some words, after tokens that every side shares."""
         seen = []
@@ -171,31 +177,39 @@ class Side:
         return {name: times[name] / times.total() for name in ("transformers", "torch", "gemmery")}
 
 
-def race(
-    name: str, processes: dict[str, Any], batch: int, mode: str, rounds: int, details: bool
-) -> None:
-    """Prints each side's median times for a token. Each round starts with another side."""
+def by_turns(processes: dict[str, Any], rounds: int, *call: Any) -> dict[str, str]:
+    """Each side's median time and speed-up over the first. Each round starts with another side."""
     sides, samples = list(processes), {side: list[float]() for side in processes}
     for first, offset in itertools.product(range(rounds), range(len(sides))):
         side = sides[(first + offset) % len(sides)]
-        samples[side].append(
-            statistics.median(processes[side].submit(Side.wall_times, batch, mode).result())
-        )
-    gpu = dict.fromkeys(sides, math.nan)
-    stock = processes[sides[0]].submit(Side.logits, batch, mode).result()
-    for side, process in processes.items():
-        ratios = sorted(a / b for a, b in zip(samples[sides[0]], samples[side], strict=True))
-        line = (
-            f"{name} batch {batch} {mode} {side}: "
-            f"wall {statistics.median(samples[side]) * 1e3:.2f} ms, "
+        samples[side].append(statistics.median(processes[side].submit(*call).result()))
+    found = {}
+    for side, own in samples.items():
+        ratios = sorted(a / b for a, b in zip(samples[sides[0]], own, strict=True))
+        found[side] = (
+            f"{statistics.median(own) * 1e3:.2f} ms, "
             f"{statistics.median(ratios):.3f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         )
+    return found
+
+
+def race(
+    name: str, processes: dict[str, Any], batch: int, mode: str, rounds: int, details: bool
+) -> None:
+    """Prints each side's times for a token."""
+    has_graph = mode == "compiled" and DEVICE == "cuda"
+    wall = by_turns(processes, rounds, Side.wall_times, batch, mode)
+    host = by_turns(processes, rounds, Side.host_times, batch, mode) if has_graph else {}
+    gpu = {}
+    stock = processes[SIDES[0]].submit(Side.logits, batch, mode).result()
+    for side, process in processes.items():
+        line = f"{name} batch {batch} {mode} {side}: wall {wall[side]}"
         kernels: dict[str, float] = {}
-        if mode == "compiled" and DEVICE == "cuda":
+        if has_graph:
             kernels = process.submit(Side.gpu_times, batch, mode).result()
             gpu[side] = sum(kernels.values())
-            line += f"; GPU {gpu[side] * 1e3:.3f} ms, {gpu[sides[0]] / gpu[side]:.3f}x"
-            line += f"; GPU idle {(statistics.median(samples[side]) - gpu[side]) * 1e3:.2f} ms"
+            line += f"; GPU {gpu[side] * 1e3:.3f} ms, {gpu[SIDES[0]] / gpu[side]:.3f}x"
+            line += f"; host {host[side]}"
         if side == "bf16":  # Packed weights are other weights.
             logits = process.submit(Side.logits, batch, mode).result()
             line += f"; logits differ by {(logits - stock).std() / stock.std():.1%}"
