@@ -24,15 +24,16 @@ from .runtime.release import Release
 
 
 class Library(
+    # Before each call, compiled code checks every base up to the one whose method it used.
+    LayerCalls,
+    ProjectionCalls,
     AttentionCalls,
     ConvCalls,
     DeclaredCalls,
     ElementwiseCalls,
     ExpertsCalls,
     GemmCalls,
-    LayerCalls,
     PreshuffleCalls,
-    ProjectionCalls,
     QuantizedCalls,
 ):
     """A release, or one kernel, with a method for each call. Threads may share a library."""

@@ -28,7 +28,7 @@ _HOMES = {
     "DividedActivation": ".models.packed_layers",
     "ExpertsRunner": ".models.experts",
     "FusedStep": ".models.steps",
-    "GenerationMasks": ".models.masks",
+    "GenerationMasks": ".models.generation",
     "LayerUse": ".models.summary",
     "LinearRunner": ".models.linears",
     "PackedExperts": ".models.experts_packed",

@@ -75,8 +75,9 @@ def compiled(torch, function, device, **settings):
     return torch.compile(function, fullgraph=True, backend=backend, **settings)
 
 
-def check_generation(torch, model, exact, device, **settings):
+def check_generation(torch, model, exact, device, hidden=(), **settings):
     ids, mask = batch(torch, device)
+    mask[0, list(hidden)] = 0
     made = model.generate(
         ids, attention_mask=mask, max_new_tokens=NEW, do_sample=False, output_logits=True,
         return_dict_in_generate=True, **settings,
@@ -107,9 +108,91 @@ def test_a_compiled_model_generates(torch, models, device, launches, kind, cache
     assert len(launches) == LAYERS * NEW
 
 
+@pytest.fixture
+def readings(monkeypatch):
+    """The number of queries of each mask whose values are read."""
+    from gemmery.models import masks
+
+    seen, read = [], masks.read_mask
+    monkeypatch.setattr(masks, "read_mask", lambda mask: seen.append(mask.shape[2]) or read(mask))
+    return seen
+
+
+def compiling_its_steps(backend="aot_eager"):
+    from transformers import CompileConfig
+
+    config = CompileConfig(True, backend=backend, mode=None)
+    config._compile_all_devices = True
+    return {"cache_implementation": "static", "compile_config": config}
+
+
+@pytest.mark.parametrize("kind", [pytest.param("llama", marks=pytest.mark.slow), "gemma3_text"])
+@on_the_cpu
+def test_compiled_steps_read_no_mask(torch, models, device, launches, readings, kind):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def counting(graph, _):
+        searches.append(
+            sum(node.target is torch.ops.aten.amin.default for node in graph.graph.nodes)
+        )
+        return graph
+
+    searches, (model, exact, _) = [], models(kind)
+    settings = compiling_its_steps(aot_autograd(fw_compiler=counting))
+    with torch.inference_mode():
+        check_generation(torch, model, exact, device, **settings)
+    assert len(launches) == LAYERS * NEW
+    assert set(readings) == {PROMPT}
+    assert set(searches) == {1 if kind == "llama" else 2}  # one for each kind of mask
+
+
+@on_the_cpu
+def test_compiled_steps_notice_holes(torch, models, device, launches):
+    model, exact, _ = models("llama")
+    check_generation(torch, model, exact, device, hidden=range(2, 8), **compiling_its_steps())
+    assert not launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edit", ["none", "in place", "copy"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+@on_the_cpu
+def test_steps_get_the_masks_that_transformers_makes(torch, models, device, kind, edit):
+    """A subclass hides an old token from the third step on, as one that evicts keys would."""
+    model, _, summary = models(kind)
+
+    class Evicting(type(model)):
+        def _update_model_kwargs_for_generation(self, *arguments, **named):
+            updated = super()._update_model_kwargs_for_generation(*arguments, **named)
+            if edit != "none" and (padding := updated["attention_mask"]).shape[1] == PROMPT + 3:
+                updated["attention_mask"] = padding = padding.clone() if edit == "copy" else padding
+                padding[1, -3] = 0
+            return updated
+
+    def masks_given():
+        given.clear()
+        with torch.inference_mode():
+            model.generate(
+                ids, attention_mask=mask, max_new_tokens=5, cache_implementation="static"
+            )
+        return [x for each in given for x in (each.values() if type(each) is dict else [each])]
+
+    given, (ids, mask), model.__class__ = [], batch(torch, device), Evicting
+    model.register_forward_pre_hook(
+        lambda _, __, named: given.append(named["attention_mask"]), with_kwargs=True
+    )
+    ours = masks_given()
+    summary.undo()
+    for found, expected in zip(ours, masks_given(), strict=True):
+        assert found.dtype == expected.dtype
+        assert torch.equal(found, expected)
+    told = [each._gemmery_bounds is True for each in ours if each.shape[2] == 1]
+    assert told == [edit == "none" or 2 * step < len(told) for step in range(len(told))]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_generate_captures_its_own_graphs(torch, models, device, launches):
+def test_generate_captures_its_own_graphs(torch, models, device, launches, readings):
     from transformers import CompileConfig
 
     model, exact, _ = models("llama")
@@ -119,6 +202,7 @@ def test_generate_captures_its_own_graphs(torch, models, device, launches):
         check_generation(torch, model, exact, device, **settings)
         assert len(launches) >= LAYERS
     assert len(launches) < LAYERS * NEW  # The others were replayed.
+    assert set(readings) == {PROMPT}
 
 
 @pytest.mark.slow

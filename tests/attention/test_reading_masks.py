@@ -47,3 +47,15 @@ def test_every_band_is_read_and_no_other_mask_is_misread(torch):
             mask.flat[random.integers(mask.size)] ^= True
     assert refused > 100
     assert "bias" in read_mask(torch.tensor([[[[0, -1.0]]]]))
+
+
+def test_a_graph_finds_each_run_of_keys_and_marks_a_row_with_holes(torch):
+    from gemmery.models.deferred_masks import bounds_in_graph
+
+    rows = torch.tensor([[1, 1, 1, 1], [0, 1, 1, 0], [0, 0, 0, 1], [0, 0, 0, 0], [0, 1, 0, 1]])
+    mask = rows.bool()[:, None, None]
+    for given in (mask, torch.where(mask, 0, torch.finfo(torch.bfloat16).min).bfloat16()):
+        bounds = bounds_in_graph(given)
+        assert bounds.starts.dtype == bounds.lengths.dtype == torch.int32
+        assert bounds.starts.tolist() == [0, 1, 3, 0, 1]
+        assert bounds.lengths.tolist() == [4, 3, 4, 0, -1]

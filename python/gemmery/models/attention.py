@@ -14,8 +14,8 @@ from ..pytorch.tracing import is_exporting
 from ..runtime.errors import UnsupportedError
 from .attention_hooks import LayerCall, eager_home, is_attention, wrap_eager, wrap_sdpa
 from .attention_routes import attend, group_of, kind_of, route
-from .deferred_masks import attend_later, edits_of
-from .masks import Bounds, bounds_of
+from .deferred_masks import attend_later, bounds_in_graph, edits_of
+from .masks import HAS_NO_HOLES, Bounds, bounds_of
 from .products import Router, computed_in, is_intercepted, is_served
 from .summary import LayerUse
 
@@ -190,6 +190,8 @@ class AttentionRunner(PickledByName):
             dtype, router = computed_in(q), self.router
             tensors = q.to(dtype), k.to(dtype), v.to(dtype), sinks
             return attend_later(router.library, router.everywhere, tensors, mask, scale, softcap)
+        elif bounds is HAS_NO_HOLES:
+            bounds = bounds_in_graph(mask)
         if not isinstance(bounds, Bounds):
             return None
         return self._run((q, k, v, sinks), bounds, scale, softcap)

@@ -4,6 +4,8 @@ A mask that is made inside a graph may turn out to have holes. One operator read
 the layers, and another runs the release or else PyTorch. Reading waits for the device, which a
 CUDA graph cannot do. So the `everywhere` overloads stay out of Inductor's CUDA graphs, while the
 default ones are captured, and then run PyTorch's attention.
+
+A mask that is known to have no holes needs no wait, since the graph itself can find its bounds.
 """
 
 import math
@@ -12,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..pickles import OPERATOR_NAMESPACE, library_from
@@ -34,6 +37,25 @@ def _read(mask: Any, is_an_input: bool) -> Any:
 def _count_edits(mask: Any) -> Any:
     """Dynamo hides a tensor's version but not a shape. The unused result leaves the graph."""
     return mask.new_empty((0 if mask.is_inference() else mask._version, 0))
+
+
+def _find_spans(mask: Any) -> tuple[Any, Any]:
+    """The start and the end of each row's one run of keys, in operations that Inductor fuses.
+
+    Every layer asks. Inductor does not merge equal operations, so the first answer stays on the
+    tensor that stands for the mask while one graph is traced.
+    """
+    if spans := vars(mask).get("_gemmery_spans"):
+        return spans  # type: ignore[no-any-return]
+    seen = mask[:, 0, 0] if mask.dtype == torch.bool else mask[:, 0, 0] == 0
+    keys = torch.arange(count := seen.shape[1], dtype=torch.int32, device=mask.device)
+    lengths = torch.where(seen, keys + 1, 0).amax(dim=1)
+    starts = torch.where(seen, keys, count).amin(dim=1).minimum(lengths)
+    # If a program has cut holes in the mask since, the kernels refuse this row's length.
+    spans = starts, torch.where(seen.sum(dim=1) == lengths - starts, lengths, -1)
+    if type(mask) is FunctionalTensor:
+        mask._gemmery_spans = spans
+    return spans
 
 
 def _in_pytorch(q: Any, k: Any, v: Any, sinks: Any, mask: Any, scale: Any, softcap: Any) -> Any:
@@ -98,6 +120,9 @@ _ATTEND = _define(
     _fake_attend,
 )
 _EDITS = _define("count_edits", "(Tensor mask) -> Tensor", _count_edits, _count_edits)[0]
+_operators.define("find_spans(Tensor mask) -> (Tensor, Tensor)", tags=torch.Tag.pt2_compliant_tag)
+_operators.impl("find_spans", _find_spans, "CompositeImplicitAutograd")
+_SPANS = getattr(torch.ops, OPERATOR_NAMESPACE).find_spans.default
 # Before 2.11, Dynamo misses some edits in place, so any mask counts as edited and goes to PyTorch.
 _HIDES_EDITS = torch.__version__ < (2, 11)
 
@@ -107,6 +132,11 @@ def edits_of(mask: Any) -> int:
     if _HIDES_EDITS:
         return 1
     return 0 if is_exporting() else int(_EDITS(mask).shape[0])
+
+
+def bounds_in_graph(mask: Any) -> Bounds:
+    """The bounds of a mask for one query, which is known to have no holes."""
+    return Bounds(False, -1, *_SPANS(mask))
 
 
 def attend_later(

@@ -11,6 +11,7 @@ from .bytecode import compares_types, forward_code
 from .chains import chain_of
 from .classes import attach, original_class
 from .entries import entry_for
+from .generation import hook_generation, unhook_generation
 from .linears import (
     LEAST_TRAINED_FLOPS,
     LinearRunner,
@@ -18,7 +19,6 @@ from .linears import (
     obstacle_in,
     product_of,
 )
-from .masks import hook_generation, unhook_generation
 from .packed_layers import PackedLinear, activation_like, needs_packing
 from .products import Product, Router, route_in
 from .projections import ProjectionsRunner, groups_in

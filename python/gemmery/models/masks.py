@@ -1,7 +1,7 @@
 """Reads transformers' attention masks as the kernels' bounds. Dynamo traces the wrappers.
 
-Transformers builds its masks as it always did, so PyTorch can take over any call. A mask's values
-are read once for all the layers. These attributes of the mask carry what is known about it:
+The masks stay what transformers would make, so PyTorch can take over any call. A mask's values are
+read once for all the layers. These attributes of the mask carry what is known about it:
 
 - `_gemmery_origin` says that transformers made it, in "eager" or in "traced" code.
 - `_gemmery_read` has its version, and what `read_mask` found at that version.
@@ -11,22 +11,24 @@ are read once for all the layers. These attributes of the mask carry what is kno
 import inspect
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..pickles import PickledByName
 from .bytecode import name_of
-from .classes import original_class
 
-_MAKERS = "transformers.masking_utils"
-_HOOK = "create_masks_for_generate"
+MAKERS = "transformers.masking_utils"
+HAS_NO_HOLES = True  # what compiled code is told of a mask for one query, in place of its bounds
 _FOREIGN = "the mask is not one that transformers made"
 _CAPTURED = "a graph was being captured, so the mask could not be checked"
 _HOLES = "the mask has holes"
 _NO_BAND = "the mask is neither causal nor a window, as with chunks, a prefix or packed positions"
 _BIASED = "the mask adds a bias"
+# This is true while an accelerated model's `generate` makes masks from padding that is known to be
+# all on the left. A causal or windowed mask for one query then has no holes.
+padded_on_the_left = ContextVar("padded_on_the_left", default=False)
 
 
 class Bounds(NamedTuple):
@@ -72,7 +74,6 @@ def read_mask(mask: Any) -> Bounds | str:
         return _read_band(seen)
     if not (spans := _spans(seen.cpu().numpy()[:, 0])):
         return _HOLES
-    # Every step of decoding gets the same kind of bounds, so that it is compiled once.
     return Bounds(False, -1, *(_on_device(each, mask) for each in spans))
 
 
@@ -129,22 +130,50 @@ def _stated_bounds(mask: Any, named: dict[str, Any], causal: Any, full: Any) -> 
     return Bounds(True, q_offsets=(mask.new_zeros(mask.shape[0], dtype=torch.int32) + offset).int())
 
 
-def _marking(make: Callable[..., Any]) -> Callable[..., Any]:
-    makers = sys.modules[_MAKERS]
-    functions = makers.causal_mask_function, makers.bidirectional_mask_function
+def _codes_of(function: Any) -> list[Any]:
+    """The code of a mask function, and of those that transformers combined to make it."""
+    held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    parts = [part for each in held if type(each) is tuple for part in each]
+    return [getattr(each, "__code__", None) for each in (function, *parts)]
+
+
+def _causal_step(named: dict[str, Any]) -> Any:
+    """What transformers' `sdpa_mask` gives for one causal query, in a third of the operations."""
+    seen = torch.arange(keys := named["kv_length"], device=named["device"]) <= named["q_offset"]
+    if (padding := named["attention_mask"]) is None:
+        return seen.expand(named["batch_size"], 1, 1, keys)
+    padding = torch.constant_pad_nd(padding, (0, keys - padding.shape[1]))
+    return (padding & seen).view(-1, 1, 1, keys)
+
+
+def _marking(make: Callable[..., Any], is_sdpa: bool) -> Callable[..., Any]:
+    makers = sys.modules[MAKERS]
+    causal, full = makers.causal_mask_function, makers.bidirectional_mask_function
+    window = _codes_of(makers.sliding_window_causal_mask_function(1))
+
+    def make_for_a_step(named: dict[str, Any]) -> Any:
+        function = named.get("mask_function")
+        is_usual = is_sdpa and function is causal and named.get("allow_is_causal_skip") is False
+        mask = _causal_step(named) if is_usual and not named["kv_offset"] else make(**named)
+        if mask is not None and (function is causal or _codes_of(function) == window):
+            mask._gemmery_bounds = HAS_NO_HOLES
+        return mask
 
     def make_and_mark(*arguments: Any, **named: Any) -> Any:
         is_traced = torch.compiler.is_compiling()
         if not is_traced and torch.is_inference_mode_enabled():
             with torch.inference_mode(False):  # An inference tensor has no version to check.
                 return make_and_mark(*arguments, **named)
-        mask = make(*arguments, **named)
+        if not (is_traced or arguments) and padded_on_the_left.get() and named.get("q_length") == 1:
+            mask = make_for_a_step(named)
+        else:
+            mask = make(*arguments, **named)
         if mask is None or arguments:
             return mask
         mask._gemmery_origin = "traced" if is_traced else "eager"
         if is_traced:
-            mask._gemmery_bounds = _stated_bounds(mask, named, *functions)
-        elif is_capturing(mask) and (stated := _stated_bounds(mask, named, *functions)):
+            mask._gemmery_bounds = _stated_bounds(mask, named, causal, full)
+        elif is_capturing(mask) and (stated := _stated_bounds(mask, named, causal, full)):
             mask._gemmery_read = (mask._version, mask.data_ptr()), stated
         return mask
 
@@ -156,46 +185,5 @@ def mark_masks() -> None:
     from transformers import AttentionMaskInterface
 
     for name in ("sdpa", "eager"):
-        if name_of(inspect.unwrap(make := AttentionMaskInterface()[name])).startswith(_MAKERS):
-            AttentionMaskInterface.register(name, _marking(make))
-
-
-def _with_bounds(mask: Any) -> Any:
-    if type(mask) is not torch.Tensor or "_gemmery_origin" not in vars(mask):
-        return mask
-    if not mask.is_contiguous():  # Otherwise `generate` would pass on a copy.
-        with torch.inference_mode(False):
-            mask = mask.contiguous()
-        mask._gemmery_origin = "eager"
-    mask._gemmery_bounds = bounds_of(mask)
-    return mask
-
-
-class GenerationMasks(PickledByName):
-    """Reads the masks that `generate` makes for a static cache, before compiled code gets them."""
-
-    def __init__(self, model_class: type) -> None:
-        self.model_class = model_class
-
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        make = getattr(self.model_class, _HOOK, None) or getattr(sys.modules[_MAKERS], _HOOK)
-        masks = make(*arguments, **named)
-        if torch.compiler.is_compiling():
-            return masks
-        if isinstance(masks, dict):
-            return {kind: _with_bounds(mask) for kind, mask in masks.items()}
-        return _with_bounds(masks)
-
-
-def hook_generation(model: Any) -> bool:
-    """Gives a model that can generate the hook through which `generate` makes its masks."""
-    if _MAKERS not in sys.modules or not hasattr(type(model), "prepare_inputs_for_generation"):
-        return False
-    if isinstance(inspect.getattr_static(model, _HOOK, None), staticmethod | None):
-        vars(model)[_HOOK] = GenerationMasks(original_class(model))
-    return _HOOK in vars(model)
-
-
-def unhook_generation(model: Any) -> None:
-    if isinstance(vars(model).get(_HOOK), GenerationMasks):
-        del vars(model)[_HOOK]
+        if name_of(inspect.unwrap(make := AttentionMaskInterface()[name])).startswith(MAKERS):
+            AttentionMaskInterface.register(name, _marking(make, name == "sdpa"))
