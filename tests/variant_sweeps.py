@@ -69,4 +69,11 @@ def write_variant_sweeps(project, family):
     return ",".join(written)
 
 
-SWEEPS_WITHOUT_AMD_KERNELS = {"attention", "gated", "hopper_search", "linear_fp8", "quantized"}
+SWEEPS_WITHOUT_AMD_KERNELS = {
+    "attention",
+    "experts",
+    "gated",
+    "hopper_search",
+    "linear_fp8",
+    "quantized",
+}
