@@ -81,6 +81,16 @@ Action decode_arithmetic(const Text& text) {
       *o.place<uint32_t>(0) =
           rounded(type, *o.place<float>(1)) << 16 | rounded(type, *o.place<float>(2));
     };
+  if (text.has("prmt.b32 %0, %0, 0,"))
+    return [](In o) {
+      uint32_t result = 0;
+      for (int byte = 0; byte < 4; ++byte) {
+        const int selector = o[2] >> 4 * byte & 15;
+        const int8_t chosen = uint64_t(uint32_t(o[1])) >> 8 * (selector & 7);
+        result |= uint32_t(uint8_t(selector & 8 ? chosen >> 7 : chosen)) << 8 * byte;
+      }
+      *o.place<uint32_t>(0) = result;
+    };
   if (text.has("lop3.b32"))
     return [table = text.number_after("%2, ")](In o) {
       const uint32_t a = o[1], b = o[2], c = o[3];

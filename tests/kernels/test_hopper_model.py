@@ -22,9 +22,10 @@ def modelled(project, modelled_cuda):
 
 
 @pytest.mark.slow
-def test_packed_weights_with_every_reduction(modelled):
+@pytest.mark.parametrize("weights", ["int4_g32", "fp8_g32"])
+def test_packed_weights_with_every_reduction(modelled, weights):
     splits = {"split_k": 3, "reduction": ["two_stage", "stream_k", "cluster"]}
-    modelled.write_sweep(SMALL | splits, problems="20x200x640", variant={"weights": "int4_g32"})
+    modelled.write_sweep(SMALL | splits, problems="20x200x640", variant={"weights": weights})
     assert len(modelled.selftest("s")) == 1
 
 
