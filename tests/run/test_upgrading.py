@@ -1,4 +1,4 @@
-"""Families and forks written for commit 337f583, built by today's code and loaded by both.
+"""Families and forks written for commit 337f583, built and loaded by today's code.
 
 These tests run that commit, so they need the git history. tests/stored/ has the ones that do not.
 """
@@ -35,7 +35,7 @@ for name in ("bf16_rcr", "mine"):
     x = a.astype(ml_dtypes.bfloat16)
     product = gemmery.load(f"{sys.argv[1]}/{name}/release").gemm(x, x.T)
     assert np.array_equal(product, (a @ a.T).astype(x.dtype))
-soft = gemmery.load(f"{sys.argv[1]}/soft/release")
+soft = gemmery.load("stored/soft/release")
 x, y = np.zeros((8, 64), ml_dtypes.bfloat16), np.zeros((8, 64), ml_dtypes.bfloat16)
 soft.run("soft", x, y)
 assert (y == 1 / 64).all()
@@ -96,8 +96,11 @@ def today(released):
     return Installation(ROOT, released.workspace)
 
 
-def test_its_workspace_builds_on_in_place_and_its_loader_takes_the_new_releases(released, today):
-    for arguments in SWEEPS.values():
+def test_its_workspace_builds_on_in_place_and_its_loader_refuses_the_new_releases(released, today):
+    # The softmax is an operation written as a class. Its release loads, but it needs an upgrade.
+    with pytest.raises(AssertionError, match="An operation as a class"):
+        today.scons(*SWEEPS["soft"])
+    for arguments in (SWEEPS["fork"], SWEEPS["mine"]):
         name = arguments[0].removeprefix("sweep=")
         against = (f"against=stored/{name}/results.csv", "threshold=100000")
         did = today.scons(*arguments, *against, "compare", "package").did
@@ -119,7 +122,8 @@ def test_its_workspace_builds_on_in_place_and_its_loader_takes_the_new_releases(
         assert json.loads(manifest.read_text())["linked_library_checked"]
     today.run("-c", USE_RELEASES, "stored")
     today.run("-c", USE_RELEASES, "build/cpu")
-    released.run("-c", USE_RELEASES, "build/cpu")
+    with pytest.raises(AssertionError, match="has version 2, and this Gemmery reads up to 1"):
+        released.run("-c", USE_RELEASES, "build/cpu")
 
 
 @pytest.mark.needs("nvcc")

@@ -67,8 +67,8 @@ def test_a_time_is_spent_once_and_compares(project):
 @pytest.mark.exhaustive
 def test_a_kernel_block_with_restrictions(project):
     (project.folder / "configs/add.c").write_text(
-        "void add(float* y, const float* x, int n) {\n"
-        "  for (int i = 0; i < n; ++i) y[i] = x[i] + 1 + 0 * UNROLL * LANES;\n}\n"
+        "enum { plain, wide };\nvoid add(float* y, const float* x, int n) {\n"
+        "  for (int i = 0; i < n; ++i) y[i] = x[i] + 1 + 0 * UNROLL * LANES * KIND;\n}\n"
     )
     (project.folder / "configs/add.py").write_text("def reference(x):\n    return x + 1\n")
     arguments = [{"name": "y", "role": "out", "shape": ["n"]}, {"name": "x", "shape": ["n"]}, "n"]
