@@ -85,14 +85,13 @@ class Fragments {
   }
 
   // Gives the four registers for the 16 of K from `k`. A record must be read in order, since what
-  // serves several calls is loaded by the first.
+  // serves several calls is loaded by the first, or with `kLoadsAhead` by the call before that.
+  template <bool kLoadsAhead = false>
   GEMMERY_DEVICE void read(const uint8_t* record, Places own, int k, uint32_t (&to)[4]) {
-    if (k % F::kChunkDepth == 0)
-      chunk_ = *reinterpret_cast<const Chunk*>(record + own.codes +
-                                               k / F::kChunkDepth * packed::kChunkBytes);
-    if (k % F::kGroup == 0)
-      group_ = decode(load_group(record + own.scales, record + own.zeros, k / F::kGroup));
+    if (!kLoadsAhead || k == 0) load(record, own, k);
+    if (k % F::kGroup == 0) group_ = decode(stored_);
     unpack(k, to);
+    if (kLoadsAhead && k + 16 < packed::kRecordDepth) load(record, own, k + 16);
   }
 
   // Like `read` above, for a lane that already holds its whole part of the record in registers.
@@ -104,6 +103,14 @@ class Fragments {
   }
 
  private:
+  GEMMERY_DEVICE void load(const uint8_t* record, Places own, int k) {
+    if (k % F::kChunkDepth == 0)
+      chunk_ = *reinterpret_cast<const Chunk*>(record + own.codes +
+                                               k / F::kChunkDepth * packed::kChunkBytes);
+    if (k % F::kGroup == 0)
+      stored_ = load_group(record + own.scales, record + own.zeros, k / F::kGroup);
+  }
+
   GEMMERY_DEVICE void unpack(int k, uint32_t (&to)[4]) const {
     GEMMERY_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -199,6 +206,7 @@ class Fragments {
   }
 
   Chunk chunk_;
+  StoredGroup stored_;
   Group group_;
 };
 

@@ -13,6 +13,9 @@ template <class L>
 class UnpackingMultiplier {
   static constexpr int kBlocks = L::kWeights * L::kRowBlocks;
   static constexpr int kBatchDepth = 32;
+  // Loading the next batch's codes before the wait hides their latency behind long products. It
+  // takes registers, and it delays a stage's release, which a ring of two cannot afford.
+  static constexpr bool kLoadsAhead = L::kColumns >= 128 && kBlocks == 1 && L::kStages > 2;
   using Unpacking = nvidia::Fragments<typename L::Weights, typename L::Element>;
   using Batch = uint32_t[kBatchDepth / 16][kBlocks][4];
 
@@ -112,8 +115,8 @@ class UnpackingMultiplier {
 #pragma unroll
       for (int block = 0; block < kBlocks; ++block) {
         const int index = block / L::kRowBlocks * L::kTiles + block % L::kRowBlocks;
-        fragments_[block].read(records + index * L::Weights::kRecordBytes, places_, first + k,
-                               weights[k / 16][block]);
+        fragments_[block].template read<kLoadsAhead>(records + index * L::Weights::kRecordBytes,
+                                                     places_, first + k, weights[k / 16][block]);
       }
     multiply(accumulators, weights, stage + L::kRightOffset, first, accumulate);
   }
