@@ -47,6 +47,10 @@ class RecordLoader {
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step, ring_.advance()) {
       if (step == handover) gpu::launch_next_grid();
+      // A ring of two is too short for memory's latency, so its weights go to L2 beforehand.
+      if (L::kStages == 2 && step + 2 < work.end_step)
+        for_each_record(work, step + 2,
+                        [](int, const uint8_t* from) { ptx::bulk_prefetch(from, kRecordBytes); });
       const uint32_t stage = shared_.stage(ring_.stage), full = shared_.full(ring_.stage);
       ptx::barrier_wait(shared_.empty(ring_.stage), ring_.phase ^ 1);
       ptx::barrier_arrive_expecting(full, bytes);
