@@ -15,6 +15,7 @@ from gemmery.results.files import BEST_COLUMNS, RESULT_COLUMNS
 from gemmery.sweep import sweeps
 from gemmery.sweep.existing import arguments, block
 from gemmery.sweep.records import RecordReader
+from shown_output import assert_shows
 from support import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -100,12 +101,6 @@ def test_every_column_is_explained():
     assert {*RESULT_COLUMNS, *BEST_COLUMNS} <= set(explained)
 
 
-def assert_shows(shown, output):
-    """Check that each part of `shown` between ellipses and line ends is in the output."""
-    for part in re.split(r"\.\.\.|\n", shown):
-        assert part.strip() in output, output
-
-
 @pytest.mark.slow
 def test_the_tutorial_runs_as_written(tmp_path):
     environment = os.environ | {
@@ -132,8 +127,7 @@ def test_the_tutorial_runs_as_written(tmp_path):
         elif token.info == "console":
             for step in re.split(r"^\$ ", token.content, flags=re.MULTILINE)[1:]:
                 command, _, shown = step.partition("\n")
-                # The limits depend on the machine's speed.
-                assert_shows(re.sub(r"(?<=up to )\d+", "...", shown), run(command))
+                assert_shows(shown, run(command))
         elif token.type == "fence":
             (folder / re.search(r" as `(\S+)`", prose)[1]).write_text(token.content)
     assert statuses == [0, 2, 0, 0, 0, 0]  # Only the sweep of the faulty kernel fails.

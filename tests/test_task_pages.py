@@ -10,6 +10,7 @@ import pytest
 
 import gemmery
 from gemmery import authoring
+from shown_output import assert_shows
 from support import ROOT
 
 
@@ -85,9 +86,7 @@ def test_the_commands_print_what_the_page_shows(project, name):
         command, *shown = step.splitlines()
         program, *arguments = shlex.split(command, comments=True)
         run = getattr(project, program)(*arguments, succeeds="why" not in arguments)
-        # The limits and the number of winners depend on the machine's speed.
-        for part in re.split(r"\.\.\.|\n|(?<= to )\d+|(?<=Packaged )\d+", "\n".join(shown)):
-            assert part in run.output, run.output
+        assert_shows("\n".join(shown), run.output)
 
 
 @pytest.mark.slow

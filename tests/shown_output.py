@@ -1,0 +1,11 @@
+"""Compares a command's output with what the manual shows."""
+
+import re
+
+# The verified limits depend on the machine's speed, and so does whether tied kernels both ship.
+GAPS = re.compile(r"\.\.\.|\n|(?<= to )\d+|(?<=Packaged )\d+ kernels?")
+
+
+def assert_shows(shown, output):
+    for part in GAPS.split(shown):
+        assert part.strip() in output, output
