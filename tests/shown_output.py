@@ -3,9 +3,9 @@
 import re
 
 # The verified limits depend on the machine's speed, and so does whether tied kernels both ship.
-GAPS = re.compile(r"\.\.\.|\n|(?<= to )\d+|(?<=Packaged )\d+ kernels?")
+GAPS = re.compile(r"\.\.\.|\n|(?<=up to )\d+|(?<=from 1 to )\d+|(?<=Packaged )\d+ kernels?")
 
 
 def assert_shows(shown, output):
     for part in GAPS.split(shown):
-        assert part.strip() in output, output
+        assert part in output, output
