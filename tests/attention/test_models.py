@@ -1,6 +1,7 @@
 """Accelerated Hugging Face models against fp32, with padding, caches and torch.compile."""
 
 import copy
+import inspect
 
 import pytest
 import yaml
@@ -188,6 +189,24 @@ def test_steps_get_the_masks_that_transformers_makes(torch, models, device, kind
         assert torch.equal(found, expected)
     told = [each._gemmery_bounds is True for each in ours if each.shape[2] == 1]
     assert told == [edit == "none" or 2 * step < len(told) for step in range(len(told))]
+
+
+@pytest.mark.slow
+@on_the_cpu
+def test_an_unpadded_step_gets_the_mask_that_transformers_makes(torch, models, device):
+    from transformers import StaticCache
+    from transformers.masking_utils import create_masks_for_generate
+
+    model, _, _ = models("llama")
+    cache, keys = StaticCache(model.config, PROMPT + NEW), torch.zeros(3, 1, PROMPT, 32)
+    cache.update(keys, keys, 0)
+    names = inspect.signature(create_masks_for_generate).parameters  # Versions differ in these.
+    named = dict(zip(names, (model.config, torch.empty(3, 1, 0), None, cache), strict=False))
+    found = model.create_masks_for_generate(**named)
+    assert found.sum() == 3 * (PROMPT + 1)
+    assert found._gemmery_bounds is True
+    assert found.is_contiguous()
+    assert torch.equal(found, create_masks_for_generate(**named))
 
 
 @pytest.mark.gpu
